@@ -1,0 +1,48 @@
+"""The command line: its arguments and exit codes."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .errors import InputError
+
+BAD_INPUT = 2
+CHECK_EXIT_CODES = {"kept": 0, "forgot": 3, "unsure": 4}
+_FLAGS = "Any recipe key can follow the recipe as a flag: --learning_rate 1e-4 --lora.r 8 --protect.chat.tolerance 0.1"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="retention-trainer", description="Fine-tune a model without forgetting, and see what was kept."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add_command(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
+        description = f"{summary} Exit codes: {exit_codes}."
+        command = commands.add_parser(name, help=summary, description=description, epilog=_FLAGS, allow_abbrev=False)
+        command.add_argument("recipe", type=Path, help="a YAML file")
+        return command
+
+    add_command("train", "Train, save the model, and print and write the report.", "0 finished, 2 bad input")
+    check = add_command(
+        "check", "Judge a model or adapter against another.", "0 kept, 2 bad input, 3 forgot, 4 unsure"
+    )
+    check.add_argument("--old", metavar="PATH", help="the model to compare with (default: the recipe's)")
+    check.add_argument("--new", metavar="PATH", help="the model or adapter to judge (default: output_dir)")
+    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this JSON file")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options, flags = build_parser().parse_known_args(argv)
+    from . import commands  # Takes seconds, which --help should not wait for.
+
+    try:
+        if options.command == "train":
+            commands.train(options.recipe, flags)
+            return 0
+        report = commands.check(options.recipe, flags, options.old, options.new, options.report)
+        return CHECK_EXIT_CODES[report.verdict]
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT

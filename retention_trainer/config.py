@@ -1,0 +1,155 @@
+"""The settings of a run, and of each protected task."""
+
+import math
+import os
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
+
+import torch
+from transformers import TrainingArguments, is_torch_xla_available
+
+from .errors import InputError, suggest
+
+METHODS = ("auto", "sonex", "replay", "none")
+
+
+@dataclass
+class ProtectedTask:
+    """Something the model can do and must keep.
+
+    Args:
+        path: The rows: a file, a hub id (`org/name:config@split`), a `Dataset` or a list of dicts.
+        watch: Rows that steer the multipliers and never give gradients. Cut from `path` if not given.
+        eval: Held-out rows, for the verdict alone. Cut from `path` if not given.
+        split_by: A column. Each of its values becomes a task of its own, named `<name>/<value>`.
+        group_by: A column. Rows that share its value get the same role, and count as one in the verdict's bounds.
+        columns: The data's own column names, by ours: `{"prompt": "question"}`.
+        max_rows: The most rows to take for each task from each of `path`, `watch` and `eval`; more are sampled.
+        tolerance: The rise in loss, in nats a token, that still counts as kept. Defaults to the run's.
+        allow: A rise in loss that training need not resist. A negative value demands a gain.
+        judge: `"pooled"` judges a `split_by` group as one, which needs fewer rows; `"each"` is the default.
+        answers: `"given"` protects the rows' answers and `"model"` the old model's own. By default, rows with
+            answers are taken as given, and prompts alone are answered by the old model.
+    """
+
+    path: Any
+    _: KW_ONLY
+    watch: Any = None
+    eval: Any = None
+    split_by: str | None = None
+    group_by: str | None = None
+    columns: dict[str, str] | None = None
+    max_rows: int = 10_000
+    tolerance: float | None = None
+    allow: float = 0.0
+    judge: str | None = None
+    answers: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "max_rows", "tolerance")
+        _require(self, "allow", math.isfinite(self.allow), "a finite number")
+        _require_choice(self, "judge", ("each", "pooled"))
+        _require_choice(self, "answers", ("given", "model"))
+        if self.judge == "pooled" and self.split_by is None:
+            raise InputError("judge: pooled needs a group of tasks. Add split_by, or remove judge.")
+
+
+def _setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class RetentionConfig(TrainingArguments):
+    """`TrainingArguments` and the settings of retention.
+
+    Inherited defaults are unchanged, except that `use_cpu` is switched on where there is no accelerator.
+    """
+
+    method: str = _setting("auto", "How tasks are protected: auto, sonex (the published rule), replay or none.")
+    tolerance: float = _setting(
+        0.05,
+        "Rise in a task's loss, in nats a token, that still counts as kept; 0.05 is about 5% in perplexity. It is "
+        "also the smoothed hinge's width. Lower it to accept less forgetting, at the price of more held-out rows.",
+    )
+    anchor_weight: float = _setting(
+        0.5, "auto: share of a repair row's loss that is KL(old || new) rather than its label's. 0 turns it off."
+    )
+    replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
+    rho: float = _setting(10.0, "sonex: the fixed penalty. Raise it if tasks stay violated.")
+    tasks_per_step: int = _setting(4, "auto, sonex: tasks probed at each step (B). More track faster and cost more.")
+    gamma: float = _setting(0.3, "auto, sonex: weight of a new probe in a task's estimate. Lower it to smooth more.")
+    gamma_prime: float | None = _setting(
+        0.1, "auto, sonex: weight of MSVR's correction. None takes the formula (m - B) / (B (1 - gamma)) + 1 - gamma."
+    )
+
+    objective: str | None = _setting(None, "The kind of model and loss. Only causal_lm, which is the default.")
+    model_init_kwargs: dict[str, Any] | None = _setting(
+        None, "Passed to from_pretrained when the model is given by name. dtype defaults to float32."
+    )
+    max_length: int | None = _setting(1024, "Rows are cut to this many tokens, and to what the model can read.")
+    apply_chat_template: bool = _setting(
+        True,
+        "Whether a prompt and completion given as strings become a user and an assistant turn, if the tokenizer has "
+        "a chat template. Turn it off to join them as they are.",
+    )
+    chat_template_kwargs: dict[str, Any] | None = _setting(None, "Passed to the tokenizer's apply_chat_template.")
+
+    max_new_tokens: int = _setting(
+        64, "Length of the answers that the models write. Raise it to protect more of each answer, and more slowly."
+    )
+    generation_batch_size: int = _setting(32, "Prompts that a device answers at once. Lower it to save memory.")
+    compared_answers: int = _setting(
+        100, "Held-out prompts of each task that both models answer, to find collapsed answers. 0 turns it off."
+    )
+    reference_cache_dir: str | None = _setting(
+        None, "Where the old model's answers and scores are kept. Defaults to a folder in Hugging Face's asset cache."
+    )
+    overwrite_output_dir: bool = _setting(False, "Replace the model, checkpoints and report in output_dir.")
+
+    def __post_init__(self) -> None:
+        _require_choice(self, "method", METHODS, optional=False)
+        _require_choice(self, "objective", ("causal_lm",))
+        _require_positive(self, "tolerance", "replay_weight", "rho", "tasks_per_step", "max_length", "max_new_tokens")
+        _require_positive(self, "generation_batch_size", "gradient_accumulation_steps")
+        _require_positive(self, "per_device_train_batch_size", "per_device_eval_batch_size")
+        _require(self, "anchor_weight", 0 <= self.anchor_weight <= 1, "a number from 0 to 1")
+        _require(self, "gamma", 0 < self.gamma < 1, "a number above 0 and below 1")
+        for name in ("gamma_prime", "compared_answers", "learning_rate"):
+            _require(self, name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
+        # Without this, processes launched on a CPU would each train alone and write over one another.
+        if not torch.accelerator.is_available() and not is_torch_xla_available():
+            self.use_cpu = True
+            self.dataloader_pin_memory = False
+        sharded = [
+            os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true" for engine in ("FSDP", "DEEPSPEED")
+        ]
+        if self.fsdp or self.deepspeed or self.parallelism_config or any(sharded):
+            raise InputError("FSDP, DeepSpeed and parallelism_config are not supported. Use one device, or DDP.")
+        if self.ddp_static_graph:
+            raise InputError("ddp_static_graph cannot follow the protected passes, which vary by step. Turn it off.")
+        super().__post_init__()
+
+    @classmethod
+    def from_arguments(cls, args: TrainingArguments | None) -> "RetentionConfig":
+        """Return `args` if it is a `RetentionConfig`, and otherwise one with the same values."""
+        if isinstance(args, cls):
+            return args
+        shared = [] if args is None else [item.name for item in fields(TrainingArguments) if item.init]
+        return cls(**{name: getattr(args, name) for name in shared})
+
+
+def _require(settings: object, name: str, holds: bool, wanted: str) -> None:
+    if not holds:
+        raise InputError(f"{name} is {getattr(settings, name)!r}. Set it to {wanted}.")
+
+
+def _require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        _require(settings, name, value is None or 0 < value < math.inf, "a number above 0")
+
+
+def _require_choice(settings: object, name: str, choices: tuple[str, ...], optional: bool = True) -> None:
+    value = getattr(settings, name)
+    if value not in choices and not (optional and value is None):
+        raise InputError(f'{name} cannot be "{value}". {suggest(str(value), choices)}')

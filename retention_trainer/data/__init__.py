@@ -1,0 +1,1 @@
+"""Files and datasets to examples: reading the rows, and recognising their columns."""

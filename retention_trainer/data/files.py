@@ -1,0 +1,122 @@
+"""Readers of text files, which give each row with its line.
+
+These parse with the standard library. The loaders of `datasets` cannot name a broken line, and they guess types, which
+turns `007` into 7 and `"2024-01-05"` into a timestamp.
+"""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import InputError
+
+Record = dict[str, Any]
+#: A row with the place that an error about it should name.
+Placed = tuple[str, Record]
+
+MAX_CELL_CHARACTERS = 10_000_000
+
+
+def read_text_file(path: Path) -> Iterator[Placed]:
+    """Yield the rows of a file whose suffix is in `READERS`."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from READERS[path.suffix.lower()](file, path)
+    except UnicodeDecodeError as error:
+        raise InputError(f'{path}: not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").') from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give a file that can be read.") from error
+
+
+def _json_lines(file: TextIO, path: Path) -> Iterator[Placed]:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            yield _object(
+                f"{path}, line {number}", _parse_json(line.rstrip(), path, number, "one object on each line")
+            )
+
+
+def _json(file: TextIO, path: Path) -> Iterator[Placed]:
+    is_array = next((line for line in file if line.strip()), "").lstrip().startswith("[")
+    file.seek(0)
+    if not is_array:  # `Dataset.to_json` writes JSON Lines under this suffix.
+        yield from _json_lines(file, path)
+        return
+    for number, value in enumerate(_parse_json(file.read(), path, 1, "one array of objects"), 1):
+        yield _object(f"{path}, row {number}", value)
+
+
+def _parse_json(text: str, path: Path, first_line: int, layout: str) -> Any:
+    try:
+        return json.loads(text, parse_float=TypedNumber)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
+            f"Mend or remove it; the file must hold {layout}."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}, line {first_line}: JSON too deep or too large to read. Simplify it.") from error
+
+
+class TypedNumber(float):
+    """A JSON number that remembers its spelling, so that an answer of `1.50` is not taught as `1.5`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return str(self.text)
+
+
+def _object(place: str, value: Any) -> Placed:
+    if not isinstance(value, dict):
+        raise InputError(f'{place}: not a JSON object. Write each row as {{"column": "value", ...}}.')
+    return place, value
+
+
+def _table(file: TextIO, path: Path) -> Iterator[Placed]:
+    first_line = next((line for line in file if line.strip()), "")
+    file.seek(0)
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            place, line = f"{path}, line {line}", reader.line_num + 1
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not header:
+                header = [cell.strip() for cell in cells]
+                if repeated := [name for name in header if name and header.count(name) > 1]:
+                    raise InputError(f'{place}: two columns are named "{repeated[0]}". Rename one.')
+            elif any(cells[len(header) :]):
+                raise InputError(
+                    f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header)}). Put quotes "
+                    f"around text that holds {delimiter!r}, and remove any title above the column names."
+                )
+            else:
+                cells = [cell.replace("\r\n", "\n") for cell in cells] + [""] * len(header)
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: broken row ({error}). Close each quoted cell, and double the quotes inside it."
+        ) from error
+
+
+def _plain_text(file: TextIO, path: Path) -> Iterator[Placed]:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            yield f"{path}, line {number}", {"text": line.rstrip("\r\n")}
+
+
+READERS: dict[str, Callable[[TextIO, Path], Iterator[Placed]]] = {
+    ".jsonl": _json_lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".txt": _plain_text,
+}

@@ -1,0 +1,35 @@
+"""The error that bad input raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names the place, the cause and the fix."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of any `InputError` from code that does not know where its input came from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error.__cause__
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the valid choice nearest to `word`, or lists them when they are few."""
+    choices = list(choices)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    if len(choices) <= 16:
+        return f"Use one of: {', '.join(choices)}."
+    return f'Remove it, or correct it (the nearest is "{get_close_matches(word, choices, n=1, cutoff=0)[0]}").'
+
+
+def require_format(found: object, supported: int, place: str) -> None:
+    if found != supported:
+        raise InputError(
+            f"{place}: its format is {found}, and this release reads {supported}. Upgrade retention-trainer."
+        )

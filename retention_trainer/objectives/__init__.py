@@ -1,0 +1,1 @@
+"""What depends on the kind of model: encoding rows, collating them, their logits and their answers."""

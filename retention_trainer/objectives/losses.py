@@ -1,0 +1,32 @@
+"""Losses at each supervised position."""
+
+import torch
+from torch import Tensor
+
+#: Classes of the old distribution that are stored one by one. The rest share one entry.
+TOP_CLASSES = 64
+
+
+def label_loss(log_probs: Tensor, labels: Tensor) -> Tensor:
+    return -log_probs.gather(-1, labels[:, None]).squeeze(-1)
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    return torch.special.entr(log_probs.exp()).sum(-1)
+
+
+def top_classes(log_probs: Tensor) -> Tensor:
+    return log_probs.topk(min(TOP_CLASSES, log_probs.shape[-1] - 1)).indices
+
+
+def coarsen(log_probs: Tensor, classes: Tensor) -> Tensor:
+    """Return the log-probabilities of `classes`, shape (positions, k), followed by that of all other classes."""
+    rest = log_probs.scatter(-1, classes, torch.finfo(log_probs.dtype).min).logsumexp(-1, keepdim=True)
+    return torch.cat([log_probs.gather(-1, classes), rest], dim=-1)
+
+
+def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor) -> Tensor:
+    """`KL(old || new)` over the old model's top classes and the remainder. Terms with no old mass are skipped."""
+    old = old_log_probs.exp()
+    log_ratio = torch.where(old > 0, old_log_probs - coarsen(log_probs, old_classes), 0)
+    return (old * log_ratio).sum(-1)

@@ -1,0 +1,1 @@
+"""The mathematics of sampled constraints. Imports torch and nothing else."""

@@ -1,0 +1,146 @@
+"""The update rules. Each says which constraints to probe, and whose gradients to add with what weights.
+
+They see numbers only. The caller reads the rows, adds the target's gradient and lets its optimizer take the momentum
+step.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .multipliers import adapt_penalties, constraint_error, floored_multipliers
+from .penalties import smoothed_hinge_slope
+from .sampling import cyclic_block, proportional_draws, seeded, uniform_block
+from .trackers import msvr_gamma_prime, msvr_update
+
+
+@dataclass(kw_only=True)
+class Method(ABC):
+    """Base of the update rules.
+
+    Args:
+        start: Each constraint's value at the first weights, shape (m,).
+        seed: Seeds every draw.
+    """
+
+    start: Tensor
+    seed: int = 0
+
+    #: The attributes that change during training.
+    tracked: ClassVar[tuple[str, ...]] = ()
+    #: Whether probes read rows of their own. If not, a step's gradients come from the rows it probed.
+    uses_watch_rows: ClassVar[bool] = False
+    #: Whether a row's loss may include the old model's distribution, besides its label.
+    uses_anchor: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def multipliers(self) -> Tensor:
+        """`lambda`, shape (m,)."""
+
+    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
+        """Return the constraint and the weight of each gradient that this step adds."""
+        return proportional_draws(self.multipliers, batch_size, seeded(self.seed, "draws", step))
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return {name: getattr(self, name).tolist() for name in self.tracked}
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        for name in self.tracked:
+            setattr(self, name, self.start.new_tensor(state[name]))
+
+
+@dataclass(kw_only=True)
+class Replay(Method):
+    """`F + (weight / m) sum_k g_k`: mixing in old data, with no feedback."""
+
+    weight: float
+
+    @property
+    def multipliers(self) -> Tensor:
+        return torch.full_like(self.start, self.weight / len(self.start))
+
+
+@dataclass(kw_only=True)
+class TrackingMethod(Method):
+    """Base of the rules that probe a block of constraints at each step and track them by MSVR.
+
+    Args:
+        width: The smoothed hinge's `nu` for each constraint, shape (m,).
+        block_size: `B`, the number of constraints probed at each step.
+        gamma: MSVR's weight on the new value.
+        gamma_prime: MSVR's weight on the correction; `None` for the formula.
+    """
+
+    width: Tensor
+    block_size: int = 4
+    gamma: float = 0.3
+    gamma_prime: float | None = 0.1
+
+    tracked: ClassVar[tuple[str, ...]] = ("estimates",)
+
+    def __post_init__(self) -> None:
+        self.estimates = self.start.clone()
+        self.block_size = min(self.block_size, len(self.start))
+        if self.gamma_prime is None:
+            self.gamma_prime = msvr_gamma_prime(len(self.start), self.block_size, self.gamma)
+
+    @abstractmethod
+    def block(self, step: int) -> Tensor:
+        """Return the distinct constraints that `step` probes."""
+
+    def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
+        """Take in a block's values at the current and the previous weights, on the same rows."""
+        self.estimates = msvr_update(
+            self.estimates, sampled, g_now, g_prev, gamma=self.gamma, gamma_prime=self.gamma_prime
+        )
+
+
+@dataclass(kw_only=True)
+class Sonex(TrackingMethod):
+    """SONEX (Chen et al., 2025), with the post-update `u` and the reuse of the probed batch of its authors' code.
+
+    `z = grad F + (rho / B) sum_{k in S} clip(u_k / nu, 0, 1) grad g_k`, for a uniform block `S`.
+    """
+
+    rho: float
+
+    @property
+    def multipliers(self) -> Tensor:
+        return self.rho / len(self.start) * smoothed_hinge_slope(self.estimates, self.width)
+
+    def block(self, step: int) -> Tensor:
+        return uniform_block(len(self.start), self.block_size, step, self.seed)
+
+    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
+        sampled = self.block(step)
+        weights = self.multipliers[sampled] * len(self.start) / self.block_size
+        return sampled[weights > 0], weights[weights > 0]
+
+
+@dataclass(kw_only=True)
+class Auto(TrackingMethod):
+    """The default: a penalty for each task that adapts to its estimate, and rows drawn in proportion to `lambda`."""
+
+    tracked: ClassVar[tuple[str, ...]] = ("estimates", "rho")
+    uses_watch_rows: ClassVar[bool] = True
+    uses_anchor: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.rho = torch.full_like(self.start, 1 / len(self.start))
+
+    @property
+    def multipliers(self) -> Tensor:
+        return floored_multipliers(self.rho, constraint_error(self.estimates, self.width))
+
+    def block(self, step: int) -> Tensor:
+        return cyclic_block(len(self.start), self.block_size, step, self.seed)
+
+    def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
+        super().update(sampled, g_now, g_prev)
+        error = constraint_error(self.estimates, self.width)
+        self.rho = adapt_penalties(self.rho, sampled, error, block_size=self.block_size)

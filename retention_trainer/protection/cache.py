@@ -1,0 +1,101 @@
+"""The old model's scores on disk: one Arrow file for each set of rows, named by a hash of all that shaped it."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..objectives.causal_lm import Row
+from ..objectives.losses import anchor_loss
+
+FORMAT_VERSION = 1
+_SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        "token_losses": pa.list_(pa.float32()),
+        "entropy": pa.float32(),
+        "top_classes": pa.large_list(pa.int32()),
+        "top_log_probs": pa.large_list(pa.float32()),
+        "old_answer": pa.list_(pa.int32()),
+    },
+    metadata={"format_version": str(FORMAT_VERSION)},
+)
+
+
+@dataclass
+class Scored(Row):
+    """A row as the old model saw it."""
+
+    #: The loss at each supervised position, and the mean entropy there.
+    token_losses: np.ndarray
+    entropy: float
+    #: At each supervised position, the likeliest classes; their log-probabilities, then that of the rest.
+    #: Flattened, and empty for rows that no anchor or verdict reads.
+    top_classes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    top_log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    #: What the old model answers, where that is not the row's own answer and the report will compare it.
+    old_answer: np.ndarray | None = None
+
+    @property
+    def loss(self) -> float:
+        return float(self.token_losses.mean())
+
+    def likeliest(self, position: int) -> int:
+        """Return the old model's first choice at the `position`-th supervised position."""
+        return int(np.reshape(self.top_classes, (len(self.token_losses), -1))[position, 0])
+
+    def divergence(self, log_probs: torch.Tensor) -> torch.Tensor:
+        """Return the row's mean `KL(old || new)`, given the new log-probabilities at its supervised positions."""
+        classes, old = (
+            torch.tensor(values, device=log_probs.device).view(len(log_probs), -1)
+            for values in (self.top_classes, self.top_log_probs)
+        )
+        return anchor_loss(log_probs, classes.long(), old).mean()
+
+
+class ScoredRows:
+    """A cache file, mapped and not loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        if not self._table.schema.equals(_SCHEMA, check_metadata=True):
+            raise pa.ArrowInvalid(f"{path} is not a reference cache of format {FORMAT_VERSION}")
+
+    @classmethod
+    def find(cls, path: Path) -> "ScoredRows | None":
+        """Open a file if it is there and whole. Anything else can be computed again."""
+        try:
+            return cls(path)
+        except (OSError, pa.ArrowInvalid):
+            return None
+
+    def __len__(self) -> int:
+        return self._table.num_rows
+
+    def __iter__(self) -> Iterator[Scored]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Scored:
+        cells = {name: self._table[name][index] for name in _SCHEMA.names}
+        entropy = cells.pop("entropy").as_py()
+        arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
+        return Scored(entropy=entropy, **arrays)
+
+
+def write(path: Path, chunks: Iterable[list[Scored]]) -> None:
+    """Write under another name first, so that no reader, and no run that shares the cache, meets half a file."""
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        with pa.ipc.new_file(str(partial), _SCHEMA) as writer:
+            for rows in chunks:
+                columns = {name: [getattr(row, name) for row in rows] for name in _SCHEMA.names}
+                writer.write_table(pa.table(columns, schema=_SCHEMA))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,223 @@
+"""The protected part of an optimizer step: probe some tasks, then add the gradient of their penalty."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import RetentionConfig
+from ..objectives.losses import label_loss
+from ..optim.methods import Auto, Method, Replay, Sonex, TrackingMethod
+from ..optim.sampling import cycled_row
+from .cache import Scored
+from .passes import eval_mode, token_batches
+from .reference import Reference, Request
+from .tasks import Task
+
+#: Above this many tasks, the logs get the multipliers' sum and largest only.
+LOGGED_TASKS = 16
+#: Rows are prepared for this many times a task's even share of the draws. A task that is drawn more cycles.
+DRAW_HEADROOM = 2
+
+
+def build_method(tasks: list[Task], args: RetentionConfig) -> Method:
+    start = torch.tensor([-task.allow for task in tasks], dtype=torch.float64)
+    if args.method == "replay":
+        return Replay(start=start, seed=args.seed, weight=args.replay_weight)
+    tracking: dict[str, Any] = {
+        "start": start,
+        "seed": args.seed,
+        "width": start.new_tensor([task.tolerance for task in tasks]),
+        "block_size": args.tasks_per_step,
+        "gamma": args.gamma,
+        "gamma_prime": args.gamma_prime,
+    }
+    return Sonex(rho=args.rho, **tracking) if args.method == "sonex" else Auto(**tracking)
+
+
+@dataclass
+class Probe:
+    """A row that a step reads, and its constraint's value on it one step earlier."""
+
+    task: int
+    row: int
+    previous: float
+
+
+@dataclass
+class Repair:
+    row: Scored
+    label_weight: float
+    anchor_weight: float
+
+
+class Constraints:
+    """The tasks' trackers, multipliers and samplers. Every process holds the same ones.
+
+    Args:
+        reference: Its model must still have the old weights.
+        steps: The number of optimizer steps in the run.
+        batch_size: The target's rows in one of them, over all processes.
+    """
+
+    def __init__(self, reference: Reference, steps: int, batch_size: int) -> None:
+        self.tasks, self.notes = reference.inputs.tasks, reference.inputs.notes
+        self.args, self.objective = reference.args, reference.reader.objective
+        self.accelerator, self.batch_size = reference.reader.accelerator, batch_size
+        self.rows_per_probe = math.ceil(batch_size / 8)
+        self.method = build_method(self.tasks, self.args)
+        self.probes_read = [0] * len(self.tasks)
+        self.repairs_read = [0] * len(self.tasks)
+        self.next_probes: list[Probe] = []
+        self._first_state = self.state_dict()
+        self.anchor_weight = self.args.anchor_weight if self.method.uses_anchor else 0.0
+
+        m = len(self.tasks)
+        probes = (steps + 1) * self.rows_per_probe * min(1, DRAW_HEADROOM * self.args.tasks_per_step / m)
+        repairs = steps * batch_size * min(1, DRAW_HEADROOM / m)
+        requests = []
+        for task in self.tasks:
+            items = task.repair if self.method.uses_watch_rows else task.repair + task.watch
+            requests.append(Request(items[: math.ceil(repairs)], task.own_answers, self.anchor_weight > 0))
+        if self.method.uses_watch_rows:
+            requests += [Request(task.watch[: math.ceil(probes)], task.own_answers) for task in self.tasks]
+        scores = reference.scores(requests, "Old model, repair and watch rows")
+        self.repair_rows = scores[:m]
+        # A task too small to spare watch rows is steered by its repair rows.
+        self.probe_rows = [watch or repair for watch, repair in zip(scores[-m:], scores[:m], strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "method": self.method.state_dict(),
+            "probes_read": list(self.probes_read),
+            "repairs_read": list(self.repairs_read),
+            "next_probes": [asdict(probe) for probe in self.next_probes],
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Go on from a saved state, or from the start."""
+        state = state or self._first_state
+        self.method.load_state_dict(state["method"])
+        self.probes_read, self.repairs_read = list(state["probes_read"]), list(state["repairs_read"])
+        self.next_probes = [Probe(**probe) for probe in state["next_probes"]]
+
+    def backward(self, model: Any, step: int, token_budget: int) -> None:
+        """Add the penalty's gradient for optimizer step `step`, before the target's.
+
+        `model` is the one inside the DDP wrapper. Each process leaves its share in `.grad`, and the target's backward
+        pass averages it with the rest. So a process with nothing to repair cannot hold the others up.
+        """
+        with eval_mode(model, checkpointing=True):
+            probed = []
+            if isinstance(self.method, TrackingMethod):
+                probed = self._probe(model, self.method, step, token_budget)
+            repairs = list(self._repairs(step, probed))[
+                self.accelerator.process_index :: self.accelerator.num_processes
+            ]
+            for batch in token_batches([repair.row for repair in repairs], token_budget):
+                self._repair(model, [repairs[index] for index in batch])
+
+    def _probe(self, model: Any, method: TrackingMethod, step: int, token_budget: int) -> list[Probe]:
+        """Update the estimates of this step's block, and return the rows that it read."""
+        # MSVR needs each row at the previous weights too. Reading it a step early saves keeping those weights.
+        current, upcoming = self.next_probes or self._plan(method, step), self._plan(method, step + 1)
+        values = self._read(model, current + upcoming, token_budget)
+        for probe, value in zip(upcoming, values[len(current) :], strict=True):
+            probe.previous = value
+        self.next_probes = upcoming
+
+        readings = defaultdict(list)
+        for probe, value in zip(current, values, strict=False):
+            if math.isfinite(value) and math.isfinite(probe.previous):
+                readings[probe.task].append((value, probe.previous))
+            else:
+                self._warn_not_finite(probe.task)
+        if readings:
+            now, previous = torch.stack([method.start.new_tensor(pairs).mean(0) for pairs in readings.values()]).T
+            method.update(torch.tensor(list(readings)), now, previous)
+        return current
+
+    def _plan(self, method: TrackingMethod, step: int) -> list[Probe]:
+        probes = []
+        for task in method.block(step).tolist():
+            for _ in range(self.rows_per_probe):
+                row = cycled_row(self.probes_read[task], len(self.probe_rows[task]), self.args.seed, "probe", task)
+                probes.append(Probe(task, row, previous=-self.tasks[task].allow))
+                self.probes_read[task] += 1
+        return probes
+
+    def _probed_row(self, probe: Probe) -> Scored:
+        rows = self.probe_rows[probe.task]
+        return rows[probe.row % len(rows)]  # A run resumed with fewer steps has prepared fewer rows.
+
+    @torch.no_grad()
+    def _read(self, model: Any, probes: list[Probe], token_budget: int) -> list[float]:
+        """Return `g` on each probe's row, with the rows shared out among the processes."""
+        values = torch.zeros(len(probes), device=self.accelerator.device)
+        mine = range(self.accelerator.process_index, len(probes), self.accelerator.num_processes)
+        rows = [self._probed_row(probes[index]) for index in mine]
+        for batch in token_batches(rows, token_budget):
+            for index, outputs in zip(batch, self._forward(model, [rows[index] for index in batch]), strict=True):
+                allow = self.tasks[probes[mine[index]].task].allow
+                values[mine[index]] = label_loss(*outputs).mean() - rows[index].loss - allow
+        return self.accelerator.reduce(values, "sum").tolist()
+
+    def _repairs(self, step: int, probed: list[Probe]) -> Iterator[Repair]:
+        tasks, weights = self.method.draws(step, self.batch_size)
+        for index, weight in zip(tasks.tolist(), weights.tolist(), strict=True):
+            if probed and not self.method.uses_watch_rows:
+                rows = [self._probed_row(probe) for probe in probed if probe.task == index]
+                yield from (Repair(row, weight / len(rows), 0.0) for row in rows)
+                continue
+            task, scored, draw = self.tasks[index], self.repair_rows[index], self.repairs_read[index]
+            self.repairs_read[index] += 1
+            anchor = self.anchor_weight
+            # A label seen twice gets memorised. But a demanded gain needs labels, and own answers echo without them.
+            if anchor > 0 and draw >= len(scored) and task.allow >= 0 and not task.own_answers:
+                anchor = 1.0
+            row = scored[cycled_row(draw, len(scored), self.args.seed, "repair", index)]
+            if math.isfinite(row.loss):
+                yield Repair(row, weight * (1 - anchor), weight * anchor)
+            else:
+                self._warn_not_finite(index)
+
+    def _repair(self, model: Any, repairs: list[Repair]) -> None:
+        terms = []
+        for repair, (log_probs, labels) in zip(repairs, self._forward(model, [r.row for r in repairs]), strict=True):
+            if repair.label_weight:
+                terms.append(repair.label_weight * label_loss(log_probs, labels).mean())
+            if repair.anchor_weight:
+                terms.append(repair.anchor_weight * repair.row.divergence(log_probs))
+        loss = torch.stack(terms).sum()
+        if loss.isfinite():
+            self.accelerator.backward(loss * self.accelerator.num_processes)
+        else:
+            self.notes.warn("a repair batch had a loss that is not finite, and was skipped. Lower the learning rate.")
+
+    def _forward(self, model: Any, rows: list[Scored]) -> list[tuple[Tensor, Tensor]]:
+        with self.accelerator.autocast():
+            return self.objective.log_probs(model, rows)
+
+    def _warn_not_finite(self, task: int) -> None:
+        self.notes.warn(
+            f'task "{self.tasks[task].name}": some rows have a loss that is not finite, and training skips them. '
+            "Check those rows, the precision and the learning rate."
+        )
+
+    def logs(self) -> dict[str, Any]:
+        multipliers = self.method.multipliers
+        logs: dict[str, Any] = {}
+        if isinstance(self.method, TrackingMethod):
+            worst = int((self.method.estimates / self.method.width).argmax())
+            logs |= {"worst_task": self.tasks[worst].name, "worst_estimate": self.method.estimates[worst].item()}
+        logs |= {"multiplier_sum": multipliers.sum().item(), "multiplier_max": multipliers.max().item()}
+        # Some loggers make a file of each key, so a name may not shape a path.
+        keys = {"multiplier/" + re.sub(r"[^\w-]", "_", task.name): None for task in self.tasks[:LOGGED_TASKS]}
+        if len(keys) == len(self.tasks):
+            logs |= zip(keys, multipliers.tolist(), strict=True)
+        return {f"retention/{key}": value for key, value in logs.items()}

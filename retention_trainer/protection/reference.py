@@ -1,0 +1,160 @@
+"""What the old model did: its answers, losses and distributions, computed once so that it need not stay in memory."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from accelerate.utils import gather_object
+from huggingface_hub import constants
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..config import RetentionConfig
+from ..data.columns import digest
+from ..models import fingerprint
+from ..objectives.causal_lm import Row
+from ..objectives.losses import coarsen, entropy, label_loss, top_classes
+from ..report.terminal import excerpt
+from . import cache
+from .cache import Scored, ScoredRows
+from .inputs import Inputs
+from .passes import Reader, chunks
+from .tasks import Item, rows_digest
+
+#: Rows held in memory at once.
+CHUNK_ROWS = 512
+#: A model's loss on text that it could have written is about its entropy. This much more, in nats a token, is not.
+FAR_FROM_MODEL = 0.5
+
+
+@dataclass
+class Request:
+    """Rows to score, and what to store besides their losses."""
+
+    items: list[Item]
+    own_answers: bool = False
+    distributions: bool = False
+    #: How many of the first rows with given answers the old model also answers.
+    answered: int = 0
+
+
+@dataclass
+class HeldOut:
+    target: ScoredRows
+    tasks: list[ScoredRows]
+
+
+def cache_folder(args: RetentionConfig) -> Path:
+    return Path(args.reference_cache_dir or Path(constants.HF_ASSETS_CACHE) / "retention-trainer").expanduser()
+
+
+class Reference:
+    """The old model's scores.
+
+    Args:
+        reader: Holds the old model, for as long as scores are asked for.
+        inputs: The run's data.
+        scratch: Where to write what the cache lacks, if the cache is to be left as it is.
+    """
+
+    def __init__(self, reader: Reader, inputs: Inputs, scratch: Path | None = None) -> None:
+        self.reader, self.inputs, self.args = reader, inputs, reader.objective.args
+        self.folder = cache_folder(self.args)
+        self.write_folder = scratch or self.folder
+        self.model_fingerprint = fingerprint(reader.model)
+
+    def held_out(self) -> HeldOut:
+        """Return the scores that the verdict needs."""
+        tasks, notes = self.inputs.tasks, self.inputs.notes
+        requests = [
+            Request(task.eval, task.own_answers, True, 0 if task.own_answers else self.args.compared_answers)
+            for task in tasks
+        ]
+        *scores, target = self.scores([*requests, Request(self.inputs.target)], "Old model, held-out rows")
+        pairs = list(zip(tasks, scores, strict=True))
+        notes.warn_about(
+            [task.name for task, rows in pairs if not task.own_answers and _is_far(rows)],
+            "the given answers are far from what the old model would write, so their loss can hold, or even fall, "
+            "while the model breaks. Set answers: model to protect the model's own answers.",
+        )
+        if self.args.process_index == 0:
+            for task, rows in [(task, rows) for task, rows in pairs if task.own_answers and len(rows)][:4]:
+                question = task.eval[0].question or self.reader.objective.decode(rows[0].prompt_ids)
+                answer = self.reader.objective.decode(rows[0].answer_ids)
+                print(excerpt(f"Protecting the old model's answers in {task.name}, such as:"), file=sys.stderr)
+                print(f"  {excerpt(question)!r}\n  -> {excerpt(answer)!r}", file=sys.stderr)
+        return HeldOut(target, scores)
+
+    def scores(self, requests: list[Request], description: str) -> list[ScoredRows]:
+        """Return each request's scores, from the cache if every process finds them there."""
+        names = [self._file_name(request) for request in requests]
+        found = [ScoredRows.find(self.folder / name) for name in names]
+        missing = sorted(set(gather_object([index for index, rows in enumerate(found) if rows is None])))
+        work = sum(len(requests[index].items) + len(self._to_answer(requests[index])) for index in missing)
+        with self.reader.progress(description, work) as bar:
+            for index in missing:
+                scored = self._score(requests[index], bar)
+                if self.reader.accelerator.is_local_main_process:
+                    self.write_folder.mkdir(parents=True, exist_ok=True)
+                    cache.write(self.write_folder / names[index], scored)
+                else:
+                    for _ in scored:  # Does this process's share.
+                        pass
+        self.reader.accelerator.wait_for_everyone()
+        return [
+            rows if rows is not None else ScoredRows(self.write_folder / name)
+            for rows, name in zip(found, names, strict=True)
+        ]
+
+    def _file_name(self, request: Request) -> str:
+        answered = len(self._to_answer(request))
+        objective, accelerator = self.reader.objective, self.reader.accelerator
+        generation = [self.args.max_new_tokens, objective.max_length, objective.stop_ids(self.reader.model)]
+        key = [
+            self.model_fingerprint,
+            accelerator.mixed_precision,
+            accelerator.device.type,
+            rows_digest(request.items),
+            request.own_answers,
+            request.distributions,
+            [answered, *generation] if answered else None,
+        ]
+        return f"v{cache.FORMAT_VERSION}-{digest(key):016x}.arrow"
+
+    def _to_answer(self, request: Request) -> set[int]:
+        if request.own_answers:
+            return set(range(len(request.items)))
+        return {index for index, item in enumerate(request.items[: request.answered]) if item.row.has_prompt}
+
+    def _score(self, request: Request, bar: tqdm) -> Iterator[list[Scored]]:
+        to_answer = self._to_answer(request)
+        for indices in chunks(list(range(len(request.items))), CHUNK_ROWS):
+            rows = [request.items[index].row for index in indices]
+            asked = [position for position, index in enumerate(indices) if index in to_answer]
+            answers = self.reader.answer([rows[position] for position in asked], bar)
+            if request.own_answers:
+                rows = [row.with_answer(answer) for row, answer in zip(rows, answers, strict=True)]
+            scored = self._score_rows(rows, request.distributions, bar)
+            if not request.own_answers:
+                for position, answer in zip(asked, answers, strict=True):
+                    scored[position].old_answer = np.array(answer, dtype=np.int32)
+            yield scored
+
+    def _score_rows(self, rows: list[Row], distributions: bool, bar: tqdm) -> list[Scored]:
+        def measure(index: int, log_probs: Tensor, labels: Tensor) -> Scored:
+            losses = label_loss(log_probs, labels).cpu().numpy()
+            scored = Scored(rows[index].input_ids, rows[index].labels, losses, entropy(log_probs).mean().item())
+            if distributions:
+                classes = top_classes(log_probs)
+                scored.top_classes = classes.int().flatten().cpu().numpy()
+                scored.top_log_probs = coarsen(log_probs, classes).flatten().cpu().numpy()
+            return scored
+
+        return self.reader.score(rows, measure, bar)
+
+
+def _is_far(rows: ScoredRows) -> bool:
+    excess = [row.loss - row.entropy for row in rows if row.has_prompt]
+    return bool(excess) and float(np.mean(excess)) > FAR_FROM_MODEL

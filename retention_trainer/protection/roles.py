@@ -1,0 +1,45 @@
+"""Which rows of a task are taken, and which role each gets. Both follow from hashes, not from order or a seed."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..data.columns import Example, digest
+
+MOST_ROWS_CUT = 300
+
+
+def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = None) -> dict[str, list[Example]]:
+    """Return up to `max_rows` examples for each value of `split_by` (`""` without it), in the order of their hashes.
+
+    No more than that is ever held in memory.
+    """
+    heaps: dict[str, list[tuple[int, int, Example]]] = defaultdict(list)
+    for position, example in enumerate(examples):
+        heap = heaps[example.kept[split_by] if split_by else ""]
+        add = heapq.heappush if len(heap) < max_rows else heapq.heappushpop
+        add(heap, (-example.row_key, -position, example))
+    return {value: [entry[-1] for entry in sorted(heaps[value], reverse=True)] for value in sorted(heaps)}
+
+
+def group_key(example: Example, group_by: str | None) -> int:
+    return digest(example.kept[group_by]) if group_by else example.input_key
+
+
+def cut(groups: list[int], roles: list[str]) -> list[str]:
+    """Return a role for each row: about a fifth get each of `roles`, and the rest "repair".
+
+    Rows with the same value in `groups` stay together, and one group is always left to repair.
+    """
+    sizes: dict[int, int] = defaultdict(int)
+    for group in groups:
+        sizes[group] += 1
+    remaining = sorted(sizes, reverse=True)
+    assigned = {}
+    for role in roles:
+        wanted = min(max(len(groups) // 5, 1), MOST_ROWS_CUT)
+        while wanted > 0 and len(remaining) > 1:
+            group = remaining.pop()
+            assigned[group] = role
+            wanted -= sizes[group]
+    return [assigned.get(group, "repair") for group in groups]

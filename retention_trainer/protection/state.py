@@ -1,0 +1,60 @@
+"""What a checkpoint holds of retention, in `trainer_state.json`, and whether this run may continue from it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..config import RetentionConfig
+from ..errors import InputError, require_format
+from .tasks import Task, rows_digest
+
+FORMAT_VERSION = 1
+STATE_KEY = "RetentionTrainer"
+_METHOD_SETTINGS = {
+    "auto": ("tasks_per_step", "gamma", "gamma_prime", "anchor_weight"),
+    "sonex": ("tasks_per_step", "gamma", "gamma_prime", "rho"),
+    "replay": ("replay_weight",),
+    "none": (),
+}
+
+
+def describe(tasks: list[Task], args: RetentionConfig, model_fingerprint: str) -> dict[str, Any]:
+    """Return all that gives the trackers their meaning, by the names that an error would use."""
+    settings = {name: getattr(args, name) for name in ("method", *_METHOD_SETTINGS[args.method])}
+    settings |= {"the old model": model_fingerprint, "the list of tasks": [task.name for task in tasks]}
+    for task in tasks:
+        settings[f'the data of task "{task.name}"'] = rows_digest(task.repair + task.watch + task.eval)
+        settings[f'tolerance and allow of task "{task.name}"'] = [task.tolerance, task.allow]
+    if any(task.own_answers for task in tasks):
+        settings["max_new_tokens"] = args.max_new_tokens
+    return settings
+
+
+def pack(step: int, settings: dict[str, Any], constraints: dict[str, Any] | None) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "step": step, "settings": settings, "constraints": constraints}
+
+
+def load(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the constraints' state in a checkpoint, which must have been saved under the same `settings`."""
+    path = checkpoint / TRAINER_STATE_NAME
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8"))["stateful_callbacks"][STATE_KEY]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path}: missing, cut short or not written by RetentionTrainer. Resume from another checkpoint."
+        ) from error
+    require_format(saved.get("format_version"), FORMAT_VERSION, str(path))
+    before = saved["settings"]
+    changed = [
+        name if name.startswith("the ") else f"{name} (from {before[name]} to {value})"
+        for name, value in settings.items()
+        if before.get(name, value) != value
+    ]
+    if changed:
+        raise InputError(
+            f"{checkpoint}: cannot resume, as these have changed since it was saved: {'; '.join(changed)}. "
+            "Change them back, or start a new run in another output_dir."
+        )
+    return saved["constraints"]

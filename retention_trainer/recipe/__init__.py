@@ -1,0 +1,1 @@
+"""Recipe files and flags, to checked objects."""

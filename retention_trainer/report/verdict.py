@@ -1,0 +1,169 @@
+"""The rules that call a task kept, forgot or unsure."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from .bounds import ALPHA, Sample, share_lower_bound
+from .results import VERDICTS, AnswerPair, Answers, Opening, Report, TargetResult, TaskResult
+
+#: The fewest independent rows that can show each verdict. Set by simulation; see docs/verdict.md.
+LEAST_ROWS_KEPT = 30
+LEAST_ROWS_FORGOT = 10
+MOST_ROWS_SUGGESTED = 1_000_000
+#: An answer's first tokens decide it, and a mean over the whole answer dilutes them.
+OPENING_TOKENS = 4
+#: The share of answers that may collapse. Greedy answers flip on the smallest change, so it is not zero.
+COLLAPSE_LIMIT = 0.05
+EXAMPLES = 3
+
+
+@dataclass
+class RowReading:
+    """One held-out row under the old and the new model."""
+
+    group: int
+    before: float
+    after: float
+    kl: float
+    #: `None` for a plain text, which has no answer to open.
+    opening_change: float | None = None
+    same_first_token: bool = True
+
+
+@dataclass
+class Evidence:
+    """All that was measured on one task."""
+
+    name: str
+    allow: float
+    tolerance: float
+    rows: list[RowReading]
+    answers: list[AnswerPair] = field(default_factory=list)
+    multiplier: float | None = None
+    pool: str | None = None
+
+
+def judge(tasks: list[Evidence], target: TargetResult, warnings: list[str]) -> Report:
+    """Judge every task, and the run by its worst."""
+    members = defaultdict(list)
+    for task in tasks:
+        if task.pool is not None:
+            members[task.pool].append(task)
+    # "Forgot" is looked for in every task and pool, so its error rate is shared out among them.
+    alpha = ALPHA / (len(tasks) + len(members))
+    results = [judge_task(task, alpha) for task in tasks]
+    pooled = [_judge_pool(name, group, results, alpha) for name, group in members.items()]
+    verdicts = [result.verdict for result in results + pooled if result.pool is None]
+    return Report(max(verdicts, key=VERDICTS.index), target, results, pooled, warnings)
+
+
+def _judge_pool(name: str, members: list[Evidence], results: list[TaskResult], alpha: float) -> TaskResult:
+    rows = [row for member in members for row in member.rows]
+    answers = [pair for member in members for pair in member.answers]
+    pool = judge_task(Evidence(name, members[0].allow, members[0].tolerance, rows, answers), alpha)
+    if lost := [result.name for result in results if result.pool == name and result.verdict == "forgot"]:
+        pool.verdict, pool.reason, pool.rows_needed = "forgot", f"members forgot: {', '.join(lost)}", None
+    return pool
+
+
+def judge_task(task: Evidence, alpha: float = ALPHA) -> TaskResult:
+    """Judge one task. `alpha` is the error rate allowed to each way of finding that it forgot."""
+    result = TaskResult(
+        name=task.name,
+        allow=task.allow,
+        tolerance=task.tolerance,
+        rows=len(task.rows),
+        multiplier=task.multiplier,
+        pool=task.pool,
+        answers=_count_answers(task.answers),
+    )
+    findings = [_judge_loss(task, result, alpha), _judge_answers(result.answers, alpha), _judge_opening(result)]
+    result.verdict = max((verdict for verdict, _ in findings), key=VERDICTS.index)
+    result.reason = "; ".join(reason for _, reason in findings if reason) or None
+    if result.verdict == "forgot":
+        result.rows_needed = None
+    return result
+
+
+_Finding = tuple[str, str | None]
+_KEPT: _Finding = ("kept", None)
+
+
+def _judge_loss(task: Evidence, result: TaskResult, alpha: float) -> _Finding:
+    """Fill in the result's figures, and judge the mean loss."""
+    before, after, kl = np.array([(row.before, row.after, row.kl) for row in task.rows]).reshape(-1, 3).T
+    result.before, result.after, result.kl = finite_mean(before), finite_mean(after), finite_mean(kl)
+    if task.rows and result.before is None:
+        return "unsure", "the old model's loss is not finite on some rows"
+    if task.rows and result.after is None:
+        return "forgot", "the new model's loss is not finite on some rows"
+    result.change = finite_mean(after - before)
+    result.opening = _measure_opening(task.rows, alpha)
+
+    groups = np.array([row.group for row in task.rows], dtype=np.uint64)
+    sample, limit = _sample(after - before, groups), task.allow + task.tolerance
+    if sample is None:
+        result.rows_needed = LEAST_ROWS_KEPT
+    else:
+        result.lower, result.upper = sample.lower(alpha), sample.upper()
+        if (verdict := _settle(sample, limit, alpha)) is not None:
+            return _KEPT if verdict == "kept" else (verdict, f"its loss changed by more than {limit:+g}")
+        sizes = range(sample.size, MOST_ROWS_SUGGESTED)
+        first = bisect_left(
+            sizes, True, key=lambda size: _settle(replace(sample, size=size), limit, alpha) is not None
+        )
+        if first == len(sizes):
+            return "unsure", "its change is too near the tolerance for more rows to settle it"
+        result.rows_needed = -(-sizes[first] * len(task.rows) // sample.size)
+    return "unsure", f"about {result.rows_needed} held-out rows would settle it"
+
+
+def _settle(sample: Sample, limit: float, alpha: float) -> str | None:
+    if sample.size >= LEAST_ROWS_KEPT and sample.upper() <= limit:
+        return "kept"
+    if sample.size >= LEAST_ROWS_FORGOT and sample.lower(alpha) > limit:
+        return "forgot"
+    return None
+
+
+def _sample(values: np.ndarray, groups: np.ndarray) -> Sample | None:
+    return Sample.of(values, groups) if len(np.unique(groups)) > 1 else None
+
+
+def finite_mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) and np.isfinite(values).all() else None
+
+
+def _measure_opening(rows: list[RowReading], alpha: float) -> Opening | None:
+    rows = [row for row in rows if row.opening_change is not None]
+    if not rows:
+        return None
+    changes = np.array([row.opening_change for row in rows])
+    sample = _sample(changes, np.array([row.group for row in rows], dtype=np.uint64))
+    same = float(np.mean([row.same_first_token for row in rows]))
+    return Opening(OPENING_TOKENS, float(changes.mean()), sample.lower(alpha) if sample else None, same)
+
+
+def _judge_opening(result: TaskResult) -> _Finding:
+    opening = result.opening
+    if opening is None or opening.lower is None or opening.lower <= max(result.allow, 0) + result.tolerance:
+        return _KEPT
+    return "unsure", f"the loss on its answers' first {opening.tokens} tokens rose by {opening.change:.2f}"
+
+
+def _count_answers(pairs: list[AnswerPair]) -> Answers | None:
+    if not pairs:
+        return None
+    kinds = [pair.collapse for pair in pairs]
+    examples = sorted(pairs, key=lambda pair: pair.collapse is None)[:EXAMPLES]
+    return Answers(len(pairs), kinds.count("echo"), kinds.count("short"), examples)
+
+
+def _judge_answers(answers: Answers | None, alpha: float) -> _Finding:
+    if answers is None or answers.collapsed <= COLLAPSE_LIMIT * answers.compared:
+        return _KEPT
+    is_sure = share_lower_bound(answers.collapsed, answers.compared, alpha) > COLLAPSE_LIMIT
+    return "forgot" if is_sure else "unsure", f"{answers.collapsed} of {answers.compared} answers collapsed"

@@ -1,0 +1,159 @@
+"""`RetentionTrainer`: the wiring between `Trainer` and the protected tasks."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import TrainOutput
+
+from .config import RetentionConfig
+from .errors import InputError
+from .models import ModelSource, add_adapter, require_no_adapter, tokenizer_of
+from .objectives.causal_lm import CausalLM
+from .protection import state
+from .protection.check import check
+from .protection.constraints import Constraints
+from .protection.inputs import Inputs
+from .protection.outputs import check_output_dir, clear_output_dir
+from .protection.passes import Reader
+from .protection.reference import HeldOut, Reference
+from .report.results import REPORT_NAME, Report
+
+
+class RetentionTrainer(Trainer):
+    """A `Trainer` that minimises the target's loss subject to `L_k(w) <= L_k(w_old)` for each protected task.
+
+    `w_old` is the model as it is when `train` or `check` is first called. All data is read and checked before a model
+    given by name is loaded. Arguments not listed here are `Trainer`'s.
+
+    Args:
+        model: A causal language model, or the hub id or folder of one or of an adapter.
+        args: A `RetentionConfig`. Plain `TrainingArguments` get the default retention settings.
+        train_dataset: The target: a dataset, a list of dicts, a file or a hub id, raw or tokenised.
+        eval_dataset: Held-out rows of the target, in any of those forms.
+        protected_datasets: What to keep, by name. A value is a `ProtectedTask`, or just its rows.
+        peft_config: If given, the model gets this adapter and nothing else is trained.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        protected_datasets: Mapping[str, Any] | None = None,
+        peft_config: PeftConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        args = RetentionConfig.from_arguments(args)
+        if isinstance(model, str | os.PathLike):
+            model = ModelSource(str(model), args.model_init_kwargs)
+        if model is None and (processing_class is None or peft_config is not None):
+            raise InputError(
+                "model: none was given. With model_init, pass processing_class and add the adapter there."
+            )
+        if peft_config is not None:
+            require_no_adapter(model)
+        if processing_class is None:
+            processing_class = tokenizer_of(model)
+        objective = CausalLM(processing_class, getattr(model, "config", None), args, data_collator)
+        self._inputs = Inputs(train_dataset, eval_dataset, protected_datasets, objective)
+
+        if isinstance(model, ModelSource):
+            model = model.load()
+        if peft_config is not None:
+            model = add_adapter(model, peft_config, args.seed)
+        collator = data_collator or objective.collate
+        super().__init__(model, args, collator, self._inputs.train, self._inputs.eval, processing_class, **kwargs)
+        if data_collator is None:
+            self._keep_mask_columns()
+        self._constraints: Constraints | None = None
+        self._has_trained = False
+
+    def _keep_mask_columns(self) -> None:
+        # `Trainer` drops the columns that `forward` does not take, and these say which tokens carry a loss.
+        self._set_signature_columns_if_needed()
+        self._signature_columns += CausalLM.MASK_COLUMNS
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader(self.model, self._inputs.objective, self.accelerator)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._reader, self._inputs)
+
+    @cached_property
+    def _held_out(self) -> HeldOut:
+        return self._reference.held_out()
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Score the old model, unless that is cached, and train as `Trainer.train` does."""
+        if self._inputs.train is None:
+            raise InputError("train_dataset: none was given. Pass the rows to learn.")
+        checkpoint = check_output_dir(
+            self.args, resume_from_checkpoint, self.model.name_or_path, is_own=self._has_trained
+        )
+        self._settings = state.describe(self._inputs.tasks, self.args, self._reference.model_fingerprint)
+        progress = state.load(checkpoint, self._settings) if checkpoint else None
+        _ = self._held_out
+        if self.args.method != "none" and self._constraints is None:
+            batch_size = self.get_total_train_batch_size(self.args)
+            steps = self.args.max_steps
+            if steps <= 0:
+                steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
+            self._constraints = Constraints(self._reference, steps, batch_size)
+            self._constraints.load_state_dict(progress)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            clear_output_dir(self.args, checkpoint, is_own=self._has_trained)
+        self._has_trained = True
+        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
+        # `Trainer` makes or loads its state anew for each run, and saves this entry in each checkpoint.
+        saved, step = self.state.stateful_callbacks.get(state.STATE_KEY), self.state.global_step
+        if saved is None or saved["step"] != step:
+            progress = None
+            if self._constraints is not None:
+                self._constraints.load_state_dict(saved and saved["constraints"])
+                self._constraints.backward(self.model, step, token_budget=inputs["input_ids"].numel())
+                progress = self._constraints.state_dict()
+            self.state.stateful_callbacks[state.STATE_KEY] = state.pack(step, self._settings, progress)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._constraints is not None:
+            logs |= self._constraints.logs()
+        super().log(logs, *args, **kwargs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        if not isinstance(eval_dataset, str):  # A string names one of several eval datasets.
+            eval_dataset = self._inputs.prepare(eval_dataset, "eval_dataset")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        return super().get_test_dataloader(self._inputs.prepare(test_dataset, "test_dataset"))
+
+    def check(self) -> Report:
+        """Judge the model against the old one on held-out rows. Call it on every process.
+
+        After `train`, the report is also written to `retention.json` in `output_dir`.
+        """
+        multipliers = [0.0] * len(self._inputs.tasks)
+        if self._constraints is not None:
+            multipliers = self._constraints.method.multipliers.tolist()
+        report = check(self._reader, self._inputs, self._held_out, multipliers)
+        if self._has_trained and self.args.should_save:
+            report.save(Path(self.args.output_dir) / REPORT_NAME)
+        return report
