@@ -54,7 +54,9 @@ OPERATIONS = words(
     finds the smallest item in, returns the last item of, prints each item of, returns every second item of,
     splits in half, rotates, finds the most common item in, makes a copy of, picks a random item from"""
 )
-COLLECTIONS = [f"a {kind} of {items}" for kind in ("list", "tuple") for items in words("numbers, words, names, prices, dates")]
+COLLECTIONS = [
+    f"a {kind} of {items}" for kind in ("list", "tuple") for items in words("numbers, words, names, prices, dates")
+]
 
 CHARACTERS = words(
     """a fox, a robot, an old sailor, a shy dragon, a baker, two sisters, a lost cat, a young wizard, a detective,

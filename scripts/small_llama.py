@@ -1,0 +1,55 @@
+"""Train a two-layer Llama from scratch, as an old model that has skills to lose."""
+
+from pathlib import Path
+
+from datasets import Dataset
+from tokenizers import ByteLevelBPETokenizer
+from transformers import (
+    DataCollatorForSeq2Seq,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+END = "<|end|>"
+
+
+def train_small_llama(rows: list[dict[str, str]], vocabulary_rows: list[dict[str, str]], folder: Path) -> None:
+    """Train on `rows` with the stock `Trainer`, and save to `folder`. The tokenizer also sees `vocabulary_rows`."""
+    bpe = ByteLevelBPETokenizer()
+    texts = (row["prompt"] + row["completion"] for row in rows + vocabulary_rows)
+    bpe.train_from_iterator(texts, vocab_size=4096, special_tokens=[END], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=END, pad_token=END)
+
+    def encode(row: dict[str, str]) -> dict[str, list[int]]:
+        prompt, answer = (tokenizer.encode(text) for text in (row["prompt"], row["completion"] + END))
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+    set_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=96,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    args = TrainingArguments(
+        folder,
+        num_train_epochs=3,
+        per_device_train_batch_size=32,
+        learning_rate=3e-3,
+        warmup_steps=50,
+        train_sampling_strategy="group_by_length",
+        save_strategy="no",
+    )
+    dataset = Dataset.from_list([encode(row) for row in rows])
+    trainer = Trainer(LlamaForCausalLM(config), args, DataCollatorForSeq2Seq(tokenizer), dataset, None, tokenizer)
+    trainer.train()
+    trainer.save_model()
