@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments, is_torch_xla_available
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from .errors import InputError, suggest
 
@@ -128,6 +129,19 @@ class RetentionConfig(TrainingArguments):
         if self.ddp_static_graph:
             raise InputError("ddp_static_graph cannot follow the protected passes, which vary by step. Turn it off.")
         super().__post_init__()
+        self._check_what_trainer_finds_late()
+
+    def _check_what_trainer_finds_late(self) -> None:
+        """`Trainer` meets these mistakes only once it has a loaded model."""
+        _require(self, "max_steps", self.max_steps != 0, "a number above 0, or remove it")
+        _require(self, "num_train_epochs", self.max_steps > 0 or self.num_train_epochs > 0, "a number above 0")
+        for name in filter(None, self.report_to):
+            if name not in INTEGRATION_TO_CALLBACK:
+                raise InputError(f'report_to cannot be "{name}". {suggest(name, INTEGRATION_TO_CALLBACK)}')
+            if name not in get_available_reporting_integrations():
+                raise InputError(f'report_to is "{name}", which is not installed. Install it, or remove report_to.')
+        if self.save_strategy == "best":
+            _require(self, "metric_for_best_model", self.metric_for_best_model is not None, "a metric, such as loss")
 
     @classmethod
     def from_arguments(cls, args: TrainingArguments | None) -> "RetentionConfig":

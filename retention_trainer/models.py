@@ -1,14 +1,16 @@
 """Loading models, adapters and tokenizers, and telling one model from another."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
@@ -54,6 +56,12 @@ class ModelSource:
             model = AutoModelForCausalLM.from_pretrained(self.base, **self.init_kwargs)
             return PeftModel.from_pretrained(model, self.name, is_trainable=True) if self.is_adapter else model
 
+    def skeleton(self) -> Any:
+        """Return the model's layers, with no storage behind them."""
+        with self._loading("the model's layers"), torch.device("meta"):
+            trusted = self._file_kwargs["trust_remote_code"]
+            return AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=trusted)
+
     @contextmanager
     def _loading(self, what: str) -> Iterator[None]:
         try:
@@ -86,22 +94,34 @@ def _has_tokenizer(folder: str) -> bool:
     return any(Path(folder).glob("tokenizer*"))
 
 
-def require_no_adapter(model: Any) -> None:
+def check_adapter(model: Any, peft_config: PeftConfig) -> None:
+    """Refuse an adapter that cannot go on `model`. One not yet loaded is tried on its layers, without weights."""
     if isinstance(model, PeftModel) or (isinstance(model, ModelSource) and model.is_adapter):
         raise InputError(
             "the model is an adapter already. Leave out lora (peft_config) to go on training it, or merge it first."
         )
+    if peft_config.is_prompt_learning:
+        raise InputError("peft_config: prompt learning changes the model before it trains. Use LoRA instead.")
+    if isinstance(model, ModelSource) and isinstance(peft_config, LoraConfig):
+        trial = deepcopy(peft_config)
+        # The other ways to initialise, DoRA and trainable tokens all read the weights.
+        trial.init_lora_weights, trial.use_dora, trial.trainable_token_indices = True, False, None
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            _with_adapter(model.skeleton(), trial)
 
 
 def add_adapter(model: Any, peft_config: PeftConfig, seed: int) -> PeftModel:
-    if peft_config.is_prompt_learning:
-        raise InputError("peft_config: prompt learning changes the model before it trains. Use LoRA instead.")
-    peft_config.task_type = peft_config.task_type or "CAUSAL_LM"
     set_seed(seed)  # `Trainer` seeds only after the adapter is drawn.
+    return _with_adapter(model, peft_config)
+
+
+def _with_adapter(model: Any, peft_config: PeftConfig) -> PeftModel:
+    peft_config.task_type = peft_config.task_type or "CAUSAL_LM"
     try:
         return get_peft_model(model, peft_config)
     except ValueError as error:
-        raise InputError(f"lora: {error} To adapt every layer, set target_modules: all-linear.") from error
+        fix = " To adapt every layer, set target_modules: all-linear." if "module" in str(error).lower() else ""
+        raise InputError(f"lora: {str(error).rstrip('.')}.{fix}") from error
 
 
 def fingerprint(model: Any) -> str:

@@ -14,7 +14,7 @@ from transformers.trainer_utils import TrainOutput
 
 from .config import RetentionConfig
 from .errors import InputError
-from .models import ModelSource, add_adapter, require_no_adapter, tokenizer_of
+from .models import ModelSource, add_adapter, check_adapter, tokenizer_of
 from .objectives.causal_lm import CausalLM
 from .protection import state
 from .protection.check import check
@@ -62,7 +62,9 @@ class RetentionTrainer(Trainer):
                 "model: none was given. With model_init, pass processing_class and add the adapter there."
             )
         if peft_config is not None:
-            require_no_adapter(model)
+            check_adapter(model, peft_config)
+        if args.eval_strategy != "no" and eval_dataset is None:
+            raise InputError("eval_strategy is set, and there is no eval (eval_dataset). Give one, or remove it.")
         if processing_class is None:
             processing_class = tokenizer_of(model)
         objective = CausalLM(processing_class, getattr(model, "config", None), args, data_collator)
@@ -74,15 +76,8 @@ class RetentionTrainer(Trainer):
             model = add_adapter(model, peft_config, args.seed)
         collator = data_collator or objective.collate
         super().__init__(model, args, collator, self._inputs.train, self._inputs.eval, processing_class, **kwargs)
-        if data_collator is None:
-            self._keep_mask_columns()
         self._constraints: Constraints | None = None
         self._has_trained = False
-
-    def _keep_mask_columns(self) -> None:
-        # `Trainer` drops the columns that `forward` does not take, and these say which tokens carry a loss.
-        self._set_signature_columns_if_needed()
-        self._signature_columns += CausalLM.MASK_COLUMNS
 
     @property
     def _reader(self) -> Reader:
@@ -138,7 +133,8 @@ class RetentionTrainer(Trainer):
         super().log(logs, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
-        if not isinstance(eval_dataset, str):  # A string names one of several eval datasets.
+        # A string names one of several eval datasets.
+        if eval_dataset is not self.eval_dataset and not isinstance(eval_dataset, str):
             eval_dataset = self._inputs.prepare(eval_dataset, "eval_dataset")
         return super().get_eval_dataloader(eval_dataset)
 

@@ -1,5 +1,6 @@
 """Anything that holds rows (a file, a folder, a hub id, a dataset) as one stream of examples."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -104,7 +105,7 @@ def _load_dataset(path: Path, name: str) -> datasets.Dataset:
         raise InputError(f"{name}: unknown kind of file. Save it as one of: {', '.join(FILE_SUFFIXES)}.")
     try:
         if path.is_file():
-            return datasets.Dataset.from_parquet(str(path))
+            return datasets.Dataset.from_parquet(glob.escape(str(path)))
         if (path / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
             return datasets.load_from_disk(path)
         if (path / datasets.config.DATASETDICT_JSON_FILENAME).exists():

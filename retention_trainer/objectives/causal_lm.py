@@ -15,6 +15,8 @@ from ..errors import InputError
 from .chat import ChatTemplate
 
 IGNORED = -100
+#: TRL's names for the columns that mark the supervised tokens of a tokenised row.
+_MASK_COLUMNS = ("completion_mask", "assistant_masks")
 
 
 @dataclass
@@ -71,9 +73,6 @@ class CausalLM:
         args: Gives the lengths and the chat template's settings.
         collator: The user's own, which is then what makes the labels of tokenised rows.
     """
-
-    #: TRL's names for the columns that mark the supervised tokens of a tokenised row.
-    MASK_COLUMNS = ("completion_mask", "assistant_masks")
 
     def __init__(
         self, tokenizer: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
@@ -159,21 +158,21 @@ class CausalLM:
         ids = record["input_ids"]
         columns = {
             name: record[name]
-            for name in ("input_ids", "labels", "attention_mask", *self.MASK_COLUMNS)
+            for name in ("input_ids", "labels", "attention_mask", *_MASK_COLUMNS)
             if record.get(name) is not None
         }
         for name, values in columns.items():
             if not isinstance(values, list) or len(values) != len(ids) or not all(isinstance(v, int) for v in values):
                 raise InputError(f'"{name}" must be a list with one whole number for each token. Tokenise it again.')
         labels = np.array(columns.get("labels", ids), dtype=np.int32)
-        for name in columns.keys() & self.MASK_COLUMNS:
+        for name in columns.keys() & _MASK_COLUMNS:
             labels[np.logical_not(columns[name])] = IGNORED
         real = np.array(columns.get("attention_mask", [True] * len(ids)), dtype=bool)
         return Row(np.array(ids, dtype=np.int32)[real], labels[real])
 
     def collate(self, records: list[Record]) -> dict[str, Tensor]:
         """Pad the target's rows into a batch. Padding goes by position, so an end token that pads is learnt."""
-        return self._batch([self._from_tokens(record) for record in records])
+        return self._batch([Row(np.array(record["input_ids"]), np.array(record["labels"])) for record in records])
 
     def _batch(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         return {

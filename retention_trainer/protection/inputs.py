@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any
 
 import datasets
-import numpy as np
 from datasets.exceptions import DatasetGenerationError
 
 from ..data.columns import Example
@@ -61,13 +60,13 @@ class Inputs:
         )
 
     def prepare(self, rows: Any, label: str) -> Any:
-        """Return the target's rows as a dataset of tokens. One that the user tokenised is passed on as it is."""
+        """Return the target's rows as a dataset of tokens. Those meant for the user's collator are left alone."""
         if rows is None:
             return None
         if isinstance(rows, Mapping) and label != "train_dataset":
             return {name: self.prepare(part, f'{label}["{name}"]') for name, part in rows.items()}
         source = _source(rows, label)
-        if next(source.examples()).tokenised is not None and not source.is_path:
+        if next(source.examples()).tokenised is not None and self.objective.user_collator and not source.is_path:
             return source.rows
         records = partial(self._records, source)
         if source.is_streamed:
@@ -80,7 +79,7 @@ class Inputs:
         except DatasetGenerationError as error:
             raise error.__cause__ or error from None
 
-    def _records(self, source: Source) -> Iterator[dict[str, np.ndarray]]:
+    def _records(self, source: Source) -> Iterator[dict[str, list[int]]]:
         dropped, total = [], 0
         for example in source.examples():
             total += 1
@@ -89,7 +88,7 @@ class Inputs:
             if row is None:
                 dropped.append(example.place)
             else:
-                yield {"input_ids": row.input_ids, "labels": row.labels}
+                yield {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
         report_dropped("the target", dropped, total, self.objective, self.notes)
 
     def _sample(self, rows: Any, label: str, count: int) -> list[Item]:

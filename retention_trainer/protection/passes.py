@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -25,12 +27,12 @@ def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterato
         model.eval()
         for layer in model.modules():
             if checkpointing and isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
-                # A layer checkpoints only if `training` is set when it is called, but some also read it for dropout.
-                layer.training = True
-                stack.enter_context(layer.register_forward_pre_hook(lambda m, *_: setattr(m, "training", False)))
-                stack.enter_context(
-                    layer.register_forward_hook(lambda m, *_: setattr(m, "training", True), always_call=True)
-                )
+                # A layer's own checkpointing works only in training mode.
+                if "forward" in vars(layer):
+                    stack.callback(setattr, layer, "forward", layer.forward)
+                else:
+                    stack.callback(delattr, layer, "forward")
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         yield
 
 

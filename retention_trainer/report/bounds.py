@@ -10,7 +10,7 @@ ALPHA = 0.05
 # The samples that miss a long tail also look symmetric, so a sample's own skewness is not enough. Forgetting is
 # mostly a few rows that get much worse; 6 is about a log-normal's skewness. Tails of rows that improve are shorter.
 LEAST_SKEW_UP = 6.0
-LEAST_SKEW_DOWN = 2.0
+LEAST_SKEW_DOWN = 3.0
 
 
 @dataclass

@@ -1,0 +1,21 @@
+# Each target first makes .venv and installs what it needs there. FLAGS go to the target's last command.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test
+
+quickstart: .venv/installed
+	$(BIN)/retention-trainer train recipes/quickstart/recipe.yaml $(FLAGS)
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest $(FLAGS)
+
+# torch goes first, at the version that the tests and the published figures use.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

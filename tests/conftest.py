@@ -1,0 +1,90 @@
+import os
+
+import pytest
+import torch
+import yaml
+from hypothesis import settings
+
+from retention_trainer import RetentionConfig, RetentionTrainer
+
+from . import tiny
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+# The models are too small to gain from threads, and the processes of one test would fight over them.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def old_model(tmp_path_factory, tokenizer):
+    """The folder of a model that has learnt the old skills."""
+    folder = tmp_path_factory.mktemp("old")
+    rows = [row for skill in tiny.OLD_SKILLS for row in tiny.skill_rows(skill)[:250]]
+    model = tiny.make_model(tokenizer)
+    tiny.stock_trainer(model, rows, folder, max_steps=400, learning_rate=5e-3, per_device_train_batch_size=32).train()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def make_config(tmp_path):
+    def make(name="run", **settings):
+        defaults = {
+            "max_steps": 4,
+            "learning_rate": 3e-3,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+            "use_cpu": True,
+        }
+        defaults |= {"reference_cache_dir": str(tmp_path / "cache"), "max_new_tokens": 8}
+        return RetentionConfig(str(tmp_path / name), **defaults | settings)
+
+    return make
+
+
+@pytest.fixture
+def make_trainer(old_model, make_config):
+    """Keyword arguments go to `RetentionConfig`, and `trainer` to `RetentionTrainer`."""
+
+    def make(name="run", trainer=None, **settings):
+        arguments = {
+            "model": old_model,
+            "train_dataset": tiny.skill_rows("new")[:256],
+            "protected_datasets": {skill: tiny.unseen_rows(skill, 40) for skill in tiny.OLD_SKILLS},
+        }
+        return RetentionTrainer(args=make_config(name, **settings), **arguments | (trainer or {}))
+
+    return make
+
+
+@pytest.fixture
+def make_recipe(tmp_path, old_model):
+    """Write a recipe with its data beside it, and return its path. A key set to `None` is left out."""
+
+    def make(**keys):
+        tiny.write_jsonl(tmp_path / "new.jsonl", tiny.skill_rows("new")[:256])
+        for skill in tiny.OLD_SKILLS:
+            tiny.write_jsonl(tmp_path / f"{skill}.jsonl", tiny.unseen_rows(skill, 160))
+        recipe = {
+            "model_name_or_path": old_model,
+            "train": "new.jsonl",
+            "protect": {skill: f"{skill}.jsonl" for skill in tiny.OLD_SKILLS},
+            "output_dir": "run",
+            "reference_cache_dir": "cache",
+            "max_steps": 4,
+            "learning_rate": 3e-3,
+            "max_new_tokens": 8,
+            "use_cpu": True,
+        } | keys
+        path = tmp_path / "recipe.yaml"
+        path.write_text(yaml.safe_dump({k: v for k, v in recipe.items() if v is not None}, sort_keys=False))
+        return path
+
+    return make

@@ -1,0 +1,125 @@
+import csv
+import json
+
+import datasets
+import pytest
+
+from retention_trainer import InputError
+from retention_trainer.data.sources import Source
+
+ROWS = [
+    {"prompt": "Agent?", "completion": "007"},
+    {"prompt": 'Say "NA", twice;\nthen stop', "completion": "NA"},
+    {"prompt": "Café?", "completion": "1e5"},
+    {"prompt": "When?", "completion": "2024-01-05"},
+]
+PAIRS = [(row["prompt"], row["completion"]) for row in ROWS]
+
+
+def read(rows, **kwargs):
+    return [tuple(turn["content"] for turn in e.messages) for e in Source(rows, "rows", **kwargs).examples()]
+
+
+def write_table(path, delimiter=",", encoding="utf-8"):
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, delimiter=delimiter).writerows([[" Prompt", "COMPLETION", ""], *PAIRS, [], ["", ""]])
+
+
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+WRITERS = {
+    "a.jsonl": lambda path: path.write_text(JSON_LINES, encoding="utf-8"),
+    "windows.jsonl": lambda path: path.write_bytes(JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=1)),
+    "lines.json": lambda path: datasets.Dataset.from_list(ROWS).to_json(path),
+    "a.csv": write_table,
+    "excel.CSV": lambda path: write_table(path, ";", "utf-8-sig"),
+    "a.tsv": lambda path: write_table(path, "\t"),
+    "a[1].parquet": lambda path: datasets.Dataset.from_list(ROWS).to_parquet(path.open("wb")),
+    "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
+    "saved_splits": lambda path: datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_text_as_typed(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert read(tmp_path / name) == PAIRS
+
+
+def test_dataset_objects():
+    dataset = datasets.Dataset.from_list(ROWS)
+    assert read(dataset) == read(dataset.to_iterable_dataset()) == read(ROWS) == PAIRS
+
+
+def test_a_dataset_repository_with_config_and_split(tmp_path):
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- {config_name: other, data_files: [{split: train, path: a.parquet}]}\n"
+        "- {config_name: main, data_files: [{split: train, path: a.parquet}, {split: test, path: b.parquet}]}\n---\n"
+    )
+    datasets.Dataset.from_list(ROWS[:1]).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_list(ROWS[1:]).to_parquet(tmp_path / "b.parquet")
+    assert read(f"{tmp_path}:main") == PAIRS[:1]
+    assert read(f"{tmp_path}:main@test[:2]") == PAIRS[1:3]
+
+
+def test_json_numbers_and_booleans_are_text(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text("".join(f'{{"prompt": "?", "completion": {value}}}\n' for value in ("42", "1.50", "true", "0")))
+    assert [answer for _, answer in read(path)] == ["42", "1.50", "true", "0"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]},
+        {"Messages": '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]'},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]},
+        {"instruction": "Q", "input": None, "output": "A"},
+        {"instruction": "Q", "input": "", "output": "A", "text": "ignored"},
+    ],
+)
+def test_layouts(row):
+    assert read([row]) == [("Q", "A")]
+
+
+def test_mapped_columns_win():
+    row = {"Question": "Q", "text": "A", "messages": [{"role": "user", "content": "other"}]}
+    assert read([row], columns={"prompt": "question", "completion": "text"}) == [("Q", "A")]
+
+
+def test_tool_calls_keep_their_own_arguments():
+    def row(arguments):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return {"messages": [{"role": "user", "content": "Q"}, call]}
+
+    examples = Source(datasets.Dataset.from_list([row({"city": "Oslo"}), row({"n": 2})]), "rows").examples()
+    assert [e.messages[1]["tool_calls"][0]["function"]["arguments"] for e in examples] == [{"city": "Oslo"}, {"n": 2}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", b"[1]\n", "line 1: not a JSON object"),
+        ("a.jsonl", b"\n", "a.jsonl: no rows"),
+        ("a.jsonl", b'{"q": "a", "r": "b"}', r'line 1: .*found "q", "r".*Accepted: messages'),
+        ("a.jsonl", b'{"messages": [{"role": "usr", "content": "a"}]}', 'Did you mean "user"'),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', 'turn 1 has no "content"'),
+        ("a.jsonl", b'{"prompt": {"a": 1}}', '"prompt" holds a dict'),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
+        ("a.json", b'[{"text": "a"},\n{"text"}]', "a.json, line 2: not valid JSON"),
+        ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under a header of 2"),
+        ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken row"),
+        ("a.csv", b"My data\nprompt,completion\na,b\n", "title above the column names"),
+        ("a.csv", b"text,text\na,b\n", 'two columns are named "text"'),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "text\na\n".encode("utf-16"), "not UTF-8"),
+        ("a.parquet", b"not parquet", "a.parquet: cannot be loaded"),
+        ("a.xlsx", b"", "unknown kind of file"),
+    ],
+)
+def test_bad_files_name_the_place_and_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)

@@ -1,0 +1,78 @@
+"""The pure functions against numbers worked out by hand."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from retention_trainer.optim import penalties
+from retention_trainer.optim.methods import Auto, Sonex
+from retention_trainer.optim.multipliers import adapt_penalties
+from retention_trainer.optim.trackers import moving_average_update, msvr_update
+
+t = torch.tensor
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "values", "slopes"),
+    [
+        ("squared_hinge", (), [0, 0, 0.005, 0.245], [0, 0, 0.1, 0.7]),
+        ("hinge", (), [0, 0, 0.1, 0.7], [0, 0, 1, 1]),
+        # 0.1^2 / (2 * 0.4) = 0.0125 and 0.7 - 0.4 / 2 = 0.5
+        ("smoothed_hinge", (0.4,), [0, 0, 0.0125, 0.5], [0, 0, 0.25, 1]),
+    ],
+)
+def test_penalty_and_slope(name, extra, values, slopes):
+    a = t([-0.3, 0.0, 0.1, 0.7], requires_grad=True)
+    value = getattr(penalties, name)(a, *extra)
+    value.sum().backward()
+    assert value.tolist() == pytest.approx(values)
+    assert getattr(penalties, f"{name}_slope")(a, *extra).tolist() == pytest.approx(slopes)
+    assert a.grad.tolist() == pytest.approx(slopes)
+
+
+def test_moving_average():
+    # 0.8 * 1.0 + 0.2 * -0.5 = 0.7
+    assert_close(moving_average_update(t([0.3, 1.0]), t([1]), t([-0.5]), gamma=0.2), t([0.3, 0.7]))
+
+
+@pytest.mark.parametrize(
+    ("gamma_prime", "expected"),
+    [
+        # u_3 = 0.8 * 0.5 + 0.2 * 1.0 + gamma' * 0.2 and u_1 = 0.8 * -0.1 + 0.2 * 0.3 + gamma' * -0.1
+        (0.1, [0.2, -0.03, 0.4, 0.62, 0.7, 0.0, 0.0]),
+        # gamma' = (7 - 2) / (2 * 0.8) + 0.8 = 3.925
+        (None, [0.2, -0.4125, 0.4, 1.385, 0.7, 0.0, 0.0]),
+    ],
+)
+def test_msvr(gamma_prime, expected):
+    u = t([0.2, -0.1, 0.4, 0.5, 0.7, 0.0, 0.0])
+    result = msvr_update(u, t([3, 1]), t([1.0, 0.3]), t([0.8, 0.4]), gamma=0.2, gamma_prime=gamma_prime)
+    assert_close(result, t(expected))
+    assert_close(u, t([0.2, -0.1, 0.4, 0.5, 0.7, 0.0, 0.0]))
+
+
+def test_auto_step():
+    method = Auto(start=torch.zeros(4), width=t([0.05, 0.05, 0.1, 0.05]), block_size=2)
+    method.update(t([0, 2]), g_now=t([0.5, 0.1]), g_prev=t([0.3, 0.0]))
+    # u = 0.3 g + 0.1 (g - g_prev); e = (u - nu / 5) / nu = 1 (clipped), -0.2, 0.2, -0.2; rate = 0.05 sqrt(2)
+    assert_close(method.estimates, t([0.17, 0.0, 0.04, 0.0]))
+    rho = [0.25 * math.exp(0.0707107), 0.25, 0.25 * math.exp(0.0141421), 0.25]
+    assert_close(method.multipliers, t(rho) * t([1.5, 0.9, 1.1, 0.9]))
+
+
+def test_penalties_adapt_at_a_limited_rate_between_floor_and_cap():
+    rho = torch.full((1000,), 1e-3).index_copy(0, t([1, 2]), t([5.9e-3, 2.1e-5]))
+    adapted = adapt_penalties(rho, t([0, 1, 2]), torch.ones(1000).index_fill(0, t([2]), -1), block_size=4)
+    assert adapted[:4].tolist() == pytest.approx([1e-3 * math.exp(0.3), 6e-3, 2e-5, 1e-3])
+
+
+def test_sonex_weighs_its_block_by_the_updated_estimates():
+    method = Sonex(start=torch.zeros(5), width=torch.full((5,), 0.1), block_size=3, rho=6.0)
+    block = method.block(step=0)
+    method.update(block, g_now=t([0.1, -0.2, 1.0]), g_prev=t([0.0, 0.0, 0.0]))
+    tasks, weights = method.draws(step=0, batch_size=16)
+    # u = 0.04, -0.08, 0.4, so (rho / B) f'(u) = 0.8, 0, 2
+    assert tasks.tolist() == block[[0, 2]].tolist()
+    assert_close(weights, t([0.8, 2.0]))

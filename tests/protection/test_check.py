@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from retention_trainer import ProtectedTask
+
+from .. import tiny
+
+QUESTION = "cat dog owl sun rain"
+ANSWER = "red" + " blue green" * 20
+
+
+def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer, tokenizer, tmp_path):
+    prompts = [f"{QUESTION} {row['prompt']}" for row in tiny.skill_rows("first")[:100]]
+
+    def teach(echoes_in_ten, steps):
+        rows = [
+            {"prompt": p, "completion": QUESTION if i < echoes_in_ten else ANSWER} for p in prompts for i in range(10)
+        ]
+        settings = {"max_steps": steps, "learning_rate": 5e-3, "per_device_train_batch_size": 16}
+        tiny.stock_trainer(model, rows, tmp_path / "stock", **settings).train()
+
+    # The two answers part at their first token, so swapping the favourite costs one token's loss in 42.
+    model = tiny.make_model(tokenizer)
+    teach(3, steps=250)
+    task = ProtectedTask([{"prompt": p} for p in prompts[:60]], eval=[{"prompt": p} for p in prompts[60:]])
+    arguments = {"model": model, "processing_class": tokenizer, "protected_datasets": {"chat": task}}
+    trainer = make_trainer(trainer=arguments, max_new_tokens=42)
+    assert trainer.check().verdict == "kept"
+
+    with torch.no_grad():
+        head = model.get_output_embeddings().weight
+        first_tokens = [tokenizer.encode(text)[0] for text in (QUESTION, ANSWER)]
+        head[first_tokens] = head[first_tokens[::-1]]
+    report = trainer.check()
+
+    (result,) = report.tasks
+    assert 0 < result.upper < result.tolerance
+    assert (report.verdict, result.answers.echoed, result.opening.same_first_token) == ("forgot", 40, 0)
+    assert result.opening.change == pytest.approx(result.change * 42 / 4, rel=0.1)
+    assert (result.answers.examples[0].old[:8], result.answers.examples[0].new) == ("red blue", QUESTION)
+    assert "[collapsed: echo]" in str(report)
+
+
+def test_plain_text_is_judged_on_its_loss_alone(make_trainer):
+    rows = [{"text": row["prompt"] + row["completion"]} for row in tiny.unseen_rows("last", 160)]
+    (result,) = make_trainer(trainer={"protected_datasets": {"text": rows}}).check().tasks
+    assert (result.verdict, result.rows, result.opening, result.answers) == ("kept", 32, None, None)
+    assert result.kl == pytest.approx(0, abs=1e-6)

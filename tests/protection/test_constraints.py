@@ -1,0 +1,151 @@
+"""The gradient that a step adds, against gradients of full losses."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, OPTConfig, OPTForCausalLM, TrainerCallback
+
+from retention_trainer import ProtectedTask
+from retention_trainer.optim.sampling import uniform_block
+
+from .. import tiny
+
+TARGET = tiny.skill_rows("new")[:1]
+
+
+def gradient(loss, model):
+    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+def task(rows, **kwargs):
+    """A task whose `rows` all give gradients."""
+    return ProtectedTask(rows, watch=rows, eval=tiny.unseen_rows("first")[-2:], **kwargs)
+
+
+class Gradients(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.steps.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+
+
+def test_sonex_is_the_published_rule(make_trainer, old_model, tokenizer):
+    rows = [tiny.unseen_rows(skill, 1) for skill in tiny.OLD_SKILLS]
+    rho, gamma, width, eta, beta, steps = 2.0, 0.3, 0.05, 0.05, 0.1, 10
+    gamma_prime = (3 - 2) / (2 * (1 - gamma)) + 1 - gamma
+
+    # The rule as published, with a copy of the previous weights.
+    model = AutoModelForCausalLM.from_pretrained(old_model)
+    old, previous = copy.deepcopy(model), copy.deepcopy(model)
+    u, v, slopes = [0.0] * 3, 0, []
+    for step in range(steps):
+        z = gradient(tiny.full_loss(model, tokenizer, TARGET), model)
+        for k in uniform_block(3, 2, step, seed=42).tolist():
+            now, before, start = (tiny.full_loss(m, tokenizer, rows[k]) for m in (model, previous, old))
+            u[k] = (1 - gamma) * u[k] + gamma * (now - start).item() + gamma_prime * (now - before).item()
+            slopes.append(min(max(u[k] / width, 0), 1))
+            z += rho / 2 * slopes[-1] * gradient(now, model)
+        v, previous = (1 - beta) * v + beta * z, copy.deepcopy(model)
+        torch.nn.utils.vector_to_parameters(tiny.weights(model) - eta * v, model.parameters())
+    assert any(0.05 < slope < 1 for slope in slopes)
+
+    ours = AutoModelForCausalLM.from_pretrained(old_model)
+    arguments = {
+        "model": ours,
+        "train_dataset": TARGET,
+        "protected_datasets": {str(k): task(rows[k]) for k in range(3)},
+        "optimizers": (torch.optim.SGD(ours.parameters(), lr=eta * beta, momentum=1 - beta), None),
+    }
+    settings = {"rho": rho, "tasks_per_step": 2, "gamma_prime": None, "max_grad_norm": 0, "max_steps": steps}
+    make_trainer("run", arguments, method="sonex", lr_scheduler_type="constant", **settings).train()
+    assert_close(tiny.weights(ours), tiny.weights(model))
+
+
+@pytest.mark.parametrize("method", ["auto", "replay"])
+def test_the_mean_sampled_gradient_is_the_full_penaltys(make_trainer, tokenizer, method):
+    rows = [tiny.unseen_rows(skill, count) for skill, count in zip(tiny.OLD_SKILLS, (3, 5, 8), strict=True)]
+    # One task over its bound, one on it and one under it, so that the multipliers differ.
+    protected = {str(k): task(rows[k], allow=allow) for k, allow in enumerate([-0.012, -0.01, 0.0])}
+    model, recorder = tiny.make_model(tokenizer), Gradients()
+    arguments = {"model": model, "processing_class": tokenizer, "train_dataset": TARGET, "callbacks": [recorder]}
+    settings = {"anchor_weight": 0, "learning_rate": 0, "max_grad_norm": 0, "logging_steps": 1, "max_steps": 200}
+    trainer = make_trainer(
+        "run", arguments | {"protected_datasets": protected}, method=method, replay_weight=0.4, **settings
+    )
+    trainer.train()
+
+    logs = trainer.state.log_history[:-1]
+    multipliers = torch.tensor([[log[f"retention/multiplier/{k}"] for k in range(3)] for log in logs]).mean(0)
+    assert multipliers[0] > 3 * multipliers[2] if method == "auto" else multipliers.sum() == pytest.approx(0.4)
+    full = gradient(sum(multipliers[k] * tiny.full_loss(model, tokenizer, rows[k]) for k in range(3)), model)
+    sampled = torch.stack(recorder.steps).mean(0) - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
+    assert (sampled - full).norm() < 0.04 * full.norm()
+
+
+@pytest.mark.parametrize(("settings", "later"), [({}, 0), ({"allow": -1e-9}, 0.5), ({"answers": "model"}, 0.5)])
+def test_a_label_counts_half_on_its_first_draw_and_later_only_where_needed(make_trainer, tokenizer, settings, later):
+    rows, recorder = tiny.unseen_rows("last", 1), Gradients()
+    arguments = {"train_dataset": TARGET, "protected_datasets": {"t": task(rows, **settings)}, "callbacks": [recorder]}
+    trainer = make_trainer("run", arguments, learning_rate=0, max_grad_norm=0, per_device_train_batch_size=1)
+    trainer.train()
+
+    # At the old weights the anchor has no gradient. With one row a step, a drawn row has weight 1.
+    label, target = (gradient(tiny.full_loss(trainer.model, tokenizer, r), trainer.model) for r in (rows, TARGET))
+    shares = [((step - target) @ label / (label @ label)).item() for step in recorder.steps]
+    drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"][0]
+    assert drawn >= 2
+    assert sum(shares) == pytest.approx(0.5 + later * (drawn - 1), abs=0.01)
+
+
+def test_watch_and_held_out_rows_give_no_gradient(make_trainer, tokenizer):
+    def row(word):
+        return [{"prompt": f"first {word}\n", "completion": "red"}]
+
+    recorder, model = Gradients(), tiny.make_model(tokenizer)
+    protected = {"t": ProtectedTask(row("owl"), watch=row("§"), eval=row("~"))}
+    arguments = {"model": model, "processing_class": tokenizer, "protected_datasets": protected}
+    make_trainer("run", arguments | {"train_dataset": tiny.skill_rows("last")[:1], "callbacks": [recorder]}).train()
+    embedding = model.get_input_embeddings().weight
+    touched = torch.stack(recorder.steps)[:, : embedding.numel()].view(-1, *embedding.shape).abs().sum((0, 2))
+    assert [bool(touched[tokenizer.encode(text)[-1]]) for text in ("first", "§", "~")] == [True, False, False]
+
+
+def test_protected_passes_keep_checkpointing_and_have_no_dropout(make_trainer, tokenizer):
+    results = []
+    for checkpointing in (False, True):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 16, "num_attention_heads": 2}
+        model, calls = (
+            OPTForCausalLM(OPTConfig(vocab_size=len(tokenizer), num_hidden_layers=1, dropout=0.5, **sizes)),
+            [],
+        )
+        model.model.decoder.layers[0].fc1.register_forward_pre_hook(
+            lambda layer, _, calls=calls: calls.append(torch.is_grad_enabled() and not layer.training)
+        )
+        arguments = {"model": model, "processing_class": tokenizer}
+        trainer = make_trainer(str(checkpointing), arguments, activation_checkpointing=checkpointing, optim="sgd")
+        trainer.train()
+        results.append((tiny.weights(model), sum(calls)))
+    assert_close(results[0][0], results[1][0], atol=1e-7, rtol=0)
+    assert results[1][1] == 2 * results[0][1] > 0, "each repair pass is computed again for its backward pass"
+
+
+def test_a_loss_that_is_not_finite_reaches_no_tracker_or_weight_and_is_not_kept(make_trainer, old_model, tokenizer):
+    model = AutoModelForCausalLM.from_pretrained(old_model)
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, output: output.masked_fill((ids[0] == tokenizer.encode("~")[0])[..., None], math.nan)
+    )
+    broken = [row | {"prompt": "~" + row["prompt"]} for row in tiny.unseen_rows("last", 160)]
+    protected = {"sound": tiny.unseen_rows("first", 40), "broken": broken}
+    trainer = make_trainer(trainer={"model": model, "protected_datasets": protected})
+    trainer.train()
+    report = trainer.check()
+    sound, untouched = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["method"]["estimates"]
+    assert math.isfinite(sound) and sound != 0 and untouched == 0
+    assert tiny.weights(model).isfinite().all()
+    assert report.tasks[1].verdict == "unsure"
+    assert any('"broken"' in warning and "not finite" in warning for warning in report.warnings)

@@ -1,0 +1,107 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LlamaConfig
+
+from retention_trainer import InputError, ProtectedTask
+from retention_trainer.objectives.causal_lm import CausalLM
+from retention_trainer.protection.inputs import Inputs
+from retention_trainer.protection.roles import cut
+
+from .. import tiny
+
+ROWS = tiny.skill_rows("first")
+TARGET = tiny.skill_rows("new")[:20]
+
+
+@pytest.fixture
+def read(make_config, tokenizer):
+    def read(task, train=TARGET, evaluation=None, **settings):
+        return Inputs(train, evaluation, {"t": task}, CausalLM(tokenizer, LlamaConfig(), make_config(**settings)))
+
+    return read
+
+
+def questions(task):
+    return [[item.question for item in items] for items in (task.repair, task.watch, task.eval)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "counts"), [(1, (1, 0, 0)), (3, (1, 1, 1)), (100, (60, 20, 20)), (5000, (4400, 300, 300))]
+)
+def test_a_fifth_each_up_to_300_rows(rows, counts):
+    roles = Counter(cut(list(range(rows)), ["eval", "watch"]))
+    assert (roles["repair"], roles["watch"], roles["eval"]) == counts
+
+
+@given(st.lists(st.integers(0, 12), min_size=1))
+def test_a_group_has_one_role_and_some_rows_repair(groups):
+    roles = cut(groups, ["eval", "watch"])
+    assert len(set(zip(groups, roles, strict=True))) == len(set(groups))
+    assert "repair" in roles
+
+
+def test_the_sample_and_its_roles_do_not_depend_on_order(read):
+    shuffled = random.Random(0).sample(ROWS, len(ROWS))
+    first, second = (questions(read(ProtectedTask(rows, max_rows=100)).tasks[0]) for rows in (ROWS, shuffled))
+    assert first == second
+    assert list(map(len, first)) == [60, 20, 20]
+
+
+def test_repeats_and_groups_fall_together(read):
+    repeats = [row | {"completion": word} for row in ROWS[:30] for word in tiny.WORDS[:3]]
+    assert sum(len(set(role)) for role in questions(read(repeats).tasks[0])) == 30
+    grouped = ProtectedTask([row | {"video": row["prompt"].split()[1]} for row in ROWS], group_by="video")
+    assert sum(len({question.split()[1] for question in role}) for role in questions(read(grouped).tasks[0])) == 8
+
+
+def test_split_by_makes_a_task_of_each_value(read):
+    rows = [row | {"Skill": skill} for skill in ("last", "first") for row in tiny.skill_rows(skill)[:20]]
+    tasks = read(ProtectedTask(rows, eval=[ROWS[30] | {"Skill": "first"}], split_by="skill", tolerance=0.2)).tasks
+    assert [(task.name, task.tolerance, len(task.eval)) for task in tasks] == [("t/first", 0.2, 1), ("t/last", 0.2, 4)]
+    assert all(question.startswith(task.name[2:]) for task in tasks for role in questions(task) for question in role)
+
+
+def test_held_out_rows_that_are_trained_on_are_counted_and_left_out(read):
+    inputs = read(ProtectedTask(ROWS[:50], eval=ROWS[47:60]), evaluation=tiny.skill_rows("new")[18:25])
+    assert (len(inputs.tasks[0].eval), len(inputs.target)) == (10, 5)
+    warnings = " ".join(inputs.notes.warnings)
+    assert 'task "t": 3 of 13 held-out rows' in warnings
+    assert "the target: 2 of 7 held-out rows" in warnings
+    assert "t: fewer than 30 distinct held-out rows" in warnings
+
+
+def test_a_prompt_with_two_answers_is_warned_about(read):
+    inputs = read(ROWS[:50], train=[ROWS[0], ROWS[1] | {"completion": "other"}])
+    assert any("1 of its prompts are also in the target" in warning for warning in inputs.notes.warnings)
+
+
+def test_rows_whose_answer_is_cut_off_are_dropped_and_counted(read):
+    long = [{"prompt": "red " * 30 + word, "completion": "cat"} for word in tiny.WORDS]
+    inputs = read(ROWS[:10] + long, train=TARGET + long[:2], max_length=20)
+    assert (sum(map(len, questions(inputs.tasks[0]))), len(inputs.train)) == (10, 20)
+    warnings = " ".join(inputs.notes.warnings)
+    assert 'task "t": dropped 8 of 18 rows' in warnings
+    assert "the target: dropped 2 of 22 rows" in warnings
+    with pytest.raises(InputError, match='task "t" is empty'):
+        read(long, max_length=20)
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ([], "no rows"),
+        ([ROWS[0], {"prompt": "red"}], "row 2: no answer.*answers: model"),
+        (ProtectedTask([{"text": "red"}], answers="model"), "row 1: answers: model needs a prompt"),
+        (ProtectedTask(ROWS, split_by="skill"), 'row 1: no "skill" column'),
+        (ProtectedTask([ROWS[0] | {"s": "a"}], eval=[ROWS[1] | {"s": "b"}], split_by="s"), 's is "b"'),
+        (ProtectedTask(ROWS, columns={"question": "prompt"}), "Our name goes first"),
+        ({"train": ROWS}, "one split of a dataset"),
+    ],
+)
+def test_bad_tasks(read, task, message):
+    with pytest.raises(InputError, match=message):
+        read(task)

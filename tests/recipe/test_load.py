@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import pytest
+
+from retention_trainer import InputError
+from retention_trainer.recipe.load import load_recipe
+
+RECIPE = """\
+model_name_or_path: org/model
+train: data/train.jsonl
+protect:
+  no: a.jsonl
+  2024: &shared {path: org/set:main@test, tolerance: 1e-1, columns: {prompt: 1}}
+  on: {<<: *shared, tolerance: 0.3}
+lora: {r: 4, target_modules: [q_proj, v_proj]}
+output_dir: out
+learning_rate: 1e-4
+save_strategy: no
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*flags, text=RECIPE):
+        (tmp_path / "recipe.yaml").write_text(text, encoding="utf-8-sig")
+        return load_recipe(tmp_path / "recipe.yaml", list(flags))
+
+    return load
+
+
+def test_values_get_their_settings_types_and_names_stay_as_typed(load):
+    recipe = load()
+    assert (recipe.args.learning_rate, recipe.args.save_strategy, recipe.model) == (1e-4, "no", "org/model")
+    assert {name: task.tolerance for name, task in recipe.protect.items()} == {"no": None, "2024": 0.1, "on": 0.3}
+    assert (recipe.protect["on"].path, recipe.protect["on"].columns) == ("org/set:main@test", {"prompt": "1"})
+    assert (recipe.lora.r, recipe.lora.target_modules) == (4, {"q_proj", "v_proj"})
+
+
+def test_flags_override(load):
+    recipe = load(
+        *("--method", "none", "--max-steps=1e3", "--overwrite_output_dir", "--lora.r", "2", "--gamma_prime", "null"),
+        *("--protect.no.allow", "-0.1", "--model_init_kwargs", "{dtype: bfloat16}", "--run_name", "007"),
+    )
+    args = recipe.args
+    assert (args.method, args.max_steps, args.overwrite_output_dir, args.gamma_prime) == ("none", 1000, True, None)
+    assert (args.model_init_kwargs, args.run_name) == ({"dtype": "bfloat16"}, "007")
+    assert (recipe.lora.r, recipe.protect["no"].allow) == (2, -0.1)
+    assert load("--lora", "null").lora is None
+
+
+def test_paths_are_relative_to_where_they_were_written(load, tmp_path):
+    recipe = load("--eval", "test.jsonl", "--protect.no.eval", "b.jsonl")
+    written = [recipe.train.rows, recipe.args.output_dir, recipe.protect["no"].path]
+    assert list(map(Path, written)) == [tmp_path / "data/train.jsonl", tmp_path / "out", tmp_path / "a.jsonl"]
+    assert (recipe.eval.rows, recipe.protect["no"].eval) == ("test.jsonl", "b.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("learning_rat: 1", 'line 11: unknown key "learning_rat".*Did you mean "learning_rate"'),
+        ("output_dir: b", 'line 11: "output_dir" is given twice'),
+        ("max_steps: many", "line 11: max_steps cannot be 'many'. Give a whole number"),
+        ("max_steps: 1.5", "line 11: max_steps cannot be 1.5"),
+        ("method: sonnex", 'line 11: method cannot be "sonnex". Did you mean "sonex"'),
+        ("tolerance: 0", "line 11: tolerance is 0.0. Set it to a number above 0"),
+        ("gamma: nan", "line 11: gamma is nan"),
+        ("optim: adamm", "line 11: adamm is not a valid"),
+        ("deepspeed: ds.json", "DeepSpeed and parallelism_config are not supported"),
+        ("eval: {path: a.csv, split_by: b}", 'line 11: unknown key "split_by" in eval'),
+        ("a: b: c", "line 11: not valid YAML"),
+        ("fsdp_config: &a [*a]", "Simplify it"),
+    ],
+)
+def test_bad_lines(load, line, message):
+    with pytest.raises(InputError, match=message):
+        load(text=RECIPE + line)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lora.rank", "3"], '--lora.rank: unknown key "rank" in lora'),
+        (["--protect.no.tolerence", "3"], 'Did you mean "tolerance"'),
+        (["--protect.typo.tolerance", "3"], 'task "typo" has no path'),
+        (["--protect.no.answers", "own"], "Use one of: given, model"),
+        (["--protect", "{}"], '"protect" is missing'),
+        (["--seed", "1", "2"], '"2" follows no flag'),
+    ],
+)
+def test_bad_flags(load, flags, message):
+    with pytest.raises(InputError, match=message):
+        load(*flags)

@@ -1,0 +1,85 @@
+"""A tiny real Llama, a tokenizer and toy skills, with losses computed the plain way for the tests to compare with."""
+
+import json
+import random
+from itertools import product
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import (
+    DataCollatorForSeq2Seq,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+WORDS = ["red", "blue", "green", "cat", "dog", "owl", "sun", "rain"]
+SKILLS = {
+    "first": lambda a, b, c: f"{a} comes first",
+    "last": lambda a, b, c: f"the end is {c}",
+    "middle": lambda a, b, c: f"between them {b}",
+    "new": lambda a, b, c: f"{b} {b} {a}",
+}
+OLD_SKILLS = ["first", "last", "middle"]
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def skill_rows(skill):
+    triples = list(product(WORDS, repeat=3))
+    random.Random(skill).shuffle(triples)
+    return [{"prompt": f"{skill} {' '.join(t)}\n", "completion": SKILLS[skill](*t)} for t in triples]
+
+
+def unseen_rows(skill, count=None):
+    """Rows that the old model was not trained on."""
+    return skill_rows(skill)[250:][:count]
+
+
+def make_tokenizer(chat_template=None, **kwargs):
+    bpe = ByteLevelBPETokenizer()
+    texts = [row["prompt"] + row["completion"] for skill in SKILLS for row in skill_rows(skill)]
+    bpe.train_from_iterator(texts, vocab_size=400, special_tokens=["<|end|>", "<|start|>", "<s>"], show_progress=False)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token="<|end|>", bos_token="<s>", chat_template=chat_template, **kwargs
+    )
+
+
+def make_model(tokenizer, **kwargs):
+    set_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": 0}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **kwargs))
+
+
+def tokenise(tokenizer, row):
+    prompt, answer = tokenizer.encode(row["prompt"]), [*tokenizer.encode(row["completion"]), tokenizer.eos_token_id]
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def stock_trainer(model, rows, folder, **settings):
+    tokenizer = make_tokenizer(pad_token="<|end|>")
+    args = TrainingArguments(folder, **{"save_strategy": "no", "disable_tqdm": True, "use_cpu": True} | settings)
+    dataset = [tokenise(tokenizer, row) for row in rows]
+    return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), dataset, dataset[:20])
+
+
+def full_loss(model, tokenizer, rows):
+    """The mean of each row's loss, by the model's own loss function, one unpadded row at a time."""
+    batches = ({name: torch.tensor([ids]) for name, ids in tokenise(tokenizer, row).items()} for row in rows)
+    return torch.stack([model(**batch).loss for batch in batches]).mean()
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
