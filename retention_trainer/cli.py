@@ -1,6 +1,7 @@
 """The command line: its arguments and exit codes."""
 
 import argparse
+import io
 import sys
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def main(argv: list[str] | None = None) -> int:
     options, flags = build_parser().parse_known_args(argv)
     from . import commands  # Takes seconds, which --help should not wait for.
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.
     try:
         if options.command == "train":
             commands.train(options.recipe, flags)

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import subprocess
@@ -98,6 +99,13 @@ def test_check_refuses_what_it_cannot_compare(make_recipe, weightless, capsys):
     tiny.make_tokenizer().train_new_from_iterator(["other"], 260).save_pretrained(weightless)
     assert main(["check", recipe, "--new", weightless]) == 2
     assert "its tokenizer is not that of" in capsys.readouterr().err
+
+
+def test_the_report_prints_where_only_ascii_can(make_recipe, old_model, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stdout)
+    assert main(["check", str(make_recipe()), "--new", old_model]) == 0
+    assert stdout.buffer.getvalue().endswith(b"Verdict: kept\n")
 
 
 @pytest.mark.slow

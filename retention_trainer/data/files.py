@@ -41,7 +41,7 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[Placed]:
 def _json(file: TextIO, path: Path) -> Iterator[Placed]:
     is_array = next((line for line in file if line.strip()), "").lstrip().startswith("[")
     file.seek(0)
-    if not is_array:  # `Dataset.to_json` writes JSON Lines under this suffix.
+    if not is_array:  # Either suffix is used for either layout.
         yield from _json_lines(file, path)
         return
     for number, value in enumerate(_parse_json(file.read(), path, 1, "one array of objects"), 1):
@@ -81,7 +81,7 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
     file.seek(0)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first_line, strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -91,6 +91,8 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
                 continue
             if not header:
                 header = [cell.strip() for cell in cells]
+                if not any(header[1:]):  # A spreadsheet pads a title to the table's width.
+                    header = header[:1]
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise InputError(f'{place}: two columns are named "{repeated[0]}". Rename one.')
             elif any(cells[len(header) :]):
@@ -114,7 +116,7 @@ def _plain_text(file: TextIO, path: Path) -> Iterator[Placed]:
 
 
 READERS: dict[str, Callable[[TextIO, Path], Iterator[Placed]]] = {
-    ".jsonl": _json_lines,
+    ".jsonl": _json,
     ".json": _json,
     ".csv": _table,
     ".tsv": _table,

@@ -30,6 +30,7 @@ WRITERS = {
     "a.jsonl": lambda path: path.write_text(JSON_LINES, encoding="utf-8"),
     "windows.jsonl": lambda path: path.write_bytes(JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
     "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=1)),
+    "array.jsonl": lambda path: path.write_text(json.dumps(ROWS)),
     "lines.json": lambda path: datasets.Dataset.from_list(ROWS).to_json(path),
     "a.csv": write_table,
     "excel.CSV": lambda path: write_table(path, ";", "utf-8-sig"),
@@ -60,6 +61,12 @@ def test_a_dataset_repository_with_config_and_split(tmp_path):
     datasets.Dataset.from_list(ROWS[1:]).to_parquet(tmp_path / "b.parquet")
     assert read(f"{tmp_path}:main") == PAIRS[:1]
     assert read(f"{tmp_path}:main@test[:2]") == PAIRS[1:3]
+
+
+def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, completion\na, "b, c"\n')
+    (tmp_path / "b.csv").write_text("prompt,completion\na, b\n")
+    assert read(tmp_path / "a.csv") + read(tmp_path / "b.csv") == [("a", "b, c"), ("a", " b")]
 
 
 def test_json_numbers_and_booleans_are_text(tmp_path):
@@ -101,7 +108,7 @@ def test_tool_calls_keep_their_own_arguments():
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b"[1]\n", "line 1: not a JSON object"),
+        ("a.jsonl", b"1\n", "line 1: not a JSON object"),
         ("a.jsonl", b"\n", "a.jsonl: no rows"),
         ("a.jsonl", b'{"q": "a", "r": "b"}', r'line 1: .*found "q", "r".*Accepted: messages'),
         ("a.jsonl", b'{"messages": [{"role": "usr", "content": "a"}]}', 'Did you mean "user"'),
@@ -112,6 +119,7 @@ def test_tool_calls_keep_their_own_arguments():
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under a header of 2"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken row"),
         ("a.csv", b"My data\nprompt,completion\na,b\n", "title above the column names"),
+        ("a.csv", b"My data,\nprompt,completion\na,b\n", "title above the column names"),
         ("a.csv", b"text,text\na,b\n", 'two columns are named "text"'),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "text\na\n".encode("utf-16"), "not UTF-8"),
