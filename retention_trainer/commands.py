@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from .errors import InputError
-from .models import ModelSource
+from .models import ModelSource, fingerprint
 from .objectives.causal_lm import CausalLM
 from .protection.check import check as check_model
 from .protection.inputs import Inputs
@@ -23,7 +23,7 @@ from .trainer import RetentionTrainer
 def train(recipe_path: Path, flags: list[str]) -> Report:
     recipe = load_recipe(recipe_path, flags)
     args = recipe.args
-    check_output_dir(args, args.resume_from_checkpoint, recipe.model)
+    check_output_dir(args, args.resume_from_checkpoint, [recipe.model])
     trainer = RetentionTrainer(
         model=recipe.model,
         args=args,
@@ -72,7 +72,9 @@ def check(recipe_path: Path, flags: list[str], old: str | None, new: str | None,
     with tempfile.TemporaryDirectory() as folder:
         # One process on each machine writes, and the others there read its files.
         scratch = gather_object([folder])[accelerator.process_index - accelerator.local_process_index]
-        held_out = Reference(reader(old_model), inputs, Path(scratch)).held_out()
+        old_reader = reader(old_model)
+        held_out = Reference(old_reader, inputs, fingerprint(old_reader.model), Path(scratch)).held_out()
+        del old_reader
         gc.collect()  # The old model goes before the new one comes.
         report = check_model(reader(new_model), inputs, held_out)
     if accelerator.is_main_process:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments, is_torch_xla_available
-from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from .errors import InputError, suggest
 
@@ -48,7 +47,7 @@ class ProtectedTask:
 
     def __post_init__(self) -> None:
         _require_positive(self, "max_rows", "tolerance")
-        _require(self, "allow", math.isfinite(self.allow), "a finite number")
+        require(self, "allow", math.isfinite(self.allow), "a finite number")
         _require_choice(self, "judge", ("each", "pooled"))
         _require_choice(self, "answers", ("given", "model"))
         if self.judge == "pooled" and self.split_by is None:
@@ -113,10 +112,10 @@ class RetentionConfig(TrainingArguments):
         _require_positive(self, "tolerance", "replay_weight", "rho", "tasks_per_step", "max_length", "max_new_tokens")
         _require_positive(self, "generation_batch_size", "gradient_accumulation_steps")
         _require_positive(self, "per_device_train_batch_size", "per_device_eval_batch_size")
-        _require(self, "anchor_weight", 0 <= self.anchor_weight <= 1, "a number from 0 to 1")
-        _require(self, "gamma", 0 < self.gamma < 1, "a number above 0 and below 1")
+        require(self, "anchor_weight", 0 <= self.anchor_weight <= 1, "a number from 0 to 1")
+        require(self, "gamma", 0 < self.gamma < 1, "a number above 0 and below 1")
         for name in ("gamma_prime", "compared_answers", "learning_rate"):
-            _require(self, name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
+            require(self, name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
         # Without this, processes launched on a CPU would each train alone and write over one another.
         if not torch.accelerator.is_available() and not is_torch_xla_available():
             self.use_cpu = True
@@ -129,19 +128,6 @@ class RetentionConfig(TrainingArguments):
         if self.ddp_static_graph:
             raise InputError("ddp_static_graph cannot follow the protected passes, which vary by step. Turn it off.")
         super().__post_init__()
-        self._check_what_trainer_finds_late()
-
-    def _check_what_trainer_finds_late(self) -> None:
-        """`Trainer` meets these mistakes only once it has a loaded model."""
-        _require(self, "max_steps", self.max_steps != 0, "a number above 0, or remove it")
-        _require(self, "num_train_epochs", self.max_steps > 0 or self.num_train_epochs > 0, "a number above 0")
-        for name in filter(None, self.report_to):
-            if name not in INTEGRATION_TO_CALLBACK:
-                raise InputError(f'report_to cannot be "{name}". {suggest(name, INTEGRATION_TO_CALLBACK)}')
-            if name not in get_available_reporting_integrations():
-                raise InputError(f'report_to is "{name}", which is not installed. Install it, or remove report_to.')
-        if self.save_strategy == "best":
-            _require(self, "metric_for_best_model", self.metric_for_best_model is not None, "a metric, such as loss")
 
     @classmethod
     def from_arguments(cls, args: TrainingArguments | None) -> "RetentionConfig":
@@ -152,7 +138,7 @@ class RetentionConfig(TrainingArguments):
         return cls(**{name: getattr(args, name) for name in shared})
 
 
-def _require(settings: object, name: str, holds: bool, wanted: str) -> None:
+def require(settings: object, name: str, holds: bool, wanted: str) -> None:
     if not holds:
         raise InputError(f"{name} is {getattr(settings, name)!r}. Set it to {wanted}.")
 
@@ -160,7 +146,7 @@ def _require(settings: object, name: str, holds: bool, wanted: str) -> None:
 def _require_positive(settings: object, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
-        _require(settings, name, value is None or 0 < value < math.inf, "a number above 0")
+        require(settings, name, value is None or 0 < value < math.inf, "a number above 0")
 
 
 def _require_choice(settings: object, name: str, choices: tuple[str, ...], optional: bool = True) -> None:

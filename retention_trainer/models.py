@@ -119,9 +119,16 @@ def _with_adapter(model: Any, peft_config: PeftConfig) -> PeftModel:
     peft_config.task_type = peft_config.task_type or "CAUSAL_LM"
     try:
         return get_peft_model(model, peft_config)
-    except ValueError as error:
+    except (ValueError, NotImplementedError) as error:
         fix = " To adapt every layer, set target_modules: all-linear." if "module" in str(error).lower() else ""
         raise InputError(f"lora: {str(error).rstrip('.')}.{fix}") from error
+
+
+def trained_layout(model: Any) -> str:
+    """Hash which weights are trained, and how an adapter scales them."""
+    shapes = [(name, weight.shape) for name, weight in model.named_parameters() if weight.requires_grad]
+    scalings = [layer.scaling for layer in model.modules() if isinstance(layer, LoraLayer)]
+    return xxhash.xxh3_128_hexdigest(repr((shapes, scalings)).encode())
 
 
 def fingerprint(model: Any) -> str:

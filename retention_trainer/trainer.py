@@ -14,13 +14,13 @@ from transformers.trainer_utils import TrainOutput
 
 from .config import RetentionConfig
 from .errors import InputError
-from .models import ModelSource, add_adapter, check_adapter, tokenizer_of
+from .models import ModelSource, add_adapter, check_adapter, fingerprint, tokenizer_of, trained_layout
 from .objectives.causal_lm import CausalLM
 from .protection import state
 from .protection.check import check
 from .protection.constraints import Constraints
 from .protection.inputs import Inputs
-from .protection.outputs import check_output_dir, clear_output_dir
+from .protection.outputs import check_output_dir, outdated_results, remove
 from .protection.passes import Reader
 from .protection.reference import HeldOut, Reference
 from .report.results import REPORT_NAME, Report
@@ -63,13 +63,12 @@ class RetentionTrainer(Trainer):
             )
         if peft_config is not None:
             check_adapter(model, peft_config)
-        if args.eval_strategy != "no" and eval_dataset is None:
-            raise InputError("eval_strategy is set, and there is no eval (eval_dataset). Give one, or remove it.")
         if processing_class is None:
             processing_class = tokenizer_of(model)
         objective = CausalLM(processing_class, getattr(model, "config", None), args, data_collator)
         self._inputs = Inputs(train_dataset, eval_dataset, protected_datasets, objective)
 
+        self._old_paths = [model.name] if isinstance(model, ModelSource) else []
         if isinstance(model, ModelSource):
             model = model.load()
         if peft_config is not None:
@@ -77,6 +76,8 @@ class RetentionTrainer(Trainer):
         collator = data_collator or objective.collate
         super().__init__(model, args, collator, self._inputs.train, self._inputs.eval, processing_class, **kwargs)
         self._constraints: Constraints | None = None
+        self._settings: dict[str, Any] = {}
+        self._outdated: list[Path] = []
         self._has_trained = False
 
     @property
@@ -84,8 +85,12 @@ class RetentionTrainer(Trainer):
         return Reader(self.model, self._inputs.objective, self.accelerator)
 
     @cached_property
+    def _old_model(self) -> str:
+        return fingerprint(self.model)
+
+    @property
     def _reference(self) -> Reference:
-        return Reference(self._reader, self._inputs)
+        return Reference(self._reader, self._inputs, self._old_model)
 
     @cached_property
     def _held_out(self) -> HeldOut:
@@ -95,11 +100,12 @@ class RetentionTrainer(Trainer):
         """Score the old model, unless that is cached, and train as `Trainer.train` does."""
         if self._inputs.train is None:
             raise InputError("train_dataset: none was given. Pass the rows to learn.")
-        checkpoint = check_output_dir(
-            self.args, resume_from_checkpoint, self.model.name_or_path, is_own=self._has_trained
-        )
-        self._settings = state.describe(self._inputs.tasks, self.args, self._reference.model_fingerprint)
-        progress = state.load(checkpoint, self._settings) if checkpoint else None
+        old_paths = [*self._old_paths, self.model.name_or_path]
+        checkpoint = check_output_dir(self.args, resume_from_checkpoint, old_paths, is_own=self._has_trained)
+        settings = state.describe(self._inputs.tasks, self.args, self._old_model, trained_layout(self.model))
+        progress = state.load(checkpoint, settings) if checkpoint else None
+        if settings != self._settings:
+            self._settings, self._constraints = settings, None
         _ = self._held_out
         if self.args.method != "none" and self._constraints is None:
             batch_size = self.get_total_train_batch_size(self.args)
@@ -109,13 +115,17 @@ class RetentionTrainer(Trainer):
             self._constraints = Constraints(self._reference, steps, batch_size)
             self._constraints.load_state_dict(progress)
         self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            clear_output_dir(self.args, checkpoint, is_own=self._has_trained)
+        # They go at the first step, so that a run that cannot start loses nothing.
+        self._outdated = outdated_results(self.args, checkpoint, is_own=self._has_trained)
+        output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
         self._has_trained = True
-        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        return output
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
+        while self._outdated:
+            remove(self._outdated.pop())
+        self._has_trained = True
         # `Trainer` makes or loads its state anew for each run, and saves this entry in each checkpoint.
         saved, step = self.state.stateful_callbacks.get(state.STATE_KEY), self.state.global_step
         if saved is None or saved["step"] != step:

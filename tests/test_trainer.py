@@ -1,7 +1,9 @@
 """`RetentionTrainer` against the stock `Trainer`, and through its own interface."""
 
+import gc
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import datasets
@@ -157,6 +159,7 @@ def test_resuming_after_a_change_is_refused_with_its_name(make_trainer, old_mode
     for changes, message in [
         ({"method": "sonex"}, r"method \(from auto to sonex\)"),
         ({"trainer": {"protected_datasets": fewer}}, 'saved: the data of task "last"\\.'),
+        ({"trainer": {"peft_config": lora()}}, r"saved: the weights to train \(lora\)\."),
         ({"trainer": {"model": trained}}, "the old model"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -172,6 +175,49 @@ def test_resuming_after_a_change_is_refused_with_its_name(make_trainer, old_mode
         make_trainer().train(True)
 
 
+def test_resuming_under_another_lora_alpha_is_refused(make_trainer):
+    make_trainer(trainer={"peft_config": lora()}, save_strategy="steps").train()
+    with pytest.raises(InputError, match="lora"):
+        make_trainer(trainer={"peft_config": LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")}).train(True)
+
+
+def test_trained_weights_are_never_cached_as_the_old_models(make_trainer):
+    trainer = make_trainer(method="none")
+    trainer.train()
+    trainer.args.method = "auto"
+    with pytest.raises(InputError, match="its weights have changed"):
+        trainer.train()
+
+
+def test_a_change_of_method_takes_effect_in_the_next_run(make_trainer):
+    trainer = make_trainer()
+    trainer.train()
+    trainer.args.method = "none"
+    trainer.train()
+    assert trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"] is None
+
+
+def test_model_init_leaves_one_model_in_memory(make_trainer, old_model, tokenizer):
+    alive = weakref.WeakSet()
+
+    def model_init():
+        alive.add(model := AutoModelForCausalLM.from_pretrained(old_model))
+        return model
+
+    trainer = make_trainer(trainer={"model": None, "model_init": model_init, "processing_class": tokenizer})
+    trainer.train()
+    gc.collect()
+    assert set(alive) == {trainer.model}
+
+
+def test_rows_that_the_collator_would_spoil_are_refused(make_trainer):
+    with pytest.raises(InputError, match="row 1: the row is packed"):
+        make_trainer(trainer={"train_dataset": [{"input_ids": [3, 4, 5, 6], "position_ids": [0, 1, 0, 1]}]})
+    collator = DataCollatorForLanguageModeling(tiny.make_tokenizer(pad_token="<|start|>"), mlm=False)
+    with pytest.raises(InputError, match="cannot pad"):
+        make_trainer(trainer={"data_collator": collator})
+
+
 def test_a_result_is_replaced_only_on_request(make_trainer, tmp_path):
     first = make_trainer(trainer={"peft_config": lora()}, save_strategy="steps")
     first.train()
@@ -182,10 +228,17 @@ def test_a_result_is_replaced_only_on_request(make_trainer, tmp_path):
     make_trainer().check()
     assert not (tmp_path / "run" / "retention.json").exists()
 
+    with pytest.raises(ValueError, match="Invalid beta"):
+        make_trainer(overwrite_output_dir=True, adam_beta2=999).train()
+    with pytest.raises(InputError, match="holds the old model"):
+        make_trainer(trainer={"model": tmp_path / "run"}, overwrite_output_dir=True).train()
+    assert (tmp_path / "run" / "adapter_model.safetensors").exists()
+
+    (tmp_path / "run" / "chat_template.jinja").write_text("of the earlier model")
     make_trainer(overwrite_output_dir=True).train()
     left = {path.name for path in (tmp_path / "run").iterdir()}
     assert "notes.txt" in left
-    assert not left & {"checkpoint-4", "adapter_config.json", "adapter_model.safetensors"}
+    assert not left & {"checkpoint-4", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"}
 
 
 def test_an_adapter_that_goes_on_training_is_part_of_the_old_model(make_trainer, tmp_path, tokenizer):

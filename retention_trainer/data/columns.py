@@ -14,6 +14,9 @@ from .files import Record
 Message = dict[str, Any]
 
 COLUMNS = ("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools")
+#: Names that data sets often give to a part of the prompt, and to the answer, in layouts that are not recognised.
+CONTEXT_COLUMNS = ("system", "system_prompt", "context", "history", "input")
+ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", "chosen")
 _ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
 }
@@ -39,6 +42,8 @@ class Example:
     tokenised: Record | None = None
     #: The values of the `split_by` and `group_by` columns.
     kept: dict[str, str] = field(default_factory=dict)
+    #: The columns of `CONTEXT_COLUMNS` and `ANSWER_COLUMNS` that have a value which the layout leaves out.
+    unread: list[str] = field(default_factory=list)
 
     @property
     def is_unanswered(self) -> bool:
@@ -106,7 +111,7 @@ def to_example(record: Record, place: str, columns: dict[str, str], keep: Iterab
     elif "prompt" in row and ("completion" in row or "instruction" not in row):
         _set_exchange(example, row["prompt"], row.get("completion"))
     elif "instruction" in row:
-        parts = (_text(row.get(name), name) for name in ("instruction", "input"))
+        parts = (_text(row.pop(name, None), name) for name in ("instruction", "input"))
         _set_exchange(example, "\n\n".join(part for part in parts if part.strip()), row.get("output"))
     elif "text" in row:
         example.text = _text(row["text"], "text")
@@ -118,6 +123,9 @@ def to_example(record: Record, place: str, columns: dict[str, str], keep: Iterab
             "text; instruction, input and output; conversations. Rename the columns, or map them, as in "
             "columns: {prompt: question, completion: answer}."
         )
+    if example.messages:
+        in_use = {name.strip().lower() for name in kept}
+        example.unread = [name for name in CONTEXT_COLUMNS + ANSWER_COLUMNS if row.get(name) and name not in in_use]
     return example
 
 

@@ -155,6 +155,8 @@ class CausalLM:
             tokens = {name: value for name, value in record.items() if isinstance(value, list) and value}
             batch = self.user_collator([{name: value for name, value in tokens.items() if isinstance(value[0], int)}])
             record = {name: value[0].tolist() for name, value in batch.items() if isinstance(value, Tensor)}
+        elif len(record.get("seq_lengths") or ()) > 1 or (record.get("position_ids") or []).count(0) > 1:
+            raise InputError("the row is packed, and would lose its boundaries. Unpack it, or pass its data_collator.")
         ids = record["input_ids"]
         columns = {
             name: record[name]
@@ -169,6 +171,17 @@ class CausalLM:
             labels[np.logical_not(columns[name])] = IGNORED
         real = np.array(columns.get("attention_mask", [True] * len(ids)), dtype=bool)
         return Row(np.array(ids, dtype=np.int32)[real], labels[real])
+
+    def check_collator_pads_labels(self) -> None:
+        if self.user_collator is None:
+            return
+        try:
+            self.user_collator([{"input_ids": [0] * length, "labels": [0] * length} for length in (2, 3)])
+        except (ValueError, KeyError) as error:
+            raise InputError(
+                "data_collator: it cannot pad the input_ids and labels that raw rows become. Leave it out, use "
+                "DataCollatorForSeq2Seq, or tokenise the rows for it."
+            ) from error
 
     def collate(self, records: list[Record]) -> dict[str, Tensor]:
         """Pad the target's rows into a batch. Padding goes by position, so an end token that pads is learnt."""

@@ -14,7 +14,7 @@ from .cache import Scored
 from .inputs import Inputs
 from .passes import Reader
 from .reference import HeldOut
-from .tasks import Task
+from .tasks import Task, distinct_prompts
 
 
 def check(
@@ -26,7 +26,7 @@ def check(
     """Judge the reader's model."""
     old_target, old_tasks = old.target, old.tasks
     limit = reader.objective.args.compared_answers
-    answered = [[index for index in range(len(rows))[:limit] if rows[index].has_prompt] for rows in old_tasks]
+    answered = [distinct_prompts(task.eval, limit) for task in inputs.tasks]
     evidence = []
     work = len(old_target) + sum(map(len, old_tasks)) + sum(map(len, answered))
     with reader.progress("New model, held-out rows", work) as bar:

@@ -15,11 +15,11 @@ from datasets.exceptions import DatasetGenerationError
 from ..data.columns import Example
 from ..data.sources import Source
 from ..errors import located
-from ..objectives.causal_lm import CausalLM
+from ..objectives.causal_lm import CausalLM, Row
 from ..report.verdict import LEAST_ROWS_KEPT
 from .notes import Notes
 from .roles import sample
-from .tasks import Item, read_tasks, report_dropped
+from .tasks import Item, read_tasks, report_dropped, report_unread
 
 #: Rows that the target's loss is reported on, if they are held out and if they are not.
 TARGET_ROWS = 1000
@@ -68,6 +68,7 @@ class Inputs:
         source = _source(rows, label)
         if next(source.examples()).tokenised is not None and self.objective.user_collator and not source.is_path:
             return source.rows
+        self.objective.check_collator_pads_labels()
         records = partial(self._records, source)
         if source.is_streamed:
             return datasets.IterableDataset.from_generator(records, _FEATURES)
@@ -83,8 +84,8 @@ class Inputs:
         dropped, total = [], 0
         for example in source.examples():
             total += 1
-            with located(example.place):
-                row = self.objective.encode(example)
+            row = self._encode(example)
+            report_unread(example, source.label, self.notes)
             if row is None:
                 dropped.append(example.place)
             else:
@@ -92,13 +93,12 @@ class Inputs:
         report_dropped("the target", dropped, total, self.objective, self.notes)
 
     def _sample(self, rows: Any, label: str, count: int) -> list[Item]:
-        items = []
-        for example in sample(_bounded_examples(rows, label), count).get("", []):
-            with located(example.place):
-                row = self.objective.encode(example)
-            if row is not None:
-                items.append(Item.of(example, row))
-        return items
+        examples = sample(_bounded_examples(rows, label), count).get("", [])
+        return [Item.of(example, row) for example in examples if (row := self._encode(example))]
+
+    def _encode(self, example: Example) -> Row | None:
+        with located(example.place):
+            return self.objective.encode(example)
 
     def _leave_out_overlap(self, train: Any, target_held_out: list[Item]) -> list[Item]:
         """Take trained-on rows out of every held-out set, and warn of prompts that are given two answers."""
@@ -107,8 +107,10 @@ class Inputs:
         wanted |= {item.input_key for item in target_held_out}
         taught = defaultdict(set)
         for example in _bounded_examples(train, "train_dataset"):
-            if example.input_key in wanted:
-                taught[example.input_key].add(example.row_key)
+            row = self._encode(example) if example.tokenised else None
+            input_key = Item.of(example, row).input_key if row else example.input_key
+            if input_key in wanted:
+                taught[input_key].add(example.row_key)
 
         def unseen(items: list[Item], what: str, seen_groups: set[int]) -> list[Item]:
             kept = [

@@ -16,6 +16,8 @@ _RESULT = re.compile(
     r"retention\.json|checkpoint-\d+|(adapter_)?config\.json"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
+# No result on their own. But a model that does not write one of them would be loaded with its predecessor's.
+_COMPANIONS = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 def results_in(folder: Path) -> list[Path]:
@@ -23,17 +25,18 @@ def results_in(folder: Path) -> list[Path]:
 
 
 def check_output_dir(
-    args: RetentionConfig, resume: str | bool | None, model_path: str, is_own: bool = False
+    args: RetentionConfig, resume: str | bool | None, old_paths: list[str], is_own: bool = False
 ) -> Path | None:
     """Refuse a run that would lose something. Return the checkpoint to resume from, if any.
 
-    `is_own` says that the caller wrote what is there, and goes on with it.
+    `old_paths` are where the old model and its adapter came from. `is_own` says that the caller wrote what is in
+    `output_dir`, and goes on with it.
     """
     folder = Path(args.output_dir)
     require_writable(folder, "output_dir")
     require_writable(cache_folder(args), "reference_cache_dir")
     results = results_in(folder)
-    if model_path and results and Path(model_path).resolve() in map(Path.resolve, [folder, *results]):
+    if results and {Path(path).resolve() for path in old_paths if path} & set(map(Path.resolve, [folder, *results])):
         raise InputError(f"{folder}: output_dir holds the old model, which the run would replace. Choose another.")
     checkpoint = None
     if resume:
@@ -51,16 +54,21 @@ def check_output_dir(
     return checkpoint
 
 
-def clear_output_dir(args: RetentionConfig, checkpoint: Path | None, is_own: bool) -> None:
-    """Remove what would pass for this run's work: an earlier run's files, or the report of one that now goes on."""
+def outdated_results(args: RetentionConfig, checkpoint: Path | None, is_own: bool) -> list[Path]:
+    """Return what would pass for this run's work: an earlier run's files, or the report of one that now goes on."""
     folder = Path(args.output_dir)
-    for path in results_in(folder):
-        if (is_own or _is_inside(checkpoint, folder)) and path.name != REPORT_NAME:
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+    if not args.should_save or not (results := results_in(folder)):
+        return []
+    if is_own or _is_inside(checkpoint, folder):
+        return [folder / REPORT_NAME]
+    return results + [folder / name for name in _COMPANIONS]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _is_inside(checkpoint: Path | None, folder: Path) -> bool:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ..config import RetentionConfig
 from ..data.columns import digest
+from ..errors import InputError
 from ..models import fingerprint
 from ..objectives.causal_lm import Row
 from ..objectives.losses import coarsen, entropy, label_loss, top_classes
@@ -21,7 +22,7 @@ from . import cache
 from .cache import Scored, ScoredRows
 from .inputs import Inputs
 from .passes import Reader, chunks
-from .tasks import Item, rows_digest
+from .tasks import Item, distinct_prompts, rows_digest
 
 #: Rows held in memory at once.
 CHUNK_ROWS = 512
@@ -36,7 +37,7 @@ class Request:
     items: list[Item]
     own_answers: bool = False
     distributions: bool = False
-    #: How many of the first rows with given answers the old model also answers.
+    #: How many of the rows with given answers the old model also answers.
     answered: int = 0
 
 
@@ -54,16 +55,17 @@ class Reference:
     """The old model's scores.
 
     Args:
-        reader: Holds the old model, for as long as scores are asked for.
+        reader: Holds the model, which needs the old weights only for what the cache lacks.
         inputs: The run's data.
+        old_model: The old model's fingerprint.
         scratch: Where to write what the cache lacks, if the cache is to be left as it is.
     """
 
-    def __init__(self, reader: Reader, inputs: Inputs, scratch: Path | None = None) -> None:
+    def __init__(self, reader: Reader, inputs: Inputs, old_model: str, scratch: Path | None = None) -> None:
         self.reader, self.inputs, self.args = reader, inputs, reader.objective.args
         self.folder = cache_folder(self.args)
         self.write_folder = scratch or self.folder
-        self.model_fingerprint = fingerprint(reader.model)
+        self.old_model = old_model
 
     def held_out(self) -> HeldOut:
         """Return the scores that the verdict needs."""
@@ -92,6 +94,11 @@ class Reference:
         names = [self._file_name(request) for request in requests]
         found = [ScoredRows.find(self.folder / name) for name in names]
         missing = sorted(set(gather_object([index for index, rows in enumerate(found) if rows is None])))
+        if missing and fingerprint(self.reader.model) != self.old_model:
+            raise InputError(
+                "these settings need more scores of the old model, and its weights have changed. "
+                "Make a new trainer from the old model."
+            )
         work = sum(len(requests[index].items) + len(self._to_answer(requests[index])) for index in missing)
         with self.reader.progress(description, work) as bar:
             for index in missing:
@@ -109,11 +116,11 @@ class Reference:
         ]
 
     def _file_name(self, request: Request) -> str:
-        answered = len(self._to_answer(request))
+        answered = len(request.items) if request.own_answers else sorted(self._to_answer(request))
         objective, accelerator = self.reader.objective, self.reader.accelerator
         generation = [self.args.max_new_tokens, objective.max_length, objective.stop_ids(self.reader.model)]
         key = [
-            self.model_fingerprint,
+            self.old_model,
             accelerator.mixed_precision,
             accelerator.device.type,
             rows_digest(request.items),
@@ -126,7 +133,7 @@ class Reference:
     def _to_answer(self, request: Request) -> set[int]:
         if request.own_answers:
             return set(range(len(request.items)))
-        return {index for index, item in enumerate(request.items[: request.answered]) if item.row.has_prompt}
+        return set(distinct_prompts(request.items, request.answered))
 
     def _score(self, request: Request, bar: tqdm) -> Iterator[list[Scored]]:
         to_answer = self._to_answer(request)

@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..data.columns import Example, digest
+from ..data.columns import Example
 
 MOST_ROWS_CUT = 300
 
@@ -20,10 +20,6 @@ def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = No
         add = heapq.heappush if len(heap) < max_rows else heapq.heappushpop
         add(heap, (-example.row_key, -position, example))
     return {value: [entry[-1] for entry in sorted(heaps[value], reverse=True)] for value in sorted(heaps)}
-
-
-def group_key(example: Example, group_by: str | None) -> int:
-    return digest(example.kept[group_by]) if group_by else example.input_key
 
 
 def cut(groups: list[int], roles: list[str]) -> list[str]:

@@ -20,10 +20,11 @@ _METHOD_SETTINGS = {
 }
 
 
-def describe(tasks: list[Task], args: RetentionConfig, model_fingerprint: str) -> dict[str, Any]:
+def describe(tasks: list[Task], args: RetentionConfig, old_model: str, layout: str) -> dict[str, Any]:
     """Return all that gives the trackers their meaning, by the names that an error would use."""
     settings = {name: getattr(args, name) for name in ("method", *_METHOD_SETTINGS[args.method])}
-    settings |= {"the old model": model_fingerprint, "the list of tasks": [task.name for task in tasks]}
+    settings |= {"the old model": old_model, "the weights to train (lora)": layout}
+    settings["the list of tasks"] = [task.name for task in tasks]
     for task in tasks:
         settings[f'the data of task "{task.name}"'] = rows_digest(task.repair + task.watch + task.eval)
         settings[f'tolerance and allow of task "{task.name}"'] = [task.tolerance, task.allow]

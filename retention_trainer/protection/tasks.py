@@ -8,12 +8,12 @@ from typing import Any
 import xxhash
 
 from ..config import ProtectedTask
-from ..data.columns import Example
+from ..data.columns import ANSWER_COLUMNS, CONTEXT_COLUMNS, Example, digest
 from ..data.sources import Source
 from ..errors import InputError, located
 from ..objectives.causal_lm import CausalLM, Row
 from .notes import Notes
-from .roles import cut, group_key, sample
+from .roles import cut, sample
 
 ROLES = ("repair", "watch", "eval")
 
@@ -32,7 +32,10 @@ class Item:
     @classmethod
     def of(cls, example: Example, row: Row, group_by: str | None = None) -> "Item":
         question = example.prompt[-1]["content"] if example.prompt else None
-        return cls(row, example.input_key, example.row_key, group_key(example, group_by), question)
+        # Only the labels tell where a tokenised row's prompt ends.
+        input_key = digest(row.prompt_ids) if example.tokenised and row.has_prompt else example.input_key
+        group = digest(example.kept[group_by]) if group_by else input_key
+        return cls(row, input_key, example.row_key, group, question)
 
 
 @dataclass
@@ -55,6 +58,15 @@ def rows_digest(items: list[Item]) -> str:
     for item in items:
         hasher.update(len(item.row).to_bytes(8) + item.row.input_ids.tobytes() + item.row.labels.tobytes())
     return hasher.hexdigest()
+
+
+def distinct_prompts(items: list[Item], limit: int) -> list[int]:
+    """Return the numbers of up to `limit` rows that have a prompt, no two of one group."""
+    first: dict[int, int] = {}
+    for index, item in enumerate(items):
+        if item.row.has_prompt:
+            first.setdefault(item.group, index)
+    return list(first.values())[:limit]
 
 
 def read_tasks(protected: Mapping[str, Any] | None, objective: CausalLM, notes: Notes) -> list[Task]:
@@ -83,6 +95,8 @@ def _read_group(name: str, spec: ProtectedTask, objective: CausalLM, notes: Note
                     "Add such rows there, or remove these."
                 )
             examples[value][role] = chosen
+            for example in chosen:
+                report_unread(example, source.label, notes, wants_answer=spec.answers is None)
 
     for value, by_role in examples.items():
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
@@ -117,6 +131,18 @@ def _encode(
             items.append(Item.of(example, row, group_by))
     report_dropped(f'task "{task.name}"', dropped, len(examples), objective, notes)
     return items
+
+
+def report_unread(example: Example, label: str, notes: Notes, wants_answer: bool = True) -> None:
+    """Warn about columns that look like part of the conversation, and are not read."""
+    for name in example.unread:
+        if name in CONTEXT_COLUMNS:
+            notes.warn(f'{label}: the "{name}" column is not read. If the model needs it, put it in the prompt.')
+        elif name in ANSWER_COLUMNS and wants_answer and example.is_unanswered:
+            notes.warn(
+                f'{label}: the "{name}" column is not read, so the old model answers. To protect that column, add '
+                f"columns: {{completion: {name}}}; if this is meant, set answers: model."
+            )
 
 
 def report_dropped(what: str, dropped: list[str], total: int, objective: CausalLM, notes: Notes) -> None:

@@ -1,6 +1,8 @@
 """The keys of a recipe, and the objects that they become."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -10,6 +12,7 @@ from peft import LoraConfig
 from ..config import ProtectedTask, RetentionConfig
 from ..data.sources import Source, is_local
 from ..errors import InputError, located
+from .preflight import check_settings
 from .tree import Node, read_tree
 
 _REQUIRED = {
@@ -47,13 +50,16 @@ def load_recipe(path: Path, flags: list[str]) -> Recipe:
     for key in _PATH_SETTINGS:
         if isinstance(settings.get(key), str):
             settings[key] = _from(given[key].folder, settings[key])
+    with _blaming(given, str(path)):
+        args = RetentionConfig(**settings)
+        check_settings(args, has_eval=evaluation is not None)
     return Recipe(
         model=locate_model(model.typed("model_name_or_path", str), model.folder),
         train=_source(train, "train"),
         eval=_source(evaluation, "eval") if evaluation else None,
         protect={name: _task(node, f'task "{name}"') for name, node in protect.entries("protect").items()},
         lora=_lora(lora) if lora else None,
-        args=_build(RetentionConfig, settings, given, str(path)),
+        args=args,
     )
 
 
@@ -98,15 +104,16 @@ def _task(node: Node, name: str) -> ProtectedTask:
             settings[key] = _data_path(entry, key)
         else:
             settings[key] = _columns(entry) if key == "columns" else entry.typed(key, types[key])
-    return _build(ProtectedTask, settings, entries, node.place)
+    with _blaming(entries, node.place):
+        return ProtectedTask(**settings)
 
 
 def _lora(node: Node) -> LoraConfig:
     types = _field_types(LoraConfig)
     entries = node.entries("lora", list(types))
-    return _build(
-        LoraConfig, {key: entry.typed(key, types[key]) for key, entry in entries.items()}, entries, node.place
-    )
+    settings = {key: entry.typed(key, types[key]) for key, entry in entries.items()}
+    with _blaming(entries, node.place):
+        return LoraConfig(**settings)
 
 
 def _field_types(cls: type) -> dict[str, Any]:
@@ -115,9 +122,11 @@ def _field_types(cls: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(cls) if field.init}
 
 
-def _build(cls: type, settings: dict[str, Any], nodes: dict[str, Node], place: str) -> Any:
+@contextmanager
+def _blaming(nodes: dict[str, Node], place: str) -> Iterator[None]:
+    """Give an error the place of the setting that it is about, or failing that, `place`."""
     try:
-        return cls(**settings)
+        yield
     except (ValueError, TypeError, ImportError) as error:
         # Our messages begin with the setting's name; the libraries' often quote its value.
         message = str(error)

@@ -9,6 +9,8 @@ SHORT = 1 / 3
 # Below this, an answer that shrinks has only changed its wording: "(B) two" to "B".
 LEAST_CHARACTERS = 20
 _RUN = 3
+# In words. Less than a short line may be one of the prompt's options; of a long line, the start is enough.
+_SHORT_LINE, _LONG_LINE = 4, 8
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
@@ -21,6 +23,19 @@ def copied_share(answer: str, prompt: str) -> float:
     return len({i + offset for i in starts for offset in range(_RUN)}) / max(len(words), 1)
 
 
+def repeats_a_line(answer: str, prompt: str) -> bool:
+    """Whether the answer is nothing but the prompt, word for word, from the start of one of its lines."""
+    words, lines = _WORD.findall(answer.lower()), [_WORD.findall(line) for line in prompt.lower().splitlines()]
+    rest = [word for line in lines for word in line]
+    if words and words == rest:
+        return True
+    for line in filter(None, lines):
+        if words == rest[: len(words)] and len(words) >= max(min(len(line), _LONG_LINE), _SHORT_LINE):
+            return True
+        rest = rest[len(line) :]
+    return False
+
+
 def collapse(prompt: str, new: str, sound: Sequence[str]) -> str | None:
     """Return "echo", "short" or `None`.
 
@@ -28,6 +43,9 @@ def collapse(prompt: str, new: str, sound: Sequence[str]) -> str | None:
     tasks ask for a copy, or for one word.
     """
     if copied_share(new, prompt) >= ECHO and all(copied_share(answer, prompt) < NOT_ECHO for answer in sound):
+        return "echo"
+    # A sound answer may borrow most of its words too: "The capital of France is Paris."
+    if repeats_a_line(new, prompt) and not any(repeats_a_line(answer, prompt) for answer in sound):
         return "echo"
     shortest = min(map(len, sound))
     if (shortest >= LEAST_CHARACTERS and len(new) < SHORT * shortest) or (shortest and not new):

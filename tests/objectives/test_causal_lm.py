@@ -105,7 +105,11 @@ def test_a_prompt_to_answer_ends_where_the_last_answer_began(make_objective):
 
 
 def test_an_end_token_that_also_pads_is_supervised(make_objective):
-    batch = make_objective().collate([{"input_ids": [5, 0]}, {"input_ids": [5, 6, 0], "completion_mask": [0, 1, 1]}])
+    objective, records = (
+        make_objective(),
+        [{"input_ids": [5, 0]}, {"input_ids": [5, 6, 0], "completion_mask": [0, 1, 1]}],
+    )
+    batch = objective.collate([vars(encode(objective, record)) for record in records])
     assert batch["input_ids"].tolist() == [[5, 0, 0], [5, 6, 0]]
     assert batch["labels"].tolist() == [[5, 0, -100], [-100, 6, 0]]
 

@@ -46,3 +46,11 @@ def test_plain_text_is_judged_on_its_loss_alone(make_trainer):
     (result,) = make_trainer(trainer={"protected_datasets": {"text": rows}}).check().tasks
     assert (result.verdict, result.rows, result.opening, result.answers) == ("kept", 32, None, None)
     assert result.kl == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("answers", ["given", "model"])
+def test_a_repeated_prompt_is_compared_once(make_trainer, answers):
+    rows = tiny.unseen_rows("last", 70)
+    task = ProtectedTask(rows[:40], eval=rows[40:] * 10, answers=answers)
+    (result,) = make_trainer(trainer={"protected_datasets": {"last": task}}).check().tasks
+    assert (result.verdict, result.rows, result.answers.compared) == ("kept", 300, 30)

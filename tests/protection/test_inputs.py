@@ -105,3 +105,27 @@ def test_rows_whose_answer_is_cut_off_are_dropped_and_counted(read):
 def test_bad_tasks(read, task, message):
     with pytest.raises(InputError, match=message):
         read(task)
+
+
+def test_tokenised_rows_with_one_prompt_get_one_role(read, tokenizer):
+    rows = [tiny.tokenise(tokenizer, row | {"completion": word}) for row in ROWS[:50] for word in tiny.WORDS[:4]]
+    (task,) = read(ProtectedTask(rows, answers="model")).tasks
+    repair, held_out = ({tuple(item.row.prompt_ids) for item in items} for items in (task.repair, task.eval))
+    assert (len(repair), len(held_out), repair & held_out) == (30, 10, set())
+
+
+def test_tokenised_held_out_prompts_are_found_in_the_target(read, tokenizer):
+    rows = [tiny.tokenise(tokenizer, row) for row in ROWS[:50]]
+    train = [tiny.tokenise(tokenizer, ROWS[49] | {"completion": "owl"})]
+    assert len(read(ProtectedTask(rows[:40], eval=rows[40:]), train).tasks[0].eval) == 9
+
+
+def test_columns_that_look_meant_for_the_model_are_not_ignored_silently(read):
+    rows = [{"id": 1, "prompt": row["prompt"], "response": row["completion"]} for row in ROWS[:200]]
+    (warning,) = read(rows).notes.warnings
+    assert "columns: {completion: response}" in warning
+    assert read(ProtectedTask(rows, answers="model")).notes.warnings == []
+    assert read(ProtectedTask(rows, columns={"completion": "response"})).notes.warnings == []
+
+    (warning,) = read(ROWS, [{"instruction": "a", "input": "b", "context": "c", "output": "d"}]).notes.warnings
+    assert 'train_dataset: the "context" column is not read' in warning

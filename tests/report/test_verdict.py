@@ -120,6 +120,8 @@ OLD = "It came to an end in the autumn of 1918."
         ("When did the war end?", [OLD], "echo"),
         ("When did the war end? It was over in November of 1918.", [OLD], None),
         ("When did the war end?", [OLD, "when did the war end"], None),
+        ("When did the war end?", ["When did the war end? In 1918."], "echo"),
+        ("The war did end in 1918.", ["When did the war end? In 1918."], None),
         ("1918", [OLD], "short"),
         ("1918", [OLD, "In 1918."], None),
         ("", ["1918"], "short"),
@@ -128,3 +130,16 @@ OLD = "It came to an end in the autumn of 1918."
 )
 def test_collapse(new, sound, expected):
     assert collapse(PROMPT, new, sound) == expected
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [("Warm air slowly passes over a mass of cold air.", "echo"), ("(A) Snow will fall.", None), ("B", None)],
+)
+def test_an_echo_is_found_where_sound_answers_copy_an_option(new, expected):
+    prompt = "Warm air slowly passes over a mass of cold air. What follows?\n(A) Snow will fall. (B) Rain will fall."
+    assert collapse(prompt, new, ["(B) Rain will fall."]) == expected
+
+
+def test_a_prompt_of_one_word_can_be_echoed():
+    assert collapse("Why?", "why", ["Because."]) == "echo"
