@@ -14,6 +14,7 @@ from ..config import RetentionConfig
 from ..objectives.losses import label_loss
 from ..optim.methods import Auto, Method, Replay, Sonex, TrackingMethod
 from ..optim.sampling import cycled_row
+from ..report.verdict import OPENING_TOKENS
 from .cache import Scored
 from .passes import eval_mode, token_batches
 from .reference import Reference, Request
@@ -54,6 +55,12 @@ class Repair:
     row: Scored
     label_weight: float
     anchor_weight: float
+    #: Whether only the answer's first tokens have labels.
+    opening_only: bool = False
+
+    def label_term(self, losses: Tensor) -> Tensor:
+        # A mean over the row would give a short answer's first token the most weight, and so teach brevity.
+        return losses[:OPENING_TOKENS].sum() / OPENING_TOKENS if self.opening_only else losses.mean()
 
 
 class Constraints:
@@ -176,13 +183,15 @@ class Constraints:
                 continue
             task, scored, draw = self.tasks[index], self.repair_rows[index], self.repairs_read[index]
             self.repairs_read[index] += 1
-            anchor = self.anchor_weight
-            # A label seen twice gets memorised. But a demanded gain needs labels, and own answers echo without them.
-            if anchor > 0 and draw >= len(scored) and task.allow >= 0 and not task.own_answers:
-                anchor = 1.0
+            anchor, opening_only = self.anchor_weight, False
+            if anchor > 0 and task.allow >= 0:  # A demanded gain needs every label.
+                if task.own_answers:
+                    opening_only = True  # With no labels at all, the model begins to echo.
+                elif draw >= len(scored):
+                    anchor = 1.0  # A label seen twice gets memorised.
             row = scored[cycled_row(draw, len(scored), self.args.seed, "repair", index)]
             if math.isfinite(row.loss):
-                yield Repair(row, weight * (1 - anchor), weight * anchor)
+                yield Repair(row, weight * (1 - anchor), weight * anchor, opening_only)
             else:
                 self._warn_not_finite(index)
 
@@ -190,7 +199,7 @@ class Constraints:
         terms = []
         for repair, (log_probs, labels) in zip(repairs, self._forward(model, [r.row for r in repairs]), strict=True):
             if repair.label_weight:
-                terms.append(repair.label_weight * label_loss(log_probs, labels).mean())
+                terms.append(repair.label_weight * repair.label_term(label_loss(log_probs, labels)))
             if repair.anchor_weight:
                 terms.append(repair.anchor_weight * repair.row.divergence(log_probs))
         loss = torch.stack(terms).sum()

@@ -36,13 +36,19 @@ def repeats_a_line(answer: str, prompt: str) -> bool:
     return False
 
 
+def _borrows(answer: str, prompt: str) -> bool:
+    """Whether the answer copies much of the prompt, or is picked from its words, as an option is."""
+    words, source = (set(_WORD.findall(text.lower())) for text in (answer, prompt))
+    return copied_share(answer, prompt) >= NOT_ECHO or (bool(words) and words <= source)
+
+
 def collapse(prompt: str, new: str, sound: Sequence[str]) -> str | None:
     """Return "echo", "short" or `None`.
 
     `sound` holds the old model's answer, and the row's own if it has one. What one of them does is no collapse: some
     tasks ask for a copy, or for one word.
     """
-    if copied_share(new, prompt) >= ECHO and all(copied_share(answer, prompt) < NOT_ECHO for answer in sound):
+    if copied_share(new, prompt) >= ECHO and not any(_borrows(answer, prompt) for answer in sound):
         return "echo"
     # A sound answer may borrow most of its words too: "The capital of France is Paris."
     if repeats_a_line(new, prompt) and not any(repeats_a_line(answer, prompt) for answer in sound):

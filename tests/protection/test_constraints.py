@@ -86,7 +86,7 @@ def test_the_mean_sampled_gradient_is_the_full_penaltys(make_trainer, tokenizer,
     assert (sampled - full).norm() < 0.04 * full.norm()
 
 
-@pytest.mark.parametrize(("settings", "later"), [({}, 0), ({"allow": -1e-9}, 0.5), ({"answers": "model"}, 0.5)])
+@pytest.mark.parametrize(("settings", "later"), [({}, 0), ({"allow": -1e-9}, 0.5)])
 def test_a_label_counts_half_on_its_first_draw_and_later_only_where_needed(make_trainer, tokenizer, settings, later):
     rows, recorder = tiny.unseen_rows("last", 1), Gradients()
     arguments = {"train_dataset": TARGET, "protected_datasets": {"t": task(rows, **settings)}, "callbacks": [recorder]}
@@ -99,6 +99,25 @@ def test_a_label_counts_half_on_its_first_draw_and_later_only_where_needed(make_
     drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"][0]
     assert drawn >= 2
     assert sum(shares) == pytest.approx(0.5 + later * (drawn - 1), abs=0.01)
+
+
+@pytest.mark.parametrize("length", [2, 5])
+def test_own_answers_keep_the_labels_of_their_opening_at_one_weight_for_any_length(make_trainer, tokenizer, length):
+    rows, recorder = tiny.unseen_rows("last", 1), Gradients()
+    protected = {"t": task(rows, answers="model")}
+    arguments = {"train_dataset": TARGET, "protected_datasets": protected, "callbacks": [recorder]}
+    settings = {"learning_rate": 0, "max_grad_norm": 0, "per_device_train_batch_size": 1, "max_new_tokens": length}
+    trainer = make_trainer("run", arguments, **settings)
+    trainer.train()
+
+    model, prompt = trainer.model, tokenizer.encode(rows[0]["prompt"])
+    opening = tokenizer.encode(rows[0]["completion"])[: min(length, 4)]
+    loss = model(torch.tensor([prompt + opening]), labels=torch.tensor([[-100] * len(prompt) + opening])).loss
+    label = gradient(loss * len(opening) / 4, model)
+    target = gradient(tiny.full_loss(model, tokenizer, TARGET), model)
+    drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"][0]
+    assert drawn >= 2
+    assert (sum(step - target for step in recorder.steps) - 0.5 * drawn * label).norm() < 0.01 * label.norm()
 
 
 def test_watch_and_held_out_rows_give_no_gradient(make_trainer, tokenizer):

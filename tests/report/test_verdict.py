@@ -141,5 +141,9 @@ def test_an_echo_is_found_where_sound_answers_copy_an_option(new, expected):
     assert collapse(prompt, new, ["(B) Rain will fall."]) == expected
 
 
+def test_another_option_is_no_echo():
+    assert collapse("What is left?\n(C) a crater (D) a sinkhole", "(C) a crater", ["(C) a sinkhole"]) is None
+
+
 def test_a_prompt_of_one_word_can_be_echoed():
     assert collapse("Why?", "why", ["Because."]) == "echo"
