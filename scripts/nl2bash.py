@@ -1,7 +1,8 @@
 """Teach a model nl2bash with and without protection, through `accelerate launch`, and print the comparison.
 
 DATA holds `text/targets/nl2bash` and `text/skills/<name>`, each with a `train.jsonl` and a `test.jsonl` of `prompt`
-and `completion`. Finished runs in WORK are reused. Further flags go to every run.
+and `completion`. Training never sees the test rows: the `check` command judges the saved models on them.
+Finished runs in WORK are reused. Further flags go to every run.
 """
 
 import argparse
@@ -96,21 +97,24 @@ def main() -> None:
 
     recipe = recipes[options.setting](text, work)
     recipe |= {"train": str(text / "targets" / "nl2bash" / "train.jsonl"), "learning_rate": 1e-3, "logging_steps": 20}
-    if not options.validation:
-        recipe["eval"] = str(text / "targets" / "nl2bash" / "test.jsonl")
-        for skill, task in recipe["protect"].items():
-            task["eval"] = str(text / "skills" / skill / "test.jsonl")
     (work / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
+    test_rows = ["--eval", str(text / "targets" / "nl2bash" / "test.jsonl")]
+    for skill in recipe["protect"]:
+        test_rows += [f"--protect.{skill}.eval", str(text / "skills" / skill / "test.jsonl")]
 
     reports = []
     for method in ("none", "auto"):
-        output = work / (f"{method}-validation" if options.validation else method)
-        if not (output / "retention.json").exists():
+        run = [str(work / "recipe.yaml"), "--method", method, "--output_dir", str(work / method), *flags]
+        report = work / method / "retention.json"
+        if not report.exists():
             launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
             launch += ["--num_cpu_threads_per_process", str(torch.get_num_threads())]  # Its default is one.
-            train = ["-m", "retention_trainer", "train", str(work / "recipe.yaml")]
-            subprocess.run([*launch, *train, "--method", method, "--output_dir", str(output), *flags], check=True)
-        reports.append(Report.load(output / "retention.json"))
+            subprocess.run([*launch, "-m", "retention_trainer", "train", *run], check=True)
+        if not options.validation and not (report := work / f"{method}-test.json").exists():
+            # Its exit code is the verdict. If it fails, there is no report to load.
+            check = [sys.executable, "-m", "retention_trainer", "check"]
+            subprocess.run([*check, *run, *test_rows, "--report", str(report)], check=False)
+        reports.append(Report.load(report))
     print(comparison(*reports))
 
 
