@@ -2,8 +2,9 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
 
 from ..errors import require_format
 
@@ -14,6 +15,20 @@ VERDICTS = ("kept", "unsure", "forgot")
 
 
 @dataclass
+class MetricResult:
+    """A metric under both models. Higher is better, and the built-in ones run from 0 to 1."""
+
+    name: str
+    before: float
+    after: float
+    rows: int
+    #: The fall that still counts as kept, and bounds on `after - before`; `None` unless the task is judged on it.
+    tolerance: float | None = None
+    lower: float | None = None
+    upper: float | None = None
+
+
+@dataclass
 class TargetResult:
     """The target's loss, on training rows if `held_out` is false."""
 
@@ -21,6 +36,7 @@ class TargetResult:
     after: float | None
     rows: int
     held_out: bool
+    metric: MetricResult | None = None
 
 
 @dataclass
@@ -59,6 +75,22 @@ class Answers:
 
 
 @dataclass(kw_only=True)
+class WorstRow:
+    """A held-out row whose loss rose."""
+
+    #: The row's text, or where its image came from.
+    input: str
+    #: A small PNG of the image, in base64.
+    image: str | None = None
+    #: The row's class or answer, then each model's.
+    expected: str | None = None
+    old: str | None = None
+    new: str | None = None
+    before: float
+    after: float
+
+
+@dataclass(kw_only=True)
 class TaskResult:
     """One task's verdict. `lower` and `upper` bound `change`, and are compared with `allow + tolerance`."""
 
@@ -82,6 +114,30 @@ class TaskResult:
     pool: str | None = None
     opening: Opening | None = None
     answers: Answers | None = None
+    metric: MetricResult | None = None
+    worst_rows: list[WorstRow] = field(default_factory=list)
+    #: The multiplier's mean over training: the weight that this task had, against 1 for the target.
+    mean_multiplier: float | None = None
+    #: The estimate of `g` and the multiplier at each of the report's `steps`. `replay` has no estimates.
+    estimates: list[float] = field(default_factory=list)
+    multipliers: list[float] = field(default_factory=list)
+    #: Why training could not hold the task, and what to try.
+    advice: list[str] = field(default_factory=list)
+
+
+@dataclass
+class StageTable:
+    """Each task after each stage. A cell is `None` before the task was learnt, and after it was retired."""
+
+    stages: list[str]
+    tasks: list[str]
+    #: One row for each stage, with one cell for each task.
+    losses: list[list[float | None]]
+    metrics: list[list[float | None]]
+    #: Means over the earlier stages' targets, under "loss" and "metric". Forgetting is how far a task now is from
+    #: its best, so lower is better. Backward transfer is how much better it is than when just learnt.
+    forgetting: dict[str, float | None]
+    backward_transfer: dict[str, float | None]
 
 
 @dataclass
@@ -93,6 +149,9 @@ class Report:
     tasks: list[TaskResult]
     pooled: list[TaskResult] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The optimizer steps at which the tasks' estimates and multipliers were recorded.
+    steps: list[int] = field(default_factory=list)
+    stages: StageTable | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, whole or not at all."""
@@ -106,10 +165,7 @@ class Report:
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         fields = json.loads(Path(path).read_text(encoding="utf-8"))
         require_format(fields.pop("format_version", None), FORMAT_VERSION, str(path))
-        fields["target"] = TargetResult(**fields["target"])
-        for name in ("tasks", "pooled"):
-            fields[name] = [_task_from_json(task) for task in fields[name]]
-        return cls(**fields)
+        return from_json(cls, fields)
 
     def __str__(self) -> str:
         from .terminal import render  # It imports this module.
@@ -117,9 +173,12 @@ class Report:
         return render(self)
 
 
-def _task_from_json(fields: dict) -> TaskResult:
-    if fields["opening"]:
-        fields["opening"] = Opening(**fields["opening"])
-    if answers := fields["answers"]:
-        fields["answers"] = Answers(**answers | {"examples": [AnswerPair(**pair) for pair in answers["examples"]]})
-    return TaskResult(**fields)
+def from_json(kind: Any, value: Any) -> Any:
+    """Undo `asdict`, for a value of the type `kind`."""
+    if isinstance(value, list) and get_origin(kind) is list:
+        return [from_json(get_args(kind)[0], item) for item in value]
+    cls: Any = next(filter(is_dataclass, (kind, *get_args(kind))), None)
+    if cls is None or value is None:
+        return value
+    hints = get_type_hints(cls)
+    return cls(**{name: from_json(hints[name], item) for name, item in value.items()})
