@@ -1,0 +1,60 @@
+"""The report as a section of a model card."""
+
+import re
+from pathlib import Path
+
+from . import tables
+from .results import Report
+
+SHOWN_TASKS = 50
+START, END = "<!-- retention-trainer: start -->", "<!-- retention-trainer: end -->"
+# From the last start before an end, so that a marker which lost its partner takes none of the author's text with it.
+_SECTION = re.compile(rf"^{START}(?:(?!{START}).)*?^{END}", re.DOTALL | re.MULTILINE)
+# What could begin markup, maths or a link in the middle of a line, or end a cell.
+_MARKUP = re.compile(r"[\\`*_\[\]<|&~$@]|(?<! -)>|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+
+
+def add_to_model_card(path: Path, report: Report) -> None:
+    """Put the report in the card at `path`, in place of an earlier one. Every other byte stays as it is."""
+    card = path.read_bytes().decode("utf-8", "surrogateescape") if path.exists() else ""
+    newline = "\r\n" if "\r\n" in card else "\n"
+    section = _section(report).replace("\n", newline)
+    card, replaced = _SECTION.subn(lambda _: section, card, count=1)
+    if not replaced:
+        while card and not card.endswith(newline * 2):
+            card += newline
+        card += section + newline
+    partial = Path(f"{path}.partial")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    partial.write_bytes(card.encode("utf-8", "surrogateescape"))
+    partial.replace(path)
+
+
+def _section(report: Report) -> str:
+    shown, left_out = tables.shortened(report, SHOWN_TASKS)
+    protected = f"{tables.count(len(report.tasks), 'protected task')}: {tables.tally(report.tasks)}."
+    blocks = [
+        "## Retention",
+        f"**Verdict: {report.verdict}.** {protected}",
+        _list(tables.target_lines(report.target)),
+        _table(tables.task_table(report, shown)),
+        _list(left_out + tables.legend(report) + ([tables.POOLED_NOTE] if report.pooled else [])),
+    ]
+    if report.stages:
+        blocks += ["### Stages", *map(_table, tables.stage_tables(report.stages, SHOWN_TASKS))]
+        blocks.append(_list(tables.stage_lines(report.stages, SHOWN_TASKS)))
+    return "\n\n".join([START, *filter(None, blocks), END])
+
+
+def _list(lines: list[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def _table(table: tables.Table) -> str:
+    headings, *rows = [list(map(_text, row)) for row in (table.headings, *table.rows)]
+    rule = ["---" if index < table.text_columns else "---:" for index in range(len(headings))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", tables.excerpt(" ".join(text.split())))
