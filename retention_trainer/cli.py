@@ -24,13 +24,16 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("recipe", type=Path, help="a YAML file")
         return command
 
-    add_command("train", "Train, save the model, and print and write the report.", "0 finished, 2 bad input")
+    train = add_command("train", "Train, save the model, and print and write the report.", "0 finished, 2 bad input")
+    train.add_argument(
+        "--dry_run", "--dry-run", action="store_true", help="show the tasks, their rows and the cost; load no weights"
+    )
     check = add_command(
         "check", "Judge a model or adapter against another.", "0 kept, 2 bad input, 3 forgot, 4 unsure"
     )
     check.add_argument("--old", metavar="PATH", help="the model to compare with (default: the recipe's)")
     check.add_argument("--new", metavar="PATH", help="the model or adapter to judge (default: output_dir)")
-    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this JSON file")
+    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this .json or .html file")
     return parser
 
 
@@ -42,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.
     try:
         if options.command == "train":
-            commands.train(options.recipe, flags)
+            (commands.dry_run if options.dry_run else commands.train)(options.recipe, flags)
             return 0
         report = commands.check(options.recipe, flags, options.old, options.new, options.report)
         return CHECK_EXIT_CODES[report.verdict]

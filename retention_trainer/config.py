@@ -11,6 +11,8 @@ from transformers import TrainingArguments, is_torch_xla_available
 from .errors import InputError, suggest
 
 METHODS = ("auto", "sonex", "replay", "none")
+OBJECTIVES = ("causal_lm", "seq2seq", "text_classification", "image_classification")
+AUGMENTATIONS = ("crop", "flip", "color")
 
 
 @dataclass
@@ -27,9 +29,14 @@ class ProtectedTask:
         max_rows: The most rows to take for each task from each of `path`, `watch` and `eval`; more are sampled.
         tolerance: The rise in loss, in nats a token, that still counts as kept. Defaults to the run's.
         allow: A rise in loss that training need not resist. A negative value demands a gain.
-        judge: `"pooled"` judges a `split_by` group as one, which needs fewer rows; `"each"` is the default.
+        judge: `"pooled"` judges a `split_by` group as one, which needs fewer rows. It is the default for a
+            classifier's classes, and `"each"` otherwise.
         answers: `"given"` protects the rows' answers and `"model"` the old model's own. By default, rows with
             answers are taken as given, and prompts alone are answered by the old model.
+        metric: What to report beside the loss: a name as in `RetentionConfig.metric`, an `evaluate` metric, or a
+            function of `predictions` and `references` that returns a number. Higher is better.
+        metric_tolerance: The fall in the metric that still counts as kept: 0.01 is one point of accuracy. Without
+            it, the metric is shown and not judged.
     """
 
     path: Any
@@ -44,9 +51,11 @@ class ProtectedTask:
     allow: float = 0.0
     judge: str | None = None
     answers: str | None = None
+    metric: Any = None
+    metric_tolerance: float | None = None
 
     def __post_init__(self) -> None:
-        _require_positive(self, "max_rows", "tolerance")
+        _require_positive(self, "max_rows", "tolerance", "metric_tolerance")
         require(self, "allow", math.isfinite(self.allow), "a finite number")
         _require_choice(self, "judge", ("each", "pooled"))
         _require_choice(self, "answers", ("given", "model"))
@@ -82,7 +91,17 @@ class RetentionConfig(TrainingArguments):
         0.1, "auto, sonex: weight of MSVR's correction. None takes the formula (m - B) / (B (1 - gamma)) + 1 - gamma."
     )
 
-    objective: str | None = _setting(None, "The kind of model and loss. Only causal_lm, which is the default.")
+    objective: str | None = _setting(
+        None, f"The kind of model: {', '.join(OBJECTIVES)}. By default it is read from the model."
+    )
+    metric: str | None = _setting(
+        None,
+        "What the report shows beside the loss: accuracy, exact_match, rougeL, or what evaluate.load takes, with "
+        ":KEY to pick one of its results. By default, accuracy for classifiers and rougeL for models that write.",
+    )
+    augment: list[str] | None = _setting(
+        None, f"Random changes to the target's images: {', '.join(AUGMENTATIONS)}. Protected images never get them."
+    )
     model_init_kwargs: dict[str, Any] | None = _setting(
         None, "Passed to from_pretrained when the model is given by name. dtype defaults to float32."
     )
@@ -108,7 +127,9 @@ class RetentionConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         _require_choice(self, "method", METHODS, optional=False)
-        _require_choice(self, "objective", ("causal_lm",))
+        _require_choice(self, "objective", OBJECTIVES)
+        for name in set(self.augment or ()).difference(AUGMENTATIONS):
+            raise InputError(f'augment cannot be "{name}". {suggest(str(name), AUGMENTATIONS)}')
         _require_positive(self, "tolerance", "replay_weight", "rho", "tasks_per_step", "max_length", "max_new_tokens")
         _require_positive(self, "generation_batch_size", "gradient_accumulation_steps")
         _require_positive(self, "per_device_train_batch_size", "per_device_eval_batch_size")

@@ -1,7 +1,6 @@
-"""Loading models, adapters and tokenizers, and telling one model from another."""
+"""Loading models, adapters and processors, and telling one model from another."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -10,22 +9,31 @@ from typing import Any
 
 import torch
 import xxhash
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig
+from transformers.utils import cached_file, find_adapter_config_file
 
-from .errors import InputError
+from .errors import InputError, require_format
 
+#: Beside a classifier's adapter: the names of its head's classes.
+CLASSES_NAME = "classes.json"
+_ADAPTER_HEAD = "AdapterForClassification"
+_IF_PRESENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 _HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 # Config entries that loading, saving or `Trainer` rewrite, and that change no output.
-_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "problem_type", "transformers_version", "use_cache")
 
 
 class ModelSource:
-    """A model or adapter by name or path. Everything but `load` leaves the weights alone."""
+    """A model or adapter by name or path. Making one reads no weights.
+
+    Attributes:
+        base_config: The config of the model, or of the one under the adapter.
+        config: The same, with an adapter's own classes.
+    """
 
     def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None) -> None:
         self.name = self.base = name
@@ -40,27 +48,37 @@ class ModelSource:
             self.is_adapter = find_adapter_config_file(name, **hub) is not None
             if self.is_adapter:
                 self.base = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
-            self.config = AutoConfig.from_pretrained(self.base, **self._file_kwargs)
-        require_causal(self.config, name)
+            self.config = self.base_config = AutoConfig.from_pretrained(self.base, **self._file_kwargs)
+            if self.is_adapter and (file := cached_file(name, CLASSES_NAME, **hub, **_IF_PRESENT)):
+                saved = json.loads(Path(file).read_text(encoding="utf-8"))
+                require_format(saved.get("format_version"), 1, file)
+                self.config = deepcopy(self.config)
+                self.config.id2label = dict(enumerate(saved["classes"]))
+                self.config.architectures = [*(self.config.architectures or ()), _ADAPTER_HEAD]
 
-    def tokenizer(self) -> Any:
+    def processor(self, processor_class: Any) -> Any:
         # An adapter has a tokenizer only if someone saved one with it.
-        name = self.name if _has_tokenizer(self.name) else self.base
-        if Path(name).is_dir() and not _has_tokenizer(name):
+        name = self.name if _has_processor(self.name) else self.base
+        if Path(name).is_dir() and not _has_processor(name):
             return None
-        with self._loading("the tokenizer"):
-            return AutoTokenizer.from_pretrained(name, **self._file_kwargs)
+        with self._loading("the tokenizer or processor"):
+            return processor_class.from_pretrained(name, **self._file_kwargs)
 
-    def load(self) -> Any:
+    def load_base(self, model_class: Any, **settings: Any) -> Any:
         with self._loading("the weights"):
-            model = AutoModelForCausalLM.from_pretrained(self.base, **self.init_kwargs)
+            return model_class.from_pretrained(self.base, **self.init_kwargs | settings)
+
+    def with_adapter(self, model: Any) -> Any:
+        with self._loading("the adapter"):
             return PeftModel.from_pretrained(model, self.name, is_trainable=True) if self.is_adapter else model
 
-    def skeleton(self) -> Any:
+    def skeleton(self, model_class: Any) -> Any:
         """Return the model's layers, with no storage behind them."""
         with self._loading("the model's layers"), torch.device("meta"):
+            if not hasattr(model_class, "from_config"):
+                return model_class(deepcopy(self.config))
             trusted = self._file_kwargs["trust_remote_code"]
-            return AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=trusted)
+            return model_class.from_config(deepcopy(self.config), trust_remote_code=trusted)
 
     @contextmanager
     def _loading(self, what: str) -> Iterator[None]:
@@ -72,56 +90,26 @@ class ModelSource:
             ) from error
 
 
-def require_causal(config: Any, name: str) -> None:
-    """Refuse a model that would load as a causal language model without being one, as BERT does."""
-    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(config, "auto_map")
-    if not known or config.is_encoder_decoder or any("ForMaskedLM" in kind for kind in config.architectures or ()):
-        raise InputError(f"{name}: a {config.model_type} model is not a causal language model. Choose one that is.")
+def class_names(config: Any) -> list[str]:
+    """Return the classes of a model's trained head. A backbone has none, whatever its config says."""
+    saved_as = getattr(config, "architectures", None)
+    if config is None or (saved_as and not any("Classification" in name for name in saved_as)):
+        return []
+    return [str(config.id2label[number]) for number in range(config.num_labels)]
 
 
-def tokenizer_of(model: Any) -> Any:
-    """Return the tokenizer stored with a model, or `None` if it has none."""
+def processor_of(model: Any, processor_class: Any) -> Any:
+    """Return the tokenizer or processor stored with a model, or `None` if it has none."""
     if isinstance(model, ModelSource):
-        return model.tokenizer()
-    require_causal(model.config, type(model).__name__)
-    name = model.name_or_path
-    if not name or (Path(name).is_dir() and not _has_tokenizer(name)):
+        return model.processor(processor_class)
+    name = getattr(model, "name_or_path", None)
+    if not name or (Path(name).is_dir() and not _has_processor(name)):
         return None
-    return AutoTokenizer.from_pretrained(name)
+    return processor_class.from_pretrained(name)
 
 
-def _has_tokenizer(folder: str) -> bool:
-    return any(Path(folder).glob("tokenizer*"))
-
-
-def check_adapter(model: Any, peft_config: PeftConfig) -> None:
-    """Refuse an adapter that cannot go on `model`. One not yet loaded is tried on its layers, without weights."""
-    if isinstance(model, PeftModel) or (isinstance(model, ModelSource) and model.is_adapter):
-        raise InputError(
-            "the model is an adapter already. Leave out lora (peft_config) to go on training it, or merge it first."
-        )
-    if peft_config.is_prompt_learning:
-        raise InputError("peft_config: prompt learning changes the model before it trains. Use LoRA instead.")
-    if isinstance(model, ModelSource) and isinstance(peft_config, LoraConfig):
-        trial = deepcopy(peft_config)
-        # The other ways to initialise, DoRA and trainable tokens all read the weights.
-        trial.init_lora_weights, trial.use_dora, trial.trainable_token_indices = True, False, None
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            _with_adapter(model.skeleton(), trial)
-
-
-def add_adapter(model: Any, peft_config: PeftConfig, seed: int) -> PeftModel:
-    set_seed(seed)  # `Trainer` seeds only after the adapter is drawn.
-    return _with_adapter(model, peft_config)
-
-
-def _with_adapter(model: Any, peft_config: PeftConfig) -> PeftModel:
-    peft_config.task_type = peft_config.task_type or "CAUSAL_LM"
-    try:
-        return get_peft_model(model, peft_config)
-    except (ValueError, NotImplementedError) as error:
-        fix = " To adapt every layer, set target_modules: all-linear." if "module" in str(error).lower() else ""
-        raise InputError(f"lora: {str(error).rstrip('.')}.{fix}") from error
+def _has_processor(folder: str) -> bool:
+    return any(Path(folder).glob("tokenizer*")) or any(Path(folder).glob("*processor_config.json"))
 
 
 def trained_layout(model: Any) -> str:
@@ -133,7 +121,7 @@ def trained_layout(model: Any) -> str:
 
 def fingerprint(model: Any) -> str:
     """Hash what a model computes. A LoRA adapter that has not been trained leaves the hash as it was."""
-    config = model.config.to_dict()
+    config = model.config.to_dict() if hasattr(getattr(model, "config", None), "to_dict") else {}
     settings = {key: value for key, value in config.items() if key not in _INCIDENTAL and "_token_id" not in key}
     hasher = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     idle: set[int] = set()
@@ -146,6 +134,10 @@ def fingerprint(model: Any) -> str:
                     idle.update(map(id, factors))
                 else:
                     hasher.update(repr((layer.scaling, layer.active_adapters, layer.disable_adapters)).encode())
+        elif isinstance(layer, ModulesToSaveWrapper):
+            # A head that the adapter trains whole is a copy, and only one of the two is used.
+            unused = layer.modules_to_save if layer.disable_adapters else layer.original_module
+            idle.update(map(id, unused.state_dict(keep_vars=True).values()))
     for tensor in model.state_dict(keep_vars=True).values():
         if id(tensor) not in idle and isinstance(tensor, torch.Tensor):
             hasher.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

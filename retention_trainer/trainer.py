@@ -2,26 +2,29 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from .config import RetentionConfig
 from .errors import InputError
-from .models import ModelSource, add_adapter, check_adapter, fingerprint, tokenizer_of, trained_layout
-from .objectives.causal_lm import CausalLM
+from .models import ModelSource, fingerprint, trained_layout
+from .objectives.adapters import add_adapter, check_adapter
+from .objectives.choose import make_objective
+from .objectives.rows import IGNORED
 from .protection import state
 from .protection.check import check
 from .protection.constraints import Constraints
 from .protection.inputs import Inputs
-from .protection.outputs import check_output_dir, outdated_results, remove
-from .protection.passes import Reader
+from .protection.outputs import check_output_dir, outdated_results, remove, write_report
+from .protection.passes import Reader, frozen_statistics
 from .protection.reference import HeldOut, Reference
 from .report.results import REPORT_NAME, Report
 
@@ -33,12 +36,14 @@ class RetentionTrainer(Trainer):
     given by name is loaded. Arguments not listed here are `Trainer`'s.
 
     Args:
-        model: A causal language model, or the hub id or folder of one or of an adapter.
+        model: A model, or the hub id or folder of one or of an adapter.
         args: A `RetentionConfig`. Plain `TrainingArguments` get the default retention settings.
-        train_dataset: The target: a dataset, a list of dicts, a file or a hub id, raw or tokenised.
+        train_dataset: The target: a dataset, a list of dicts, a file or a hub id, raw or encoded.
         eval_dataset: Held-out rows of the target, in any of those forms.
         protected_datasets: What to keep, by name. A value is a `ProtectedTask`, or just its rows.
-        peft_config: If given, the model gets this adapter and nothing else is trained.
+        peft_config: If given, the model gets this adapter and nothing else is trained, but for a classifier's head.
+        row_loss: For a model with no built-in objective: `row_loss(model, rows, processing_class)` returns a loss
+            for each row, or that and each row's logits. `rows` is a list of dicts, or what `data_collator` makes.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class RetentionTrainer(Trainer):
         *,
         protected_datasets: Mapping[str, Any] | None = None,
         peft_config: PeftConfig | None = None,
+        row_loss: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         args = RetentionConfig.from_arguments(args)
@@ -61,20 +67,24 @@ class RetentionTrainer(Trainer):
             raise InputError(
                 "model: none was given. With model_init, pass processing_class and add the adapter there."
             )
+        self._objective = objective = make_objective(model, args, processing_class, data_collator, row_loss)
         if peft_config is not None:
-            check_adapter(model, peft_config)
-        if processing_class is None:
-            processing_class = tokenizer_of(model)
-        objective = CausalLM(processing_class, getattr(model, "config", None), args, data_collator)
-        self._inputs = Inputs(train_dataset, eval_dataset, protected_datasets, objective)
+            check_adapter(model, peft_config, objective)
+        self._inputs = inputs = Inputs(train_dataset, eval_dataset, protected_datasets, objective)
 
         self._old_paths = [model.name] if isinstance(model, ModelSource) else []
         if isinstance(model, ModelSource):
-            model = model.load()
+            model = objective.load(model)
+        if model is not None:
+            objective.adapt(model)
         if peft_config is not None:
-            model = add_adapter(model, peft_config, args.seed)
-        collator = data_collator or objective.collate
-        super().__init__(model, args, collator, self._inputs.train, self._inputs.eval, processing_class, **kwargs)
+            model = add_adapter(model, peft_config, objective)
+        if "payload" in objective.features and not inputs.train_is_users_own:
+            args.remove_unused_columns = False  # The collator reads a column that the model does not.
+        super().__init__(model, args, objective.collator, inputs.train, inputs.eval, objective.processor, **kwargs)
+        if not objective.has_labels:
+            self.label_names: list[str] = []  # With the next, this makes evaluation ask for the loss.
+            self.can_return_loss = True
         self._constraints: Constraints | None = None
         self._settings: dict[str, Any] = {}
         self._outdated: list[Path] = []
@@ -82,7 +92,7 @@ class RetentionTrainer(Trainer):
 
     @property
     def _reader(self) -> Reader:
-        return Reader(self.model, self._inputs.objective, self.accelerator)
+        return Reader(self.model, self._objective, self.accelerator)
 
     @cached_property
     def _old_model(self) -> str:
@@ -100,24 +110,27 @@ class RetentionTrainer(Trainer):
         """Score the old model, unless that is cached, and train as `Trainer.train` does."""
         if self._inputs.train is None:
             raise InputError("train_dataset: none was given. Pass the rows to learn.")
-        old_paths = [*self._old_paths, self.model.name_or_path]
+        old_paths = [*self._old_paths, getattr(self.model, "name_or_path", "")]
         checkpoint = check_output_dir(self.args, resume_from_checkpoint, old_paths, is_own=self._has_trained)
         settings = state.describe(self._inputs.tasks, self.args, self._old_model, trained_layout(self.model))
         progress = state.load(checkpoint, settings) if checkpoint else None
         if settings != self._settings:
             self._settings, self._constraints = settings, None
         _ = self._held_out
-        if self.args.method != "none" and self._constraints is None:
+        if self.args.method != "none" and self._inputs.tasks and self._constraints is None:
             batch_size = self.get_total_train_batch_size(self.args)
             steps = self.args.max_steps
             if steps <= 0:
                 steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-            self._constraints = Constraints(self._reference, steps, batch_size)
+            self._constraints = Constraints(self._reference, self._held_out, steps, batch_size)
             self._constraints.load_state_dict(progress)
         self.accelerator.wait_for_everyone()
         # They go at the first step, so that a run that cannot start loses nothing.
         self._outdated = outdated_results(self.args, checkpoint, is_own=self._has_trained)
-        output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        # An adapter does not save statistics, and a constraint cannot hold them.
+        keeps_statistics = self._constraints is not None or isinstance(self.model, PeftModel)
+        with frozen_statistics(self.model) if keeps_statistics else nullcontext():
+            output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
         self._has_trained = True
         return output
 
@@ -132,10 +145,34 @@ class RetentionTrainer(Trainer):
             progress = None
             if self._constraints is not None:
                 self._constraints.load_state_dict(saved and saved["constraints"])
-                self._constraints.backward(self.model, step, token_budget=inputs["input_ids"].numel())
+                self._constraints.backward(self.model, step, token_budget=self._objective.batch_size(inputs))
                 progress = self._constraints.state_dict()
             self.state.stateful_callbacks[state.STATE_KEY] = state.pack(step, self._settings, progress)
         return super().training_step(model, inputs, *args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """As in `Trainer`, but accumulation never changes the target's weight against the constraints."""
+        by_user = self._objective.has_labels and (self.compute_loss_func or self.label_smoother)
+        if self._objective.model_scales_loss or by_user:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss, outputs = self._objective.target_loss(model, inputs)
+        if num_items_in_batch is not None:  # `Trainer` then expects this batch's share of the step's loss.
+            processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            loss = loss * (inputs["labels"] != IGNORED).sum() * processes / num_items_in_batch
+        return (loss, outputs) if return_outputs else loss
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save:  # First, since saving may push the folder to the hub.
+            (folder := Path(output_dir or self.args.output_dir)).mkdir(parents=True, exist_ok=True)
+            self._objective.save(self.model, folder)
+        super().save_model(output_dir, *args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.args.should_save and (path := Path(self.args.output_dir) / REPORT_NAME).exists():
+            write_report(Report.load(path), path.parent)
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._constraints is not None:
@@ -154,12 +191,9 @@ class RetentionTrainer(Trainer):
     def check(self) -> Report:
         """Judge the model against the old one on held-out rows. Call it on every process.
 
-        After `train`, the report is also written to `retention.json` in `output_dir`.
+        After `train`, the report is also written to `output_dir`: as JSON, as a page and into the model card.
         """
-        multipliers = [0.0] * len(self._inputs.tasks)
-        if self._constraints is not None:
-            multipliers = self._constraints.method.multipliers.tolist()
-        report = check(self._reader, self._inputs, self._held_out, multipliers)
+        report = check(self._reader, self._inputs, self._held_out, self._constraints)
         if self._has_trained and self.args.should_save:
-            report.save(Path(self.args.output_dir) / REPORT_NAME)
+            write_report(report, Path(self.args.output_dir))
         return report

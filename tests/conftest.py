@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import settings
 
 from retention_trainer import RetentionConfig, RetentionTrainer
 
-from . import tiny
+from . import tiny, tiny_classifiers
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -88,3 +89,9 @@ def make_recipe(tmp_path, old_model):
         return path
 
     return make
+
+
+@pytest.fixture(scope="session")
+def old_classifier(tmp_path_factory):
+    """The folder of a classifier of one of `tiny_classifiers.CONFIGS` that has learnt the old classes."""
+    return cache(lambda kind: tiny_classifiers.train_old(kind, tmp_path_factory.mktemp(kind)))

@@ -16,7 +16,7 @@ from retention_trainer.recipe.load import load_recipe
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("__init__", "__main__", "cli", "commands", "recipe", "trainer", "protection", "report", "objectives"),
+    *("__init__", "__main__", "cli", "commands", "stages", "recipe", "trainer", "protection", "report", "objectives"),
     *("models", "data", "config", "optim", "errors"),
 ]
 
@@ -42,8 +42,13 @@ def test_help_and_optim_do_not_import_transformers():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/recipe*.yaml")), ids=lambda path: path.parent.name)
-def test_every_recipe_loads_with_its_data(path):
+def test_every_recipe_loads(path):
     recipe = load_recipe(path, [])
+    assert recipe.stages or (recipe.train and recipe.protect)
+
+
+def test_the_quick_start_has_its_data():
+    recipe = load_recipe(ROOT / "recipes" / "quickstart" / "recipe.yaml", [])
     for source in [recipe.train, recipe.eval, *(Source(task.path, name) for name, task in recipe.protect.items())]:
         assert len(list(source.examples())) >= 50
 

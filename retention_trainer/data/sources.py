@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,25 @@ import datasets
 import torch
 
 from ..errors import InputError, located
-from .columns import Example, check_column_map, to_example
+from .conversations import conversation_or_text
+from .examples import Cells, Example, check_column_map
 from .files import READERS, Placed, read_text_file
+from .images import image_files, read_image_folder, split_folder
 
 FILE_SUFFIXES = (*READERS, ".parquet")
 _HUB_ID = re.compile(r"(?P<path>.+?)(?::(?P<name>[\w.-]+))?(?:@(?P<split>[^@/]+))?")
+
+
+Layout = Callable[[Cells], Example]
+
+
+class NamedLabel(int):
+    """A `ClassLabel`'s value: its number to a row that is encoded, and its name as text."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass
@@ -52,32 +66,64 @@ class Source:
     def is_streamed(self) -> bool:
         return isinstance(self.rows, datasets.IterableDataset | torch.utils.data.IterableDataset)
 
-    def examples(self, keep: Iterable[str] = ()) -> Iterator[Example]:
+    def examples(self, layout: Layout = conversation_or_text, keep: Iterable[str] = ()) -> Iterator[Example]:
         """Yield the rows, with the values of the `keep` columns. There is at least one."""
         empty = True
-        for place, record in self._records():
+        folder, records = self._open()
+        for place, record in records:
             if any(value is not None and not (isinstance(value, str) and value == "") for value in record.values()):
                 empty = False
                 with located(place):
-                    example = to_example(record, place, self.columns or {}, keep)
+                    example = layout(Cells(record, place, self.columns or {}, keep, folder))
                 yield example
         if empty:
             raise InputError(f"{self.label}: no rows. Add some, or give other data.")
 
-    def _records(self) -> Iterator[Placed]:
-        rows = self.rows
-        if self.is_path:
-            path = Path(rows).expanduser()
-            if path.suffix.lower() in READERS and path.is_file():
-                yield from read_text_file(path)
-                return
-            rows = _load_dataset(path, str(rows))
+    def example(self, layout: Layout, index: int) -> Example:
+        """Return one row of a dataset in memory, as its transform gives it this time."""
+        place = f"{self.label}, row {index + 1}"
+        with located(place):
+            return layout(Cells(dict(self.rows[index]), place, self.columns or {}, (), Path()))
+
+    def _open(self) -> tuple[Path, Iterator[Placed]]:
+        """Return the folder that the rows' own paths start from, and the rows."""
+        if not self.is_path:
+            return Path(), self._numbered(self.rows)
+        name, path = str(self.rows), Path(self.rows).expanduser()
+        if path.suffix.lower() in READERS and path.is_file():
+            return path.parent, read_text_file(path)
+        parts: dict[str, Any] = {"path": name, "name": None, "split": None} if path.exists() else _hub_parts(name)
+        path = Path(parts["path"]).expanduser()
+        if path.is_dir() and _holds_images(path):
+            folder = split_folder(path, parts["split"])
+            listed = [file for suffix in (".csv", ".jsonl") if (file := folder / f"metadata{suffix}").is_file()]
+            return folder, read_text_file(listed[0]) if listed else read_image_folder(folder)
+        return path.parent if path.is_file() else Path(), self._numbered(_load_dataset(path, parts, name))
+
+    def _numbered(self, rows: Any) -> Iterator[Placed]:
+        features = getattr(rows, "features", None) or {}
+        names = {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+        if isinstance(rows, datasets.Dataset) and rows.format["type"] is None:
+            # Decoded here, a broken image could not be named, and every row that is not sampled would cost time.
+            for column in [column for column, kind in features.items() if isinstance(kind, datasets.Image)]:
+                rows = rows.cast_column(column, datasets.Image(decode=False))
         if not isinstance(rows, Iterable):
             rows = map(rows.__getitem__, range(len(rows)))
         for number, record in enumerate(rows, 1):
             if not isinstance(record, Mapping):
                 raise InputError(f'{self.label}, row {number}: not a dict. Give rows such as {{"prompt": "..."}}.')
-            yield f"{self.label}, row {number}", dict(record)
+            record = dict(record)
+            for column in names.keys() & record.keys():
+                if record[column] is not None and record[column] >= 0:
+                    record[column] = label = NamedLabel(record[column])
+                    label.name = names[column][label]
+            yield f"{self.label}, row {number}", record
+
+
+def _holds_images(folder: Path) -> bool:
+    """Whether the rows are the images themselves. A dataset's folder may have a picture for its README."""
+    has_tables = any(any(folder.glob(pattern)) for pattern in ("*.parquet", "*/*.parquet", "*.arrow", "*/*.arrow"))
+    return not has_tables and any(image_files(folder))
 
 
 def is_local(name: str, folder: Path) -> bool:
@@ -94,9 +140,8 @@ def _hub_parts(name: str) -> dict[str, Any]:
     return match.groupdict() if match else {"path": name, "name": None, "split": None}
 
 
-def _load_dataset(path: Path, name: str) -> datasets.Dataset:
-    parts: dict[str, Any] = {"path": str(path), "name": None, "split": None} if path.exists() else _hub_parts(name)
-    path, split = Path(parts["path"]).expanduser(), parts["split"] or "train"
+def _load_dataset(path: Path, parts: dict[str, Any], name: str) -> datasets.Dataset:
+    split = parts["split"] or "train"
     if is_local(name, Path()) and not path.exists():
         raise InputError(
             f"{name}: no such file or folder. Correct the path; in a recipe it is relative to the recipe."

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..data.columns import Message
+from ..data.examples import Message
 from ..errors import InputError
 
 _PLACEHOLDER = "\ue000answer\ue000"

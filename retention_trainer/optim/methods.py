@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .multipliers import adapt_penalties, constraint_error, floored_multipliers
+from .multipliers import PENALTY_CAP, adapt_penalties, constraint_error, floored_multipliers
 from .penalties import smoothed_hinge_slope
 from .sampling import cyclic_block, proportional_draws, seeded, uniform_block
 from .trackers import msvr_gamma_prime, msvr_update
@@ -136,6 +136,11 @@ class Auto(TrackingMethod):
     @property
     def multipliers(self) -> Tensor:
         return floored_multipliers(self.rho, constraint_error(self.estimates, self.width))
+
+    @property
+    def overpowered(self) -> Tensor:
+        """The constraints that are violated by more than their width, with a penalty that can rise no further."""
+        return ((self.rho >= PENALTY_CAP / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
 
     def block(self, step: int) -> Tensor:
         return cyclic_block(len(self.start), self.block_size, step, self.seed)

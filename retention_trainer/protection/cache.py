@@ -1,7 +1,7 @@
 """The old model's scores on disk: one Arrow file for each set of rows, named by a hash of all that shaped it."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..objectives.causal_lm import Row
 from ..objectives.losses import anchor_loss
+from ..objectives.rows import Row
 
 FORMAT_VERSION = 1
 _SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
         "labels": pa.list_(pa.int32()),
+        "payload": pa.large_binary(),
         "token_losses": pa.list_(pa.float32()),
         "entropy": pa.float32(),
         "top_classes": pa.large_list(pa.int32()),
@@ -58,7 +59,7 @@ class Scored(Row):
         return anchor_loss(log_probs, classes.long(), old).mean()
 
 
-class ScoredRows:
+class ScoredRows(Sequence[Scored]):
     """A cache file, mapped and not loaded."""
 
     def __init__(self, path: Path) -> None:
@@ -81,11 +82,11 @@ class ScoredRows:
     def __iter__(self) -> Iterator[Scored]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: int) -> Scored:
+    def __getitem__(self, index: int) -> Scored:  # type: ignore[override]
         cells = {name: self._table[name][index] for name in _SCHEMA.names}
-        entropy = cells.pop("entropy").as_py()
+        entropy, payload = (cells.pop(name).as_py() for name in ("entropy", "payload"))
         arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
-        return Scored(entropy=entropy, **arrays)
+        return Scored(entropy=entropy, payload=payload, **arrays)
 
 
 def write(path: Path, chunks: Iterable[list[Scored]]) -> None:

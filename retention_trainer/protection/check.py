@@ -1,76 +1,142 @@
 """Measuring a model on the held-out rows, against the old model's scores."""
 
+import base64
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..objectives.losses import label_loss
+from ..data.images import open_image, to_png
+from ..objectives.base import Objective
+from ..objectives.classification import Classification
+from ..objectives.generative import Generative
+from ..objectives.rows import Output
 from ..report.collapse import collapse
-from ..report.results import AnswerPair, Report, TargetResult
-from ..report.verdict import OPENING_TOKENS, Evidence, RowReading, finite_mean, judge
+from ..report.metrics import Predictions
+from ..report.results import VERDICTS, AnswerPair, Report, TargetResult, WorstRow
+from ..report.verdict import OPENING_TOKENS, Evidence, RowReading, finite_mean, judge, measure_metric
+from .advice import advice_for
 from .cache import Scored
+from .constraints import Constraints
 from .inputs import Inputs
 from .passes import Reader
 from .reference import HeldOut
-from .tasks import Task, distinct_prompts
+from .tasks import Item, Task, distinct_prompts
+
+#: The report shows this many rows of each of this many tasks.
+WORST_ROWS, WORST_TASKS = 3, 20
+THUMBNAIL = (96, 96)
 
 
-def check(
-    reader: Reader,
-    inputs: Inputs,
-    old: HeldOut,
-    multipliers: Sequence[float] | None = None,
-) -> Report:
+@dataclass
+class Measured:
+    """Some held-out rows under both models."""
+
+    items: list[Item]
+    rows: Sequence[Scored]
+    readings: list[RowReading]
+    #: By row number: the row's own class or answer, the old model's and the new model's.
+    outcomes: dict[int, tuple] = field(default_factory=dict)
+    answers: list[AnswerPair] = field(default_factory=list)
+
+    @property
+    def predictions(self) -> Predictions:
+        references, old, new = ([outcome[part] for outcome in self.outcomes.values()] for part in range(3))
+        return Predictions(references, old, new, [self.items[index].group for index in self.outcomes])
+
+
+def check(reader: Reader, inputs: Inputs, old: HeldOut, constraints: Constraints | None = None) -> Report:
     """Judge the reader's model."""
-    old_target, old_tasks = old.target, old.tasks
     limit = reader.objective.args.compared_answers
-    answered = [distinct_prompts(task.eval, limit) for task in inputs.tasks]
-    evidence = []
-    work = len(old_target) + sum(map(len, old_tasks)) + sum(map(len, answered))
+    parts = [(task.eval, rows, limit) for task, rows in zip(inputs.tasks, old.tasks, strict=True)]
+    parts.append((inputs.target, old.target, inputs.target_answers))
+    work = sum(len(rows) + len(distinct_prompts(items, answers)) for items, rows, answers in parts)
     with reader.progress("New model, held-out rows", work) as bar:
-        for index, task in enumerate(inputs.tasks):
-            rows = list(old_tasks[index])
-            evidence.append(
-                Evidence(
-                    name=task.name,
-                    allow=task.allow,
-                    tolerance=task.tolerance,
-                    rows=_read_rows(reader, task, rows, bar),
-                    answers=_compare_answers(reader, task, rows, answered[index], bar),
-                    multiplier=None if multipliers is None else multipliers[index],
-                    pool=task.pool,
-                )
-            )
-        rows = list(old_target)
-        after = reader.score(rows, lambda _, log_probs, labels: label_loss(log_probs, labels).mean().item(), bar)
-    before = finite_mean(np.array([row.loss for row in rows]))
-    target = TargetResult(before, finite_mean(np.array(after)), len(rows), inputs.target_is_held_out)
-    return judge(evidence, target, list(inputs.notes.warnings))
+        *measured, target = [measure(reader, *part, bar) for part in parts]
+
+    before, after = np.array([(row.before, row.after) for row in target.readings]).reshape(-1, 2).T
+    target_result = TargetResult(finite_mean(before), finite_mean(after), len(before), inputs.target_is_held_out)
+    target_result.metric = measure_metric(inputs.target_metric, target.predictions)
+    report = judge(list(map(evidence, inputs.tasks, measured)), target_result, list(inputs.notes.warnings))
+
+    ranked = sorted(
+        zip(report.tasks, measured, strict=True),
+        key=lambda pair: (VERDICTS.index(pair[0].verdict), pair[0].change or 0),
+    )
+    for result, rows in ranked[-WORST_TASKS:]:
+        result.worst_rows = _worst_rows(reader.objective, rows)
+    if constraints is not None:
+        constraints.describe(report)
+    for result in report.tasks + report.pooled:
+        result.advice = advice_for(result, inputs.notes)
+    return report
 
 
-def _read_rows(reader: Reader, task: Task, rows: list[Scored], bar: tqdm) -> list[RowReading]:
-    def measure(index: int, log_probs: Tensor, labels: Tensor) -> RowReading:
-        row, losses = rows[index], label_loss(log_probs, labels).cpu().numpy()
-        reading = RowReading(task.eval[index].group, row.loss, float(losses.mean()), row.divergence(log_probs).item())
+def evidence(task: Task, measured: Measured) -> Evidence:
+    return Evidence(
+        name=task.name,
+        allow=task.allow,
+        tolerance=task.tolerance,
+        rows=measured.readings,
+        answers=measured.answers,
+        pool=task.pool,
+        metric=task.metric,
+        metric_tolerance=task.metric_tolerance,
+        predictions=measured.predictions,
+    )
+
+
+def measure(reader: Reader, items: list[Item], scores: Sequence[Scored], answers: int, bar: tqdm) -> Measured:
+    """Read the rows, and have a model that writes answer up to `answers` of them."""
+    rows, objective = list(scores), reader.objective
+
+    def read(index: int, output: Output) -> tuple[RowReading, int | None]:
+        row, losses, log_probs = rows[index], output.losses.cpu().numpy(), output.log_probs
+        reading = RowReading(items[index].group, row.loss, float(losses.mean()), kl=np.nan)
+        if log_probs is None or not len(row.top_classes):
+            return reading, None
+        reading.kl = row.divergence(log_probs).item()
+        first = len(losses) - len(row.answer_ids) if row.has_prompt else 0
+        likeliest = int(log_probs[first].topk(1).indices)
         if row.has_prompt:
-            first = len(losses) - len(row.answer_ids)
             reading.opening_change = float((losses - row.token_losses)[first : first + OPENING_TOKENS].mean())
-            reading.same_first_token = row.likeliest(first) == int(log_probs[first].topk(1).indices)
-        return reading
+            reading.same_first_token = row.likeliest(first) == likeliest
+        return reading, likeliest
 
-    return reader.score(rows, measure, bar)
+    results = reader.score(rows, read, bar)
+    measured = Measured(items, scores, [reading for reading, _ in results])
+    if isinstance(objective, Classification):
+        for index, (row, (_, likeliest)) in enumerate(zip(rows, results, strict=True)):
+            measured.outcomes[index] = (int(row.labels[0]), row.likeliest(0), likeliest)
+    elif isinstance(objective, Generative):
+        indices, decode = distinct_prompts(items, answers), objective.decode
+        for index, new_ids in zip(indices, reader.answer([rows[index] for index in indices], bar), strict=True):
+            row, new = rows[index], decode(new_ids)
+            question = items[index].question or decode(row.prompt_ids)
+            protected = decode(row.answer_ids[: objective.answer_room(row)])
+            old = protected if row.old_answer is None else decode(row.old_answer.tolist())
+            measured.outcomes[index] = (protected, old, new)
+            measured.answers.append(AnswerPair(question.strip(), old, new, collapse(question, new, [old, protected])))
+    return measured
 
 
-def _compare_answers(
-    reader: Reader, task: Task, rows: list[Scored], indices: list[int], bar: tqdm
-) -> list[AnswerPair]:
-    decode, pairs = reader.objective.decode, []
-    for index, new_ids in zip(indices, reader.answer([rows[index] for index in indices], bar), strict=True):
-        row, new = rows[index], decode(new_ids)
-        question = task.eval[index].question or decode(row.prompt_ids)
-        protected = decode(row.answer_ids[: reader.objective.answer_room(row)])
-        old = protected if row.old_answer is None else decode(row.old_answer.tolist())
-        pairs.append(AnswerPair(question.strip(), old, new, collapse(question, new, [old, protected])))
-    return pairs
+def _worst_rows(objective: Objective, measured: Measured) -> list[WorstRow]:
+    """Return the rows whose loss rose most, among those with both models' outcomes if any has them."""
+    rises = {index: row.after - row.before for index, row in enumerate(measured.readings)}
+    candidates = [index for index in measured.outcomes or rises if 0 < rises[index] < np.inf]
+    worst = []
+    for index in sorted(candidates, key=rises.__getitem__, reverse=True)[:WORST_ROWS]:
+        row, reading = measured.rows[index], measured.readings[index]
+        outcome = measured.outcomes.get(index, (None,) * 3)
+        if isinstance(objective, Classification):
+            outcome = tuple(objective.classes.names[number] for number in outcome)
+        shown = WorstRow(
+            input=measured.items[index].question or objective.show(row), before=reading.before, after=reading.after
+        )
+        shown.expected, shown.old, shown.new = outcome
+        if file := objective.image(row):
+            (image := open_image(file)).thumbnail(THUMBNAIL)
+            shown.image = base64.b64encode(to_png(image)).decode()
+        worst.append(shown)
+    return worst

@@ -5,25 +5,28 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..config import RetentionConfig
-from ..objectives.losses import label_loss
+from ..objectives.rows import Output
 from ..optim.methods import Auto, Method, Replay, Sonex, TrackingMethod
 from ..optim.sampling import cycled_row
+from ..report.results import Report
 from ..report.verdict import OPENING_TOKENS
+from .advice import AT_CAP, warn_of_memorised_rows
 from .cache import Scored
+from .history import History
 from .passes import eval_mode, token_batches
-from .reference import Reference, Request
+from .plan import Draws
+from .reference import HeldOut, Reference, Request
 from .tasks import Task
 
 #: Above this many tasks, the logs get the multipliers' sum and largest only.
 LOGGED_TASKS = 16
-#: Rows are prepared for this many times a task's even share of the draws. A task that is drawn more cycles.
-DRAW_HEADROOM = 2
 
 
 def build_method(tasks: list[Task], args: RetentionConfig) -> Method:
@@ -68,35 +71,38 @@ class Constraints:
 
     Args:
         reference: Its model must still have the old weights.
+        held_out: The old model's scores there, only to compare the watch rows with.
         steps: The number of optimizer steps in the run.
         batch_size: The target's rows in one of them, over all processes.
     """
 
-    def __init__(self, reference: Reference, steps: int, batch_size: int) -> None:
+    def __init__(self, reference: Reference, held_out: HeldOut, steps: int, batch_size: int) -> None:
         self.tasks, self.notes = reference.inputs.tasks, reference.inputs.notes
         self.args, self.objective = reference.args, reference.reader.objective
         self.accelerator, self.batch_size = reference.reader.accelerator, batch_size
-        self.rows_per_probe = math.ceil(batch_size / 8)
+        draws = Draws(self.args, len(self.tasks), steps, batch_size)
+        self.rows_per_probe = draws.rows_per_probe
         self.method = build_method(self.tasks, self.args)
         self.probes_read = [0] * len(self.tasks)
         self.repairs_read = [0] * len(self.tasks)
         self.next_probes: list[Probe] = []
+        self.history = History()
         self._first_state = self.state_dict()
         self.anchor_weight = self.args.anchor_weight if self.method.uses_anchor else 0.0
 
         m = len(self.tasks)
-        probes = (steps + 1) * self.rows_per_probe * min(1, DRAW_HEADROOM * self.args.tasks_per_step / m)
-        repairs = steps * batch_size * min(1, DRAW_HEADROOM / m)
         requests = []
         for task in self.tasks:
             items = task.repair if self.method.uses_watch_rows else task.repair + task.watch
-            requests.append(Request(items[: math.ceil(repairs)], task.own_answers, self.anchor_weight > 0))
+            requests.append(Request(items[: draws.repair_rows], task.own_answers, self.anchor_weight > 0))
         if self.method.uses_watch_rows:
-            requests += [Request(task.watch[: math.ceil(probes)], task.own_answers) for task in self.tasks]
+            requests += [Request(task.watch[: draws.watch_rows], task.own_answers) for task in self.tasks]
         scores = reference.scores(requests, "Old model, repair and watch rows")
         self.repair_rows = scores[:m]
         # A task too small to spare watch rows is steered by its repair rows.
         self.probe_rows = [watch or repair for watch, repair in zip(scores[-m:], scores[:m], strict=True)]
+        if self.method.uses_watch_rows:
+            warn_of_memorised_rows(self.tasks, self.probe_rows, held_out.tasks, self.notes)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -104,6 +110,7 @@ class Constraints:
             "probes_read": list(self.probes_read),
             "repairs_read": list(self.repairs_read),
             "next_probes": [asdict(probe) for probe in self.next_probes],
+            "history": dict(vars(self.history)),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
@@ -112,6 +119,7 @@ class Constraints:
         self.method.load_state_dict(state["method"])
         self.probes_read, self.repairs_read = list(state["probes_read"]), list(state["repairs_read"])
         self.next_probes = [Probe(**probe) for probe in state["next_probes"]]
+        self.history = History(**state["history"])
 
     def backward(self, model: Any, step: int, token_budget: int) -> None:
         """Add the penalty's gradient for optimizer step `step`, before the target's.
@@ -128,6 +136,9 @@ class Constraints:
             ]
             for batch in token_batches([repair.row for repair in repairs], token_budget):
                 self._repair(model, [repairs[index] for index in batch])
+        self.history.record(step, getattr(self.method, "estimates", None), self.method.multipliers)
+        if isinstance(self.method, Auto):
+            self.notes.advise([self.tasks[index].name for index in self.method.overpowered.tolist()], AT_CAP)
 
     def _probe(self, model: Any, method: TrackingMethod, step: int, token_budget: int) -> list[Probe]:
         """Update the estimates of this step's block, and return the rows that it read."""
@@ -169,9 +180,9 @@ class Constraints:
         mine = range(self.accelerator.process_index, len(probes), self.accelerator.num_processes)
         rows = [self._probed_row(probes[index]) for index in mine]
         for batch in token_batches(rows, token_budget):
-            for index, outputs in zip(batch, self._forward(model, [rows[index] for index in batch]), strict=True):
+            for index, output in zip(batch, self._forward(model, [rows[index] for index in batch]), strict=True):
                 allow = self.tasks[probes[mine[index]].task].allow
-                values[mine[index]] = label_loss(*outputs).mean() - rows[index].loss - allow
+                values[mine[index]] = output.losses.mean() - rows[index].loss - allow
         return self.accelerator.reduce(values, "sum").tolist()
 
     def _repairs(self, step: int, probed: list[Probe]) -> Iterator[Repair]:
@@ -183,13 +194,13 @@ class Constraints:
                 continue
             task, scored, draw = self.tasks[index], self.repair_rows[index], self.repairs_read[index]
             self.repairs_read[index] += 1
-            anchor, opening_only = self.anchor_weight, False
+            row = scored[cycled_row(draw, len(scored), self.args.seed, "repair", index)]
+            anchor, opening_only = self.anchor_weight if len(row.top_classes) else 0.0, False
             if anchor > 0 and task.allow >= 0:  # A demanded gain needs every label.
                 if task.own_answers:
                     opening_only = True  # With no labels at all, the model begins to echo.
                 elif draw >= len(scored):
                     anchor = 1.0  # A label seen twice gets memorised.
-            row = scored[cycled_row(draw, len(scored), self.args.seed, "repair", index)]
             if math.isfinite(row.loss):
                 yield Repair(row, weight * (1 - anchor), weight * anchor, opening_only)
             else:
@@ -197,26 +208,34 @@ class Constraints:
 
     def _repair(self, model: Any, repairs: list[Repair]) -> None:
         terms = []
-        for repair, (log_probs, labels) in zip(repairs, self._forward(model, [r.row for r in repairs]), strict=True):
+        for repair, output in zip(repairs, self._forward(model, [r.row for r in repairs]), strict=True):
             if repair.label_weight:
-                terms.append(repair.label_weight * repair.label_term(label_loss(log_probs, labels)))
-            if repair.anchor_weight:
-                terms.append(repair.anchor_weight * repair.row.divergence(log_probs))
+                terms.append(repair.label_weight * repair.label_term(output.losses))
+            if repair.anchor_weight and output.log_probs is not None:
+                terms.append(repair.anchor_weight * repair.row.divergence(output.log_probs))
         loss = torch.stack(terms).sum()
         if loss.isfinite():
             self.accelerator.backward(loss * self.accelerator.num_processes)
         else:
             self.notes.warn("a repair batch had a loss that is not finite, and was skipped. Lower the learning rate.")
 
-    def _forward(self, model: Any, rows: list[Scored]) -> list[tuple[Tensor, Tensor]]:
+    def _forward(self, model: Any, rows: list[Scored]) -> list[Output]:
         with self.accelerator.autocast():
-            return self.objective.log_probs(model, rows)
+            return self.objective.read(model, rows)
 
     def _warn_not_finite(self, task: int) -> None:
         self.notes.warn(
             f'task "{self.tasks[task].name}": some rows have a loss that is not finite, and training skips them. '
             "Check those rows, the precision and the learning rate."
         )
+
+    def describe(self, report: Report) -> None:
+        """Add the course of training to a report on these tasks."""
+        report.steps = self.history.steps
+        for index, (result, multiplier) in enumerate(zip(report.tasks, self.method.multipliers.tolist(), strict=True)):
+            result.multiplier = multiplier
+            result.estimates, result.multipliers = self.history.of_task(index)
+            result.mean_multiplier = fmean(result.multipliers) if result.multipliers else None
 
     def logs(self) -> dict[str, Any]:
         multipliers = self.method.multipliers

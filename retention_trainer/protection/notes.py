@@ -1,16 +1,30 @@
 """Warnings that are shown when they arise, and again in the report."""
 
 import logging
+from collections import Counter, defaultdict
 
 from ..report.terminal import printable
 
 logger = logging.getLogger("retention_trainer")
+MOST_REPEATS = 3
 
 
 class Notes:
     def __init__(self, is_main_process: bool) -> None:
         self.is_main_process = is_main_process
         self.warnings: list[str] = []
+        #: For each task, why it may not be held.
+        self.advice: dict[str, list[str]] = defaultdict(list)
+        self._times_advised: Counter[str] = Counter()
+
+    def advise(self, names: list[str], message: str) -> None:
+        """Keep a message for each task's part of the report, and warn of it the first few times."""
+        names = [name for name in names if message not in self.advice[name]]
+        for name in names:
+            self.advice[name].append(message)
+        if names and self._times_advised[message] < MOST_REPEATS:
+            self._times_advised[message] += 1
+            self.warn_about(names, message)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

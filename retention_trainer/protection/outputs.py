@@ -1,4 +1,4 @@
-"""Guarding `output_dir`: a result in it is never replaced unasked."""
+"""What goes into `output_dir`. A result there is never replaced unasked."""
 
 import os
 import re
@@ -9,15 +9,28 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ..config import RetentionConfig
 from ..errors import InputError
-from ..report.results import REPORT_NAME
+from ..models import CLASSES_NAME
+from ..report import html
+from ..report.card import add_to_model_card
+from ..report.results import REPORT_NAME, Report
 from .reference import cache_folder
 
+PAGE_NAME = "retention.html"
 _RESULT = re.compile(
-    r"retention\.json|checkpoint-\d+|(adapter_)?config\.json"
+    r"retention\.json|(checkpoint|stage)-\d+|(adapter_)?config\.json"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 # No result on their own. But a model that does not write one of them would be loaded with its predecessor's.
-_COMPANIONS = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_COMPANIONS = (
+    *("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("preprocessor_config.json", "processor_config.json", CLASSES_NAME, PAGE_NAME),
+)
+
+
+def write_report(report: Report, folder: Path) -> None:
+    report.save(folder / REPORT_NAME)
+    (folder / PAGE_NAME).write_text(html.render(report), encoding="utf-8")
+    add_to_model_card(folder / "README.md", report)
 
 
 def results_in(folder: Path) -> list[Path]:
@@ -60,7 +73,7 @@ def outdated_results(args: RetentionConfig, checkpoint: Path | None, is_own: boo
     if not args.should_save or not (results := results_in(folder)):
         return []
     if is_own or _is_inside(checkpoint, folder):
-        return [folder / REPORT_NAME]
+        return [folder / REPORT_NAME, folder / PAGE_NAME]
     return results + [folder / name for name in _COMPANIONS]
 
 

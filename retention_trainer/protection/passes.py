@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..objectives.causal_lm import CausalLM, Row
+from ..objectives.base import Objective
+from ..objectives.generative import Generative
+from ..objectives.rows import Output, Row
 
 T = TypeVar("T")
 
@@ -36,6 +38,20 @@ def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterato
         yield
 
 
+@contextmanager
+def frozen_statistics(model: torch.nn.Module) -> Iterator[None]:
+    """Keep BatchNorm in eval mode. Its statistics would drift to the target's, where no gradient can repair them."""
+
+    def to_eval(layer: torch.nn.Module, _: Any) -> None:
+        layer.training = False
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if getattr(layer, "track_running_stats", False):
+                stack.enter_context(layer.register_forward_pre_hook(to_eval))
+        yield
+
+
 def token_batches(rows: Sequence[Row], budget: int) -> list[list[int]]:
     """Group row numbers by length into batches of at most `budget` padded tokens, or of one longer row."""
     batches: list[list[int]] = []
@@ -52,7 +68,7 @@ class Reader:
     Batches are formed before they are shared out, so the results do not depend on the number of processes.
     """
 
-    def __init__(self, model: Any, objective: CausalLM, accelerator: Accelerator) -> None:
+    def __init__(self, model: Any, objective: Objective, accelerator: Accelerator) -> None:
         self.model, self.objective, self.accelerator = model, objective, accelerator
 
     def progress(self, description: str, total: int) -> tqdm:
@@ -60,26 +76,28 @@ class Reader:
         return tqdm(desc=description, total=total, unit="row", disable=hidden)
 
     def score(
-        self, rows: Sequence[Row], measure: Callable[[int, torch.Tensor, torch.Tensor], T], bar: tqdm
+        self, rows: Sequence[Row], measure: Callable[[int, Output], T], bar: tqdm, as_old: bool = False
     ) -> list[T]:
-        """Return `measure(row number, log-probabilities, labels)` for each row."""
+        """Return `measure(row number, output)` for each row."""
 
         def run(batch: list[int]) -> list[T]:
-            outputs = self.objective.log_probs(self.model, [rows[index] for index in batch])
-            return [measure(index, *output) for index, output in zip(batch, outputs, strict=True)]
+            outputs = self.objective.read(self.model, [rows[index] for index in batch], as_old)
+            return [measure(index, output) for index, output in zip(batch, outputs, strict=True)]
 
         by_length = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         return self._run(run, list(chunks(by_length, self.objective.args.per_device_eval_batch_size)), bar)
 
     def answer(self, rows: Sequence[Row], bar: tqdm) -> list[list[int]]:
         """Return the model's answer to each row's prompt."""
+        if not isinstance(objective := self.objective, Generative):
+            return []
         by_length = sorted(range(len(rows)), key=lambda index: -rows[index].answer_start)
         batches = [
             batch
-            for _, same_room in groupby(by_length, key=lambda index: self.objective.answer_room(rows[index]))
+            for _, same_room in groupby(by_length, key=lambda index: objective.answer_room(rows[index]))
             for batch in chunks(list(same_room), self.objective.args.generation_batch_size)
         ]
-        return self._run(lambda batch: self.objective.generate(self.model, [rows[i] for i in batch]), batches, bar)
+        return self._run(lambda batch: objective.generate(self.model, [rows[i] for i in batch]), batches, bar)
 
     def _run(self, run: Callable[[list[int]], list[T]], batches: list[list[int]], bar: tqdm) -> list[T]:
         results: dict[int, T] = {}

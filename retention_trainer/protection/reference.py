@@ -1,28 +1,28 @@
 """What the old model did: its answers, losses and distributions, computed once so that it need not stay in memory."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from accelerate.utils import gather_object
 from huggingface_hub import constants
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..config import RetentionConfig
-from ..data.columns import digest
+from ..data.examples import digest
 from ..errors import InputError
 from ..models import fingerprint
-from ..objectives.causal_lm import Row
-from ..objectives.losses import coarsen, entropy, label_loss, top_classes
+from ..objectives.generative import Generative
+from ..objectives.losses import coarsen, entropy, top_classes
+from ..objectives.rows import Output, Row
 from ..report.terminal import excerpt
 from . import cache
 from .cache import Scored, ScoredRows
 from .inputs import Inputs
 from .passes import Reader, chunks
-from .tasks import Item, distinct_prompts, rows_digest
+from .tasks import Item, Task, distinct_prompts, rows_digest
 
 #: Rows held in memory at once.
 CHUNK_ROWS = 512
@@ -39,12 +39,20 @@ class Request:
     distributions: bool = False
     #: How many of the rows with given answers the old model also answers.
     answered: int = 0
+    #: Whether a head that has grown is read without its new classes. The target's rows need them.
+    as_old: bool = True
+
+    @property
+    def stored(self) -> list[Scored] | None:
+        """The rows, if an earlier stage has scored them: they are never scored again."""
+        rows = [item.row for item in self.items if isinstance(item.row, Scored)]
+        return rows if len(rows) == len(self.items) else None
 
 
 @dataclass
 class HeldOut:
-    target: ScoredRows
-    tasks: list[ScoredRows]
+    target: Sequence[Scored]
+    tasks: list[Sequence[Scored]]
 
 
 def cache_folder(args: RetentionConfig) -> Path:
@@ -70,29 +78,34 @@ class Reference:
     def held_out(self) -> HeldOut:
         """Return the scores that the verdict needs."""
         tasks, notes = self.inputs.tasks, self.inputs.notes
-        requests = [
-            Request(task.eval, task.own_answers, True, 0 if task.own_answers else self.args.compared_answers)
-            for task in tasks
-        ]
-        *scores, target = self.scores([*requests, Request(self.inputs.target)], "Old model, held-out rows")
+        requests = [self.held_out_request(task) for task in tasks]
+        requests.append(Request(self.inputs.target, False, True, self.inputs.target_answers, as_old=False))
+        *scores, target = self.scores(requests, "Old model, held-out rows")
         pairs = list(zip(tasks, scores, strict=True))
         notes.warn_about(
-            [task.name for task, rows in pairs if not task.own_answers and _is_far(rows)],
+            [task.name for task, rows in pairs if not task.own_answers and not task.was_learnt and _is_far(rows)],
             "the given answers are far from what the old model would write, so their loss can hold, or even fall, "
             "while the model breaks. Set answers: model to protect the model's own answers.",
         )
-        if self.args.process_index == 0:
+        if self.args.process_index == 0 and isinstance(objective := self.reader.objective, Generative):
             for task, rows in [(task, rows) for task, rows in pairs if task.own_answers and len(rows)][:4]:
-                question = task.eval[0].question or self.reader.objective.decode(rows[0].prompt_ids)
-                answer = self.reader.objective.decode(rows[0].answer_ids)
+                question = task.eval[0].question or objective.decode(rows[0].prompt_ids)
+                answer = objective.decode(rows[0].answer_ids)
                 print(excerpt(f"Protecting the old model's answers in {task.name}, such as:"), file=sys.stderr)
                 print(f"  {excerpt(question)!r}\n  -> {excerpt(answer)!r}", file=sys.stderr)
         return HeldOut(target, scores)
 
-    def scores(self, requests: list[Request], description: str) -> list[ScoredRows]:
+    def held_out_request(self, task: Task) -> Request:
+        return Request(task.eval, task.own_answers, True, 0 if task.own_answers else self.args.compared_answers)
+
+    def scores(self, requests: list[Request], description: str) -> list[Sequence[Scored]]:
         """Return each request's scores, from the cache if every process finds them there."""
-        names = [self._file_name(request) for request in requests]
-        found = [ScoredRows.find(self.folder / name) for name in names]
+        view = self.reader.objective.cache_key(self._sample_losses)
+        names = [self._file_name(request, view) for request in requests]
+        found = [
+            ScoredRows.find(self.folder / name) if (stored := request.stored) is None else stored
+            for request, name in zip(requests, names, strict=True)
+        ]
         missing = sorted(set(gather_object([index for index, rows in enumerate(found) if rows is None])))
         if missing and fingerprint(self.reader.model) != self.old_model:
             raise InputError(
@@ -115,12 +128,20 @@ class Reference:
             for rows, name in zip(found, names, strict=True)
         ]
 
-    def _file_name(self, request: Request) -> str:
+    def _sample_losses(self) -> list[float]:
+        rows = [item.row for item in self.inputs.target[:4] + [task.repair[0] for task in self.inputs.tasks[:4]]]
+        return self.reader.score(rows, lambda _, output: output.losses.mean().item(), self.reader.progress("", 0))
+
+    def _file_name(self, request: Request, view: object) -> str:
         answered = len(request.items) if request.own_answers else sorted(self._to_answer(request))
         objective, accelerator = self.reader.objective, self.reader.accelerator
-        generation = [self.args.max_new_tokens, objective.max_length, objective.stop_ids(self.reader.model)]
+        generation = []
+        if isinstance(objective, Generative):
+            generation = [self.args.max_new_tokens, objective.max_length, objective.stop_ids(self.reader.model)]
         key = [
             self.old_model,
+            view,
+            request.as_old,
             accelerator.mixed_precision,
             accelerator.device.type,
             rows_digest(request.items),
@@ -143,25 +164,26 @@ class Reference:
             answers = self.reader.answer([rows[position] for position in asked], bar)
             if request.own_answers:
                 rows = [row.with_answer(answer) for row, answer in zip(rows, answers, strict=True)]
-            scored = self._score_rows(rows, request.distributions, bar)
+            scored = self._score_rows(rows, request, bar)
             if not request.own_answers:
                 for position, answer in zip(asked, answers, strict=True):
                     scored[position].old_answer = np.array(answer, dtype=np.int32)
             yield scored
 
-    def _score_rows(self, rows: list[Row], distributions: bool, bar: tqdm) -> list[Scored]:
-        def measure(index: int, log_probs: Tensor, labels: Tensor) -> Scored:
-            losses = label_loss(log_probs, labels).cpu().numpy()
-            scored = Scored(rows[index].input_ids, rows[index].labels, losses, entropy(log_probs).mean().item())
-            if distributions:
+    def _score_rows(self, rows: list[Row], request: Request, bar: tqdm) -> list[Scored]:
+        def measure(index: int, output: Output) -> Scored:
+            row, log_probs = rows[index], output.log_probs
+            spread = 0.0 if log_probs is None else entropy(log_probs).mean().item()
+            scored = Scored(row.input_ids, row.labels, output.losses.cpu().numpy(), spread, payload=row.payload)
+            if request.distributions and log_probs is not None:
                 classes = top_classes(log_probs)
                 scored.top_classes = classes.int().flatten().cpu().numpy()
                 scored.top_log_probs = coarsen(log_probs, classes).flatten().cpu().numpy()
             return scored
 
-        return self.reader.score(rows, measure, bar)
+        return self.reader.score(rows, measure, bar, request.as_old)
 
 
-def _is_far(rows: ScoredRows) -> bool:
+def _is_far(rows: Sequence[Scored]) -> bool:
     excess = [row.loss - row.entropy for row in rows if row.has_prompt]
     return bool(excess) and float(np.mean(excess)) > FAR_FROM_MODEL

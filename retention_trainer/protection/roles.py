@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..data.columns import Example
+from ..data.examples import Example
 
 MOST_ROWS_CUT = 300
 

@@ -1,17 +1,23 @@
 """The user's protected datasets as tasks, with rows encoded and given their roles. Needs no weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from ..config import ProtectedTask
-from ..data.columns import ANSWER_COLUMNS, CONTEXT_COLUMNS, Example, digest
+from ..data.conversations import ANSWER_COLUMNS, CONTEXT_COLUMNS
+from ..data.examples import Example, digest
 from ..data.sources import Source
 from ..errors import InputError, located
-from ..objectives.causal_lm import CausalLM, Row
+from ..objectives.base import Objective
+from ..objectives.classification import Classification
+from ..objectives.generative import Generative
+from ..objectives.rows import Row
+from ..report.metrics import Metric
+from .cache import Scored
 from .notes import Notes
 from .roles import cut, sample
 
@@ -26,12 +32,19 @@ class Item:
     input_key: int
     row_key: int
     group: int
-    #: The last thing asked, as the user wrote it.
+    #: How the report shows the row: the last thing asked, a text to classify, or where an image is.
     question: str | None
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the row carries its bound with it, as in a run of stages."""
+        return isinstance(self.row, Scored)
 
     @classmethod
     def of(cls, example: Example, row: Row, group_by: str | None = None) -> "Item":
         question = example.prompt[-1]["content"] if example.prompt else None
+        if example.label is not None and not example.tokenised:
+            question = "\n".join(filter(None, [example.text, example.text_pair])) or example.place
         # Only the labels tell where a tokenised row's prompt ends.
         input_key = digest(row.prompt_ids) if example.tokenised and row.has_prompt else example.input_key
         group = digest(example.kept[group_by]) if group_by else input_key
@@ -48,6 +61,12 @@ class Task:
     #: Whether the rows are prompts, for the old model to answer.
     own_answers: bool = False
     pool: str | None = None
+    #: The name that the user gave, which the tasks of a `split_by` share.
+    family: str = ""
+    #: Whether the task was an earlier stage's target.
+    was_learnt: bool = False
+    metric: Metric | None = None
+    metric_tolerance: float | None = None
     repair: list[Item] = field(default_factory=list)
     watch: list[Item] = field(default_factory=list)
     eval: list[Item] = field(default_factory=list)
@@ -57,6 +76,7 @@ def rows_digest(items: list[Item]) -> str:
     hasher = xxhash.xxh3_128()
     for item in items:
         hasher.update(len(item.row).to_bytes(8) + item.row.input_ids.tobytes() + item.row.labels.tobytes())
+        hasher.update(item.row.payload)
     return hasher.hexdigest()
 
 
@@ -69,26 +89,44 @@ def distinct_prompts(items: list[Item], limit: int) -> list[int]:
     return list(first.values())[:limit]
 
 
-def read_tasks(protected: Mapping[str, Any] | None, objective: CausalLM, notes: Notes) -> list[Task]:
-    if not protected or not isinstance(protected, Mapping):
-        raise InputError('protected_datasets: no tasks. Name each thing to keep, as in {"chat": prompts}.')
+def read_tasks(protected: Mapping[str, Any], objective: Objective, notes: Notes) -> list[Task]:
+    """Read the user's tasks. A value that is a `Task` already comes from an earlier stage."""
     tasks: dict[str, Task] = {}
     for name, given in protected.items():
         spec = given if isinstance(given, ProtectedTask) else ProtectedTask(given)
-        for task in _read_group(str(name), spec, objective, notes):
+        for task in [given] if isinstance(given, Task) else read_family(str(name), spec, objective, notes):
             if tasks.setdefault(task.name, task) is not task:
                 raise InputError(f'two protected tasks are named "{task.name}". Rename one.')
     return list(tasks.values())
 
 
-def _read_group(name: str, spec: ProtectedTask, objective: CausalLM, notes: Notes) -> Iterator[Task]:
+def load_metric(given: Any, objective: Objective) -> Metric | None:
+    """Return the metric that is given, or else the run's or the objective's."""
+    given = given or objective.args.metric or objective.default_metric
+    if given and objective.default_metric is None:
+        raise InputError("metric: a row_loss function makes no predictions to measure. Remove metric.")
+    return Metric(given, ["a b", "c"] if isinstance(objective, Generative) else [0, 1]) if given else None
+
+
+def read_family(
+    name: str, spec: ProtectedTask, objective: Objective, notes: Notes, is_target: bool = False
+) -> Iterator[Task]:
+    """Yield the task that `spec` gives, or each of its `split_by`. A target's rows may be new to the old model."""
+    with located(f'task "{name}"'):
+        metric = load_metric(spec.metric, objective)
+        if spec.answers == "model" and not isinstance(objective, Generative):
+            raise InputError(f"answers: model is for models that write, and this one is {objective.name}. Remove it.")
+        if spec.metric_tolerance is not None and (
+            metric is None or (isinstance(objective, Generative) and not objective.args.compared_answers)
+        ):
+            raise InputError("metric_tolerance needs predictions. Raise compared_answers, or remove it.")
     keep = [column for column in (spec.split_by, spec.group_by) if column]
     examples: dict[str, dict[str, list[Example]]] = defaultdict(dict)
     for role, rows in zip(ROLES, (spec.path, spec.watch, spec.eval), strict=True):
         if rows is None and role != "repair":
             continue
         source = Source(rows, f'protected task "{name}"' + ("" if role == "repair" else f" ({role})"), spec.columns)
-        for value, chosen in sample(source.examples(keep), spec.max_rows, spec.split_by).items():
+        for value, chosen in sample(source.examples(objective.layout, keep), spec.max_rows, spec.split_by).items():
             if role != "repair" and value not in examples:
                 raise InputError(
                     f'{chosen[0].place}: {spec.split_by} is "{value}", which no row of the task\'s path has. '
@@ -98,6 +136,8 @@ def _read_group(name: str, spec: ProtectedTask, objective: CausalLM, notes: Note
             for example in chosen:
                 report_unread(example, source.label, notes, wants_answer=spec.answers is None)
 
+    are_classes = spec.split_by is not None and isinstance(objective, Classification)
+    are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
     for value, by_role in examples.items():
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
         task = Task(
@@ -105,9 +145,17 @@ def _read_group(name: str, spec: ProtectedTask, objective: CausalLM, notes: Note
             tolerance=spec.tolerance or objective.args.tolerance,
             allow=spec.allow,
             own_answers=spec.answers == "model" or (spec.answers is None and prompts_alone),
-            pool=name if spec.judge == "pooled" else None,
+            pool=name if spec.judge == "pooled" or (spec.judge is None and are_classes) else None,
+            family=name,
+            was_learnt=is_target,
+            metric_tolerance=spec.metric_tolerance,
         )
-        items = {role: _encode(task, chosen, spec.group_by, objective, notes) for role, chosen in by_role.items()}
+        # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
+        task.metric = metric if spec.metric or spec.metric_tolerance or not task.own_answers else None
+        encode = objective.encode if is_target else objective.encode_protected
+        if task.own_answers and isinstance(objective, Generative):
+            encode = objective.encode_prompt
+        items = {role: _encode(task, rows, encode, spec.group_by, objective, notes) for role, rows in by_role.items()}
         path_items = items.pop("repair")
         roles = cut([item.group for item in path_items], [role for role in ("eval", "watch") if role not in items])
         for role, item in zip(roles, path_items, strict=True):
@@ -118,9 +166,13 @@ def _read_group(name: str, spec: ProtectedTask, objective: CausalLM, notes: Note
 
 
 def _encode(
-    task: Task, examples: list[Example], group_by: str | None, objective: CausalLM, notes: Notes
+    task: Task,
+    examples: list[Example],
+    encode: Callable[[Example], Row | None],
+    group_by: str | None,
+    objective: Objective,
+    notes: Notes,
 ) -> list[Item]:
-    encode = objective.encode_prompt if task.own_answers else objective.encode
     items, dropped = [], []
     for example in examples:
         with located(example.place):
@@ -145,7 +197,7 @@ def report_unread(example: Example, label: str, notes: Notes, wants_answer: bool
             )
 
 
-def report_dropped(what: str, dropped: list[str], total: int, objective: CausalLM, notes: Notes) -> None:
+def report_dropped(what: str, dropped: list[str], total: int, objective: Objective, notes: Notes) -> None:
     """Warn about rows with no token to supervise, and refuse data that has no others."""
     if not dropped:
         return

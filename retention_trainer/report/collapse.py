@@ -12,12 +12,12 @@ _RUN = 3
 # In words. Less than a short line may be one of the prompt's options; of a long line, the start is enough.
 _SHORT_LINE, _LONG_LINE = 4, 8
 # Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 
 def copied_share(answer: str, prompt: str) -> float:
     """The share of the answer's words that lie in a run of three or more words copied from the prompt."""
-    words, source = _WORD.findall(answer.lower()), _WORD.findall(prompt.lower())
+    words, source = WORD.findall(answer.lower()), WORD.findall(prompt.lower())
     runs = {tuple(source[i : i + _RUN]) for i in range(len(source) - _RUN + 1)}
     starts = (i for i in range(len(words) - _RUN + 1) if tuple(words[i : i + _RUN]) in runs)
     return len({i + offset for i in starts for offset in range(_RUN)}) / max(len(words), 1)
@@ -25,7 +25,7 @@ def copied_share(answer: str, prompt: str) -> float:
 
 def repeats_a_line(answer: str, prompt: str) -> bool:
     """Whether the answer is nothing but the prompt, word for word, from the start of one of its lines."""
-    words, lines = _WORD.findall(answer.lower()), [_WORD.findall(line) for line in prompt.lower().splitlines()]
+    words, lines = WORD.findall(answer.lower()), [WORD.findall(line) for line in prompt.lower().splitlines()]
     rest = [word for line in lines for word in line]
     if words and words == rest:
         return True
@@ -38,7 +38,7 @@ def repeats_a_line(answer: str, prompt: str) -> bool:
 
 def _borrows(answer: str, prompt: str) -> bool:
     """Whether the answer copies much of the prompt, or is picked from its words, as an option is."""
-    words, source = (set(_WORD.findall(text.lower())) for text in (answer, prompt))
+    words, source = (set(WORD.findall(text.lower())) for text in (answer, prompt))
     return copied_share(answer, prompt) >= NOT_ECHO or (bool(words) and words <= source)
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from .bounds import ALPHA, Sample, share_lower_bound
-from .results import VERDICTS, AnswerPair, Answers, Opening, Report, TargetResult, TaskResult
+from .metrics import Metric, Predictions
+from .results import VERDICTS, AnswerPair, Answers, MetricResult, Opening, Report, TargetResult, TaskResult
 
 #: The fewest independent rows that can show each verdict. Set by simulation; see docs/verdict.md.
 LEAST_ROWS_KEPT = 30
@@ -42,8 +43,10 @@ class Evidence:
     tolerance: float
     rows: list[RowReading]
     answers: list[AnswerPair] = field(default_factory=list)
-    multiplier: float | None = None
     pool: str | None = None
+    metric: Metric | None = None
+    metric_tolerance: float | None = None
+    predictions: Predictions = field(default_factory=lambda: Predictions.joined([]))
 
 
 def judge(tasks: list[Evidence], target: TargetResult, warnings: list[str]) -> Report:
@@ -53,17 +56,19 @@ def judge(tasks: list[Evidence], target: TargetResult, warnings: list[str]) -> R
         if task.pool is not None:
             members[task.pool].append(task)
     # "Forgot" is looked for in every task and pool, so its error rate is shared out among them.
-    alpha = ALPHA / (len(tasks) + len(members))
+    alpha = ALPHA / max(len(tasks) + len(members), 1)
     results = [judge_task(task, alpha) for task in tasks]
     pooled = [_judge_pool(name, group, results, alpha) for name, group in members.items()]
     verdicts = [result.verdict for result in results + pooled if result.pool is None]
-    return Report(max(verdicts, key=VERDICTS.index), target, results, pooled, warnings)
+    return Report(max(verdicts, key=VERDICTS.index, default="kept"), target, results, pooled, warnings)
 
 
 def _judge_pool(name: str, members: list[Evidence], results: list[TaskResult], alpha: float) -> TaskResult:
     rows = [row for member in members for row in member.rows]
     answers = [pair for member in members for pair in member.answers]
-    pool = judge_task(Evidence(name, members[0].allow, members[0].tolerance, rows, answers), alpha)
+    predictions = Predictions.joined([member.predictions for member in members])
+    joined = replace(members[0], name=name, rows=rows, answers=answers, predictions=predictions, pool=None)
+    pool = judge_task(joined, alpha)
     if lost := [result.name for result in results if result.pool == name and result.verdict == "forgot"]:
         pool.verdict, pool.reason, pool.rows_needed = "forgot", f"members forgot: {', '.join(lost)}", None
     return pool
@@ -76,11 +81,13 @@ def judge_task(task: Evidence, alpha: float = ALPHA) -> TaskResult:
         allow=task.allow,
         tolerance=task.tolerance,
         rows=len(task.rows),
-        multiplier=task.multiplier,
         pool=task.pool,
         answers=_count_answers(task.answers),
+        metric=measure_metric(task.metric, task.predictions, task.metric_tolerance, alpha),
     )
     findings = [_judge_loss(task, result, alpha), _judge_answers(result.answers, alpha), _judge_opening(result)]
+    if task.metric_tolerance is not None:
+        findings.append(_judge_metric(result.metric))
     result.verdict = max((verdict for verdict, _ in findings), key=VERDICTS.index)
     result.reason = "; ".join(reason for _, reason in findings if reason) or None
     if result.verdict == "forgot":
@@ -152,6 +159,33 @@ def _judge_opening(result: TaskResult) -> _Finding:
     if opening is None or opening.lower is None or opening.lower <= max(result.allow, 0) + result.tolerance:
         return _KEPT
     return "unsure", f"the loss on its answers' first {opening.tokens} tokens rose by {opening.change:.2f}"
+
+
+def measure_metric(
+    metric: Metric | None, rows: Predictions, tolerance: float | None = None, alpha: float = ALPHA
+) -> MetricResult | None:
+    if metric is None or not rows.references:
+        return None
+    before, after, changes, groups = metric.compare(rows, spread=tolerance is not None)
+    if not np.isfinite([before, after, *changes]).all():
+        return None
+    result = MetricResult(metric.name, before, after, len(rows.references), tolerance)
+    # As with a loss, the long tail is on the side of getting worse.
+    if tolerance is not None and (fall := _sample(-changes, groups)) and fall.size >= LEAST_ROWS_FORGOT:
+        # Rows that all agree have no spread, and yet n of them cannot rule out a change in 3 / n of all rows.
+        least_margin = 3 / len(set(rows.groups))
+        result.lower, result.upper = -max(fall.upper(), fall.mean + least_margin), -fall.lower(alpha)
+    return result
+
+
+def _judge_metric(metric: MetricResult | None) -> _Finding:
+    if metric is None or metric.tolerance is None or metric.lower is None or metric.upper is None:
+        return "unsure", "its metric could not be measured on enough rows"
+    if metric.upper < -metric.tolerance:
+        return "forgot", f"its {metric.name} fell by more than {metric.tolerance:g}"
+    if metric.lower < -metric.tolerance:
+        return "unsure", f"its {metric.name} may have fallen by as much as {-metric.lower:.3f}"
+    return _KEPT
 
 
 def _count_answers(pairs: list[AnswerPair]) -> Answers | None:

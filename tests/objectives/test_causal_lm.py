@@ -7,9 +7,9 @@ from tokenizers.processors import TemplateProcessing
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig
 
 from retention_trainer import InputError
-from retention_trainer.data.columns import to_example
+from retention_trainer.data.sources import Source
 from retention_trainer.objectives.causal_lm import CausalLM
-from retention_trainer.objectives.losses import anchor_loss, coarsen, label_loss, top_classes
+from retention_trainer.objectives.losses import anchor_loss, coarsen, top_classes
 
 from .. import tiny
 
@@ -42,12 +42,12 @@ def make_objective(make_config):
 
 
 def encode(objective, record):
-    return objective.encode(to_example(record, "row", {}, ()))
+    return objective.encode(next(Source([record], "rows").examples()))
 
 
 def supervised(objective, record):
     runs = groupby(encode(objective, record).labels.tolist(), key=lambda label: label != -100)
-    return [objective.tokenizer.decode(list(run)) for counts, run in runs if counts]
+    return [objective.processor.decode(list(run)) for counts, run in runs if counts]
 
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
@@ -95,12 +95,12 @@ def test_the_loss_falls_on_what_the_assistant_wrote(make_objective, template, re
 )
 def test_strings_become_turns_unless_told_otherwise_with_one_bos(make_objective, settings, text):
     objective = make_objective(tiny.CHATML, **settings)
-    assert objective.tokenizer.decode(encode(objective, {"prompt": "red", "completion": "cat"}).input_ids) == text
+    assert objective.processor.decode(encode(objective, {"prompt": "red", "completion": "cat"}).input_ids) == text
 
 
 def test_a_prompt_to_answer_ends_where_the_last_answer_began(make_objective):
     objective = make_objective(tiny.CHATML)
-    example = to_example({"messages": turns("a", "b", "c", "d")}, "row", {}, ())
+    example = next(Source([{"messages": turns("a", "b", "c", "d")}], "rows").examples())
     assert objective.encode_prompt(example).input_ids.tolist() == objective.encode(example).prompt_ids
 
 
@@ -139,7 +139,7 @@ def test_batched_losses_and_answers_equal_the_models_own_one_at_a_time(make_conf
     records = [{"prompt": "first " * n + "\n", "completion": "cat" + " dog" * (5 - n)} for n in range(1, 5)]
     rows = [encode(objective, record) for record in records]
 
-    losses = [label_loss(*output).mean().item() for output in objective.log_probs(model, rows)]
+    losses = [output.losses.mean().item() for output in objective.read(model, rows)]
     assert losses == pytest.approx([tiny.full_loss(model, tokenizer, [row]).item() for row in records], rel=1e-5)
     for row, answer in zip(rows, objective.generate(model, rows), strict=True):
         alone = model.generate(torch.tensor([row.prompt_ids]), max_new_tokens=8, eos_token_id=0)

@@ -76,7 +76,7 @@ def test_held_out_rows_that_are_trained_on_are_counted_and_left_out(read):
 
 def test_a_prompt_with_two_answers_is_warned_about(read):
     inputs = read(ROWS[:50], train=[ROWS[0], ROWS[1] | {"completion": "other"}])
-    assert any("1 of its prompts are also in the target" in warning for warning in inputs.notes.warnings)
+    assert any("1 of its inputs are also in the target" in warning for warning in inputs.notes.warnings)
 
 
 def test_rows_whose_answer_is_cut_off_are_dropped_and_counted(read):

@@ -1,0 +1,99 @@
+"""Conversations, prompts and plain texts, in the layouts that people use."""
+
+import json
+from typing import Any
+
+from ..errors import InputError, suggest
+from .examples import Cells, Example, Message, as_text, normalised
+
+#: Names that data sets often give to a part of the prompt, and to the answer, in layouts that are not recognised.
+CONTEXT_COLUMNS = ("system", "system_prompt", "context", "history", "input")
+ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", "chosen")
+_ROLES = {"human": "user", "gpt": "assistant"} | {
+    role: role for role in ("system", "developer", "user", "assistant", "tool")
+}
+
+
+def conversation_or_text(cells: Cells) -> Example:
+    """Recognise a row's layout from its columns."""
+    row = dict(cells.values)
+    # The layout that the user mapped wins over another that the data happens to have too.
+    if cells.columns.keys() & {"prompt", "instruction", "text"}:
+        rivals = {"messages", "conversations", "input_ids", "prompt", "instruction"} - cells.columns.keys()
+        row = {name: value for name, value in row.items() if name not in rivals}
+
+    if "input_ids" in row:
+        return cells.example(tokenised=cells.as_lists(), is_encoded=True)
+    example = cells.example(tools=_without_nulls(_parsed(row.get("tools") or None, "tools")))
+    if "messages" in row or "conversations" in row:
+        example.messages = _messages(row.get("messages", row.get("conversations")), "messages")
+    elif "prompt" in row and ("completion" in row or "instruction" not in row):
+        _set_exchange(example, row["prompt"], row.get("completion"))
+    elif "instruction" in row:
+        parts = (as_text(row.pop(name, None), name) for name in ("instruction", "input"))
+        _set_exchange(example, "\n\n".join(part for part in parts if part.strip()), row.get("output"))
+    elif "text" in row:
+        example.text = as_text(row["text"], "text")
+        if not example.text.strip():
+            raise InputError('"text" is empty. Fill it in, or remove the row.')
+    else:
+        raise InputError(
+            f"no known column has a value (found {cells.found}). Accepted: messages; prompt and completion; "
+            "prompt alone; text; instruction, input and output; conversations. Rename the columns, or map them, as "
+            "in columns: {prompt: question, completion: answer}."
+        )
+    if example.messages:
+        in_use = set(map(normalised, cells.kept))
+        example.unread = [name for name in CONTEXT_COLUMNS + ANSWER_COLUMNS if row.get(name) and name not in in_use]
+    return example
+
+
+def _set_exchange(example: Example, prompt: Any, completion: Any) -> None:
+    example.from_strings = not isinstance(prompt, list) and not isinstance(completion, list)
+    if isinstance(prompt, list):
+        example.messages = _messages(prompt, "prompt")
+    elif (text := as_text(prompt, "prompt")).strip():
+        example.messages = [{"role": "user", "content": text}]
+    else:
+        raise InputError("the prompt is empty. Fill it in, or remove the row.")
+    example.first_supervised = len(example.messages)
+    if isinstance(completion, list):
+        example.messages += _messages(completion, "completion")
+    elif (text := as_text(completion, "completion")).strip():
+        example.messages.append({"role": "assistant", "content": text})
+
+
+def _messages(value: Any, column: str) -> list[Message]:
+    turns = _parsed(value, column)
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
+        raise InputError(
+            f'"{column}" is not a list of turns. Write it as [{{"role": "user", "content": "..."}}, ...].'
+        )
+    return [_message(_without_nulls(turn), number) for number, turn in enumerate(turns, 1)]
+
+
+def _message(turn: Message, number: int) -> Message:
+    role = str(turn.pop("role", None) or turn.pop("from", "")).lower()
+    if role not in _ROLES:
+        raise InputError(f'turn {number} has the role "{role}". {suggest(role, _ROLES)}')
+    content = turn.pop("content") if "content" in turn else turn.pop("value", None)
+    if content is None and not turn.get("tool_calls"):
+        raise InputError(f'turn {number} has no "content". Add it, or remove the turn.')
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(as_text(part.get("text"), "text") for part in content)
+    return {"role": _ROLES[role], "content": as_text(content, "content"), **turn}
+
+
+def _parsed(value: Any, column: str) -> Any:
+    """A table's cell can hold a list only as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise InputError(f'"{column}" is text that is not JSON ({error.msg}). Give it as a JSON list.') from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the keys of all rows, with null for those it lacks, and templates would print them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

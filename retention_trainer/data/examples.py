@@ -1,0 +1,147 @@
+"""A row before it is encoded, and the cells that it is made from."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..errors import InputError, suggest
+from .files import Record
+
+Message = dict[str, Any]
+
+COLUMNS = (
+    *("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools"),
+    *("text_pair", "image", "label"),
+)
+
+
+def digest(value: Any) -> int:
+    """A hash of JSON-like data that is the same in every process and on every machine."""
+    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+@dataclass
+class Example:
+    """A conversation, a text, a labelled text or image, or a row that the user has encoded."""
+
+    place: str
+    messages: list[Message] = field(default_factory=list)
+    #: Assistant turns before this one belong to the prompt.
+    first_supervised: int = 0
+    #: Whether the conversation was a prompt and a completion given as strings.
+    from_strings: bool = False
+    tools: list[Any] | None = None
+    text: str | None = None
+    text_pair: str | None = None
+    #: An input that is not text: an image file, a tensor, or a row for the user's own function.
+    payload: bytes | None = None
+    #: A class's name, or in an encoded row its number.
+    label: str | int | None = None
+    #: What is said of an image.
+    caption: str | None = None
+    tokenised: Record | None = None
+    #: Whether the user has made the model's inputs already.
+    is_encoded: bool = False
+    #: The values of the `split_by` and `group_by` columns.
+    kept: dict[str, str] = field(default_factory=dict)
+    #: Columns that look like part of the conversation, and that the layout leaves out.
+    unread: list[str] = field(default_factory=list)
+
+    @property
+    def is_unanswered(self) -> bool:
+        return bool(self.messages) and (
+            self.messages[-1]["role"] != "assistant" or self.first_supervised == len(self.messages)
+        )
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The turns before the last answer."""
+        return self.messages if self.is_unanswered else self.messages[:-1]
+
+    @cached_property
+    def input_key(self) -> int:
+        """Equal for rows that ask the same thing."""
+        if self.payload is not None:
+            return xxhash.xxh3_64_intdigest(self.payload)
+        if self.tokenised:
+            return digest(self.tokenised["input_ids"])
+        if self.text_pair is not None:
+            return digest([self.text, self.text_pair])
+        return digest([self.prompt, self.tools] if self.messages else self.text)
+
+    @cached_property
+    def row_key(self) -> int:
+        """Equal for rows that also have the same answer."""
+        return digest([self.input_key, self.messages[len(self.prompt) :] if self.label is None else self.label])
+
+
+class Cells:
+    """A row's cells by name, whatever the letter case.
+
+    Args:
+        record: The row as it was read.
+        place: Where it is.
+        columns: The data's own column names, by ours.
+        keep: The columns that the example keeps as text.
+        folder: Where relative paths in it start.
+
+    Attributes:
+        values: The cells that have a value, under our names.
+    """
+
+    def __init__(self, record: Record, place: str, columns: dict[str, str], keep: Iterable[str], folder: Path) -> None:
+        self.record, self.place, self.columns, self.folder = record, place, columns, folder
+        self._row = {normalised(str(name)): value for name, value in record.items()}
+        mapped = {ours: self._column(theirs) for ours, theirs in columns.items()}
+        renamed = set(map(normalised, columns.values()))
+        others = {name: value for name, value in self._row.items() if name not in renamed}
+        self.values = {name: value for name, value in (others | mapped).items() if value is not None}
+        self._row = mapped | self._row
+        self.kept = {name: as_text(self._column(name), name).strip() for name in keep}
+        for name, value in self.kept.items():
+            if not value:
+                raise InputError(f'"{name}" is empty, and rows are split or grouped by it. Fill it in.')
+
+    @property
+    def found(self) -> str:
+        return ", ".join(f'"{name}"' for name in self.record)
+
+    def _column(self, name: str) -> Any:
+        if normalised(name) not in self._row:
+            raise InputError(f'no "{name}" column (found {self.found}). Add it, or name a column that the data has.')
+        return self._row[normalised(name)]
+
+    def example(self, **parts: Any) -> Example:
+        return Example(self.place, kept=self.kept, **parts)
+
+    def as_lists(self) -> Record:
+        return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in self.record.items()}
+
+
+def normalised(column: str) -> str:
+    return column.strip().lower()
+
+
+def check_column_map(columns: dict[str, str]) -> None:
+    for ours in columns:
+        if ours not in COLUMNS:
+            raise InputError(
+                f'columns cannot map "{ours}". Our name goes first, as in {{prompt: question}}. '
+                + suggest(ours, COLUMNS)
+            )
+
+
+def as_text(value: Any, column: str) -> str:
+    if isinstance(value, dict | list | bytes):
+        raise InputError(f'"{column}" holds a {type(value).__name__}, not text. Write it as a string.')
+    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f'"{column}" holds half of a character, such as a cut emoji. Remove it.') from error
+    return text

@@ -1,0 +1,60 @@
+"""Rows that pair a text or an image with a class."""
+
+from operator import index
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ..errors import InputError
+from .examples import Cells, Example, as_text
+from .images import image_bytes
+
+_LABEL = ("label", "labels")
+
+
+def labelled_text(cells: Cells) -> Example:
+    if "input_ids" in cells.values and "text" not in cells.columns:
+        return cells.example(tokenised=cells.as_lists(), label=_label_number(cells), is_encoded=True)
+    text = as_text(_first(cells, "text", "sentence", "sentence1", "premise"), "text")
+    if not text.strip():
+        raise InputError('"text" is empty. Fill it in, or remove the row.')
+    pair = next((cells.values[name] for name in ("text_pair", "sentence2", "hypothesis") if name in cells.values), "")
+    return cells.example(text=text, text_pair=as_text(pair, "text_pair") or None, label=label_name(cells))
+
+
+def labelled_image(cells: Cells) -> Example:
+    if "pixel_values" in cells.values:
+        pixels = torch.as_tensor(cells.values["pixel_values"], dtype=torch.float32).contiguous()
+        payload = safetensors.torch.save({"pixel_values": pixels})
+        return cells.example(payload=payload, label=_label_number(cells), is_encoded=True)
+    return cells.example(payload=image_of(cells), label=label_name(cells))
+
+
+def image_of(cells: Cells) -> bytes:
+    return image_bytes(_first(cells, "image", "img", "file_name"), cells.folder)
+
+
+def label_name(cells: Cells) -> str:
+    if not (name := as_text(_first(cells, *_LABEL), "label").strip()):
+        raise InputError('"label" is empty. Fill it in, or remove the row.')
+    return name
+
+
+def _label_number(cells: Cells) -> int:
+    try:
+        return int(index(_first(cells, *_LABEL)))
+    except TypeError as error:
+        raise InputError(
+            "the row is encoded, so its label must be the number of one of the model's classes."
+        ) from error
+
+
+def _first(cells: Cells, *names: str) -> Any:
+    for name in names:
+        if name in cells.values:
+            return cells.values[name]
+    raise InputError(
+        f'no "{names[0]}" (found {cells.found}; accepted: {", ".join(names)}). Add it, or map the column that holds '
+        f"it, as in columns: {{{names[0]}: NAME}}."
+    )

@@ -1,0 +1,47 @@
+"""Putting a new adapter on a model."""
+
+import warnings
+from copy import deepcopy
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from transformers import set_seed
+
+from ..errors import InputError
+from ..models import ModelSource
+from .base import Objective
+
+
+def check_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> None:
+    """Refuse an adapter that cannot go on `model`. One not yet loaded is tried on its layers, without weights."""
+    if isinstance(model, PeftModel) or (isinstance(model, ModelSource) and model.is_adapter):
+        raise InputError(
+            "the model is an adapter already. Leave out lora (peft_config) to go on training it, or merge it first."
+        )
+    if peft_config.is_prompt_learning:
+        raise InputError("peft_config: prompt learning changes the model before it trains. Use LoRA instead.")
+    if isinstance(model, ModelSource) and isinstance(peft_config, LoraConfig):
+        trial = deepcopy(peft_config)
+        # The other ways to initialise, DoRA and trainable tokens all read the weights.
+        trial.init_lora_weights, trial.use_dora, trial.trainable_token_indices = True, False, None
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            _with_adapter(model.skeleton(objective.model_class), trial, objective)
+
+
+def add_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> PeftModel:
+    set_seed(objective.args.seed)  # `Trainer` seeds only after the adapter is drawn.
+    return _with_adapter(model, deepcopy(peft_config), objective)
+
+
+def _with_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> PeftModel:
+    peft_config.task_type = peft_config.task_type or objective.peft_task
+    if whole := objective.trained_whole(model):
+        peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *whole})
+    try:
+        return get_peft_model(model, peft_config)
+    except (ValueError, NotImplementedError) as error:
+        is_convolutional = not any(isinstance(layer, torch.nn.Linear) for layer in model.base_model.modules())
+        every_layer = "[convolution]" if is_convolutional else "all-linear"
+        fix = f" To adapt every layer, set target_modules: {every_layer}." if "module" in str(error).lower() else ""
+        raise InputError(f"lora: {str(error).rstrip('.')}.{fix}") from error

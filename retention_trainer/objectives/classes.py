@@ -1,0 +1,99 @@
+"""A classifier's classes: matching labels to them by name, and growing the head for new ones."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from ..errors import InputError, suggest
+
+MAX_CLASSES = 100_000
+# How peft renames a module that it trains whole.
+_PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
+
+
+class Classes:
+    """The old model's classes, followed by the new ones."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self.old_count = len(self.names)
+        self._numbers = {name: number for number, name in enumerate(self.names)}
+        self._folded = {name.casefold(): name for name in self.names}
+        self._are_numbered = not self.names or any(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.names)
+
+    def find(self, name: str) -> int | None:
+        """Return a class's number. `LABEL_3`, the name that a model gives an unnamed class, also answers to `3`."""
+        return self._numbers.get(name, self._numbers.get(f"LABEL_{name}"))
+
+    def check_new(self, name: str) -> None:
+        """Refuse a new name that is more likely an old class, written another way."""
+        if name.casefold() in self._folded:
+            raise InputError(
+                f'the label "{name}" differs only in case from "{self._folded[name.casefold()]}". Use one.'
+            )
+        if name == "-1" or (name.isdigit() and not self._are_numbered):
+            raise InputError(
+                f"the label is the number {name}, and labels are matched by name ({', '.join(self.names[:3])}, ...). "
+                "Give the class's name, or map the column that holds it, as in columns: {label: NAME}."
+            )
+        if len(self._folded) >= MAX_CLASSES:
+            raise InputError(f'more than {MAX_CLASSES:,} classes. Check that "label" is the column of classes.')
+        self._folded[name.casefold()] = name
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._numbers[name] = len(self.names)
+            self._folded[name.casefold()] = name
+            self.names.append(name)
+
+    def number(self, label: str | int, old_only: bool) -> int:
+        known = self.names[: self.old_count] if old_only else self.names
+        number = label if isinstance(label, int) else self.find(label)
+        if number is not None and 0 <= number < len(known):
+            return number
+        cause = "the old model has no such class to keep" if old_only else "neither the model nor the target has it"
+        fix = suggest(str(label), known) if known else "Start from a trained classifier."
+        raise InputError(f'the label is "{label}", and {cause}. {fix}')
+
+
+def label_settings(names: list[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+
+
+def head_modules(model: Any) -> dict[str, torch.nn.Module]:
+    """Return the modules that a classifier puts on top of its backbone."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    return {
+        name: child
+        for name, child in model.named_children()
+        if child is not model.base_model and [*child.parameters()]
+    }
+
+
+def grow_head(model: Any, names: list[str]) -> None:
+    """Give the model the classes `names`, which begin with those it has.
+
+    A new class starts as the mean of the old ones. It then takes little from them, and needs no seed.
+    """
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    old_count = model.config.num_labels
+    if len(names) == old_count:
+        return
+    layers = [
+        (_PEFT_COPY.sub("", name), layer)
+        for prefix, head in head_modules(model).items()
+        for name, layer in head.named_modules(prefix=prefix)
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == old_count
+    ]
+    if not layers or any(".lora_" in name for name, _ in layers):
+        raise InputError("the model's head is not a plain linear layer, and cannot grow. Merge its adapter first.")
+    for layer in [layer for name, layer in layers if name == layers[-1][0]]:
+        for name, old in list(layer.named_parameters()):
+            new = old.data.mean(0, keepdim=True).expand(len(names) - old_count, *old.shape[1:])
+            setattr(layer, name, torch.nn.Parameter(torch.cat([old.data, new]), old.requires_grad))
+        layer.out_features = len(names)
+    model.config.update(label_settings(names))
+    model.num_labels = len(names)

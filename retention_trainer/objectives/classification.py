@@ -1,0 +1,104 @@
+"""What classifiers have in common: cross-entropy on a row's class, over a head that may have grown."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import set_seed
+
+from ..config import RetentionConfig
+from ..data.examples import Example
+from ..errors import InputError, located
+from ..models import CLASSES_NAME, ModelSource, class_names
+from .base import Objective, incomparable
+from .classes import Classes, grow_head, head_modules, label_settings
+from .rows import Output, Row
+
+
+class Classification(Objective):
+    default_metric = "accuracy"
+
+    def __init__(
+        self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(processor, model_config, args, collator)
+        self.classes = Classes(class_names(model_config))
+        kind = getattr(model_config, "problem_type", None)
+        if self.classes.old_count == 1 or kind not in (None, "single_label_classification"):
+            raise InputError("the model scores or tags rows, and does not pick one class. Give its loss as row_loss.")
+
+    @abstractmethod
+    def encode_input(self, example: Example, label: int) -> Row: ...
+
+    def survey(self, target: Iterable[Example]) -> list[str]:
+        new: set[str] = set()
+        for example in target:
+            if isinstance(name := example.label, str) and name not in new and self.classes.find(name) is None:
+                with located(example.place):
+                    self.classes.check_new(name)
+                new.add(name)
+        self.classes.add(sorted(new, key=lambda name: (name.isdigit() and len(name), name)))
+        if len(self.classes.names) < 2:
+            raise InputError("the model has no classes yet, and the target has fewer than two. Add another.")
+        shown = ", ".join(self.classes.names[-len(new) :][:8]) + (", ..." if len(new) > 8 else "")
+        return [f"The head grows by {len(new)} new classes: {shown}"] if new else []
+
+    def encode(self, example: Example, old_only: bool = False) -> Row:
+        assert example.label is not None
+        return self.encode_input(example, self.classes.number(example.label, old_only))
+
+    def encode_protected(self, example: Example) -> Row:
+        return self.encode(example, old_only=True)
+
+    def logits(self, model: Any, rows: Sequence[Row]) -> torch.Tensor:
+        batch = self.collate([self.record(row, training=False) for row in rows])
+        return model(**{name: value.to(model.device) for name, value in batch.items() if name != "labels"}).logits
+
+    def read(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
+        logits = self.logits(model, rows).float()
+        if as_old:
+            logits[:, self.classes.old_count :] = -torch.inf
+        labels = torch.tensor([[int(row.labels[0])] for row in rows], device=logits.device)
+        return [Output.of(*pair) for pair in zip(logits.log_softmax(-1)[:, None], labels, strict=True)]
+
+    def load(self, source: ModelSource) -> Any:
+        names = class_names(source.config) or self.classes.names
+        if class_names(source.base_config):
+            model = source.load_base(self.model_class)
+            grow_head(model, names)
+        else:
+            set_seed(self.args.seed)  # A backbone gets a head drawn at random.
+            model = source.load_base(self.model_class, **label_settings(names))
+        return source.with_adapter(model)
+
+    def adapt(self, model: Any) -> None:
+        grow_head(model, self.classes.names)
+
+    def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
+        return self.classes.old_count
+
+    def mark_learnt(self) -> None:
+        self.classes.old_count = len(self.classes.names)
+
+    def continue_from(self, earlier: Objective) -> None:
+        assert isinstance(earlier, Classification)
+        self.classes = Classes(earlier.classes.names)
+
+    def compare_with(self, new: ModelSource, old_name: str) -> None:
+        super().compare_with(new, old_name)
+        names, old_count = class_names(new.config), self.classes.old_count
+        if names[:old_count] != self.classes.names:
+            raise incomparable(new, "classes do not begin with those", old_name)
+        self.classes.add(names[old_count:])
+
+    def trained_whole(self, model: Any) -> list[str]:
+        return list(head_modules(model))
+
+    def save(self, model: Any, folder: Path) -> None:
+        if isinstance(model, PeftModel):  # An adapter saves its head, and not the names of its classes.
+            text = json.dumps({"format_version": 1, "classes": self.classes.names}, indent=2)
+            (folder / CLASSES_NAME).write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,74 @@
+"""Encoder-decoder models, such as T5 and BART. A row holds the prompt's tokens, then the answer's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import AutoModelForSeq2SeqLM
+
+from ..data.examples import Example
+from ..data.files import Record
+from ..errors import InputError
+from .generative import Generative, require_answer
+from .rows import IGNORED, Output, Row, pad
+
+
+class Seq2Seq(Generative):
+    name = "seq2seq"
+    model_class = AutoModelForSeq2SeqLM
+    peft_task = "SEQ_2_SEQ_LM"
+
+    def encode(self, example: Example) -> Row | None:
+        prompt = self.encode_prompt(example)
+        if example.tokenised is not None:
+            answer = [label for label in example.tokenised.get("labels") or () if label != IGNORED]
+            if not answer:
+                raise InputError('the row has no "labels". Tokenise its answer with text_target.')
+        else:
+            require_answer(example)
+            answer = self._tokenise(text_target=example.messages[-1]["content"])
+        return prompt.with_answer(answer[: self.max_length])
+
+    def encode_prompt(self, example: Example) -> Row:
+        if (record := example.tokenised) is not None:
+            mask = record.get("attention_mask") or [1] * len(record["input_ids"])
+            ids = np.compress(mask, record["input_ids"])[: self.max_length].tolist()
+        elif len(example.prompt) == 1:
+            ids = self._tokenise(text=example.prompt[0]["content"])
+        else:
+            raise InputError('this model reads one prompt and writes one answer. Give "prompt" and "completion".')
+        if not ids:
+            raise InputError("the prompt has no tokens. Fill it in, or remove the row.")
+        return Row.from_mask(ids, [False] * len(ids))
+
+    def _tokenise(self, **text: str) -> list[int]:
+        return self.require_tokenizer()(**text, truncation=True, max_length=self.max_length)["input_ids"]
+
+    def record(self, row: Row, training: bool) -> Record:
+        return {"input_ids": row.prompt_ids, "labels": row.answer_ids}
+
+    def collate(self, records: list[Record]) -> dict[str, Tensor]:
+        masks = [record.get("attention_mask") or [1] * len(record["input_ids"]) for record in records]
+        return {
+            "input_ids": pad([record["input_ids"] for record in records], self.pad_id),
+            "attention_mask": pad(masks, 0),
+            "labels": pad([record["labels"] for record in records], IGNORED),
+        }
+
+    def batch_size(self, batch: dict[str, Any]) -> int:
+        return batch["input_ids"].numel() + batch["labels"].numel()
+
+    def read(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
+        batch = self.collate([self.record(row, training=False) for row in rows])
+        # The model makes its decoder's input from the labels, in its own way.
+        logits = model(**{name: value.to(model.device) for name, value in batch.items()}, use_cache=False).logits
+        return [
+            Output.of(row[labels != IGNORED].float().log_softmax(-1), labels[labels != IGNORED])
+            for row, labels in zip(logits, batch["labels"].to(logits.device), strict=True)
+        ]
+
+    def generate(self, model: Any, rows: Sequence[Row]) -> list[list[int]]:
+        batch = self.collate([self.record(row, training=False) for row in rows])
+        del batch["labels"]
+        return self.greedy(model, rows, batch, skip=1)  # The decoder's start token.

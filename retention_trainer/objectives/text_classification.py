@@ -1,0 +1,71 @@
+"""Classifiers of a text, or of a pair of texts. A row's payload is its token types, a byte each."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from ..config import RetentionConfig
+from ..data.examples import Example
+from ..data.files import Record
+from ..data.labelled import labelled_text
+from ..errors import InputError
+from .base import TOKENS
+from .classification import Classification
+from .rows import Row, pad
+
+
+class TextClassification(Classification):
+    name = "text_classification"
+    model_class = AutoModelForSequenceClassification
+    peft_task = "SEQ_CLS"
+    features: ClassVar = {"input_ids": TOKENS, "token_type_ids": TOKENS, "labels": datasets.Value("int64")}
+    layout = staticmethod(labelled_text)
+
+    def __init__(
+        self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(processor, model_config, args, collator)
+        # RoBERTa reads two tokens fewer than it has positions, which only its tokenizer knows.
+        self.max_length = min(self.max_length, getattr(processor, "model_max_length", self.max_length))
+        ids = [getattr(model_config, "pad_token_id", None)]
+        ids += [getattr(processor, name, None) for name in ("pad_token_id", "eos_token_id")]
+        self.pad_id = next((id_ for id_ in ids if id_ is not None), 0)
+
+    def encode_input(self, example: Example, label: int) -> Row:
+        tokens = example.tokenised or self.require_tokenizer()(
+            example.text, example.text_pair, truncation=True, max_length=self.max_length
+        )
+        real = np.flatnonzero(tokens.get("attention_mask") or np.ones(len(tokens["input_ids"])))[: self.max_length]
+        if not len(real):
+            raise InputError("the text has no tokens. Fill it in, or remove the row.")
+        types = np.array(tokens.get("token_type_ids") or np.zeros(len(tokens["input_ids"])), np.uint8)[real]
+        return Row.of(np.array(tokens["input_ids"])[real].tolist(), [label], types.tobytes() if types.any() else b"")
+
+    def record(self, row: Row, training: bool) -> Record:
+        types = list(row.payload or bytes(len(row)))
+        return {"input_ids": row.input_ids.tolist(), "token_type_ids": types, "labels": int(row.labels[0])}
+
+    def check_collator(self) -> None:
+        """Any collator that pads tokens takes these records."""
+
+    def collate(self, records: list[Record]) -> dict[str, torch.Tensor]:
+        batch = {
+            "input_ids": pad([record["input_ids"] for record in records], self.pad_id),
+            "attention_mask": pad([[1] * len(record["input_ids"]) for record in records], 0),
+            "labels": torch.tensor([record["labels"] for record in records]),
+        }
+        if any(any(record.get("token_type_ids", ())) for record in records):  # Some models take none.
+            batch["token_type_ids"] = pad([record["token_type_ids"] for record in records], 0)
+        return batch
+
+    def adapt(self, model: Any) -> None:
+        super().adapt(model)
+        model.config.pad_token_id = self.pad_id  # A decoder finds a text's last token by it.
+
+    def show(self, row: Row) -> str:
+        ids = row.input_ids.tolist()
+        return f"{self.processor.decode(ids) if self.processor else ids} «{self.classes.names[row.labels[0]]}»"

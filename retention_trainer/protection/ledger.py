@@ -1,0 +1,119 @@
+"""What a finished stage hands on: every protected task, with its rows and the scores that bound it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import InputError, require_format, suggest
+from ..objectives.base import Objective
+from ..objectives.rows import Row
+from ..report.results import StageTable, from_json
+from . import cache
+from .cache import Scored, ScoredRows
+from .passes import chunks
+from .reference import CHUNK_ROWS, Reference, Request
+from .tasks import ROLES, Item, Task, load_metric
+
+FORMAT_VERSION = 1
+FOLDER_NAME = "protected"
+_INDEX, _ROWS = "tasks.json", "rows.arrow"
+
+
+def stage_folder(output_dir: Path, number: int) -> Path:
+    return output_dir / f"stage-{number}"
+
+
+def finished_stages(output_dir: Path) -> int:
+    """Return the number of the last stage that has handed on its tasks. The folders before it are not needed."""
+    numbers = (path.parent.name.removeprefix("stage-") for path in output_dir.glob(f"stage-*/{FOLDER_NAME}"))
+    return max((int(number) for number in numbers if number.isdigit()), default=0)
+
+
+def fix_bounds(tasks: list[Task], reference: Reference, description: str) -> None:
+    """Score all the tasks' rows that have no scores yet, and keep the scores with the rows."""
+    requests = [
+        request
+        for task in tasks
+        for request in (
+            Request(task.repair, task.own_answers, distributions=True),
+            Request(task.watch, task.own_answers),
+            reference.held_out_request(task),
+        )
+    ]
+    for request, scores in zip(requests, reference.scores(requests, description), strict=True):
+        for item, row in zip(request.items, scores, strict=True):
+            item.row = row
+
+
+@dataclass
+class Ledger:
+    tasks: list[Task] = field(default_factory=list)
+    table: StageTable = field(default_factory=lambda: StageTable([], [], [], [], {}, {}))
+
+    def named(self, names: list[str], key: str) -> list[Task]:
+        """Return the tasks with these names, or split from them."""
+        known = {name: None for task in self.tasks for name in (task.family, task.name)}
+        for name in names:
+            if name not in known:
+                fix = suggest(name, known) if known else "Remove it."
+                raise InputError(f'{key} names "{name}", which no earlier stage protects. {fix}')
+        return [task for task in self.tasks if task.family in names or task.name in names]
+
+    def for_stage(self, retire: list[str], rebaseline: list[str]) -> dict[str, Task]:
+        """Return the tasks that a stage inherits. Those with a new baseline have lost their scores."""
+        tasks = {task.name: task for task in self.tasks}
+        for task in self.named(rebaseline, "rebaseline"):
+            roles: dict[str, Any] = {role: list(map(_unscored, getattr(task, role))) for role in ROLES}
+            tasks[task.name] = replace(task, **roles)
+        for task in self.named(retire, "retire"):
+            del tasks[task.name]
+        return tasks
+
+    def save(self, stage: Path) -> None:
+        """Write the folder whole or not at all, since it marks the stage as finished."""
+        partial = stage / f"{FOLDER_NAME}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        rows = [item.row for task in self.tasks for role in ROLES for item in getattr(task, role)]
+        cache.write(partial / _ROWS, chunks(rows, CHUNK_ROWS))
+        index = {"format_version": FORMAT_VERSION, "table": asdict(self.table), "tasks": list(map(_entry, self.tasks))}
+        (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
+        partial.rename(stage / FOLDER_NAME)
+
+    @classmethod
+    def load(cls, stage: Path, objective: Objective) -> "Ledger":
+        folder = stage / FOLDER_NAME
+        try:
+            index = json.loads((folder / _INDEX).read_text(encoding="utf-8"))
+            require_format(index.get("format_version"), FORMAT_VERSION, str(folder))
+            rows = iter(ScoredRows(folder / _ROWS))
+            tasks = [_task(entry, rows, objective) for entry in index["tasks"]]
+        except (OSError, json.JSONDecodeError, KeyError, StopIteration, pa.ArrowInvalid) as error:
+            raise InputError(
+                f"{folder}: a file is missing or cut short. Copy it again, or delete {stage} to train it again."
+            ) from error
+        return cls(tasks, from_json(StageTable, index["table"]))
+
+
+def _unscored(item: Item) -> Item:
+    return replace(item, row=Row(item.row.input_ids, item.row.labels, payload=item.row.payload))
+
+
+def _entry(task: Task) -> dict[str, Any]:
+    entry = {item.name: getattr(task, item.name) for item in fields(task)}
+    entry["metric"] = task.metric and task.metric.given
+    for role in ROLES:
+        entry[role] = [[item.input_key, item.row_key, item.group, item.question] for item in entry[role]]
+    return entry
+
+
+def _task(entry: dict[str, Any], rows: Iterator[Scored], objective: Objective) -> Task:
+    for role in ROLES:
+        entry[role] = [Item(next(rows), *keys) for keys in entry[role]]
+    entry["metric"] = entry["metric"] and load_metric(entry["metric"], objective)
+    return Task(**entry)

@@ -1,0 +1,169 @@
+"""Teach a classifier new classes with and without protection, beside training on everything together.
+
+DATA holds `images/gtsrb/{train,test}.parquet` of `image`, `label` and `name`, and
+`intents/clinc150/{train,val,test}.csv` of `text`, `label` and `domain`. The script lays out in WORK what the recipe
+of the same name reads, and trains the old classifier there with the stock `Trainer`. Further flags go to both runs.
+"""
+
+import csv
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import runs
+import torch
+from transformers import (
+    AutoImageProcessor,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+from retention_trainer import Report
+
+NEW_SIGNS = range(37, 43)
+NEW_DOMAIN = "travel"
+Rows = list[dict[str, Any]]
+
+
+@dataclass
+class Setting:
+    backbone: str
+    model_class: Any
+    processor: Any
+    #: Rows to the model's inputs.
+    inputs: Callable[[Rows], dict[str, torch.Tensor]]
+    label: str
+    is_new: Callable[[dict[str, Any]], bool]
+    train: Rows
+    held_out: Rows
+    write: Callable[[Rows, Path], object]
+    training: dict[str, Any]
+
+
+def signs(data: Path, validation: bool) -> Setting:
+    def read(split: str) -> Rows:
+        rows = datasets.Dataset.from_parquet(str(data / "images" / "gtsrb" / f"{split}.parquet"))
+        rows = list(rows.cast_column("image", datasets.Image(decode=False)))
+        # A training image's name is class_track_frame. The test set does not give its tracks.
+        return [row | {"track": split + "_".join(row["image"]["path"].split("_")[:2])} for row in rows]
+
+    train, held_out = read("train"), read("test")
+    if validation:
+        tracks = set(sorted({row["track"] for row in train})[::5])
+        train, held_out = ([row for row in train if (row["track"] in tracks) == aside] for aside in (False, True))
+    # The images are 32 pixels wide, so 224 would only be slower.
+    processor = AutoImageProcessor.from_pretrained("microsoft/resnet-18", size={"shortest_edge": 64}, crop_pct=1.0)
+    return Setting(
+        "microsoft/resnet-18",
+        AutoModelForImageClassification,
+        processor,
+        lambda rows: processor([datasets.Image().decode_example(row["image"]) for row in rows], return_tensors="pt"),
+        "name",
+        lambda row: row["label"] in NEW_SIGNS,
+        train,
+        held_out,
+        lambda rows, path: datasets.Dataset.from_list(rows).to_parquet(path.with_suffix(".parquet")),
+        {"learning_rate": 1e-3, "num_train_epochs": 3, "per_device_train_batch_size": 64},
+    )
+
+
+def read_intents(data: Path, split: str) -> Rows:
+    with (data / "intents" / "clinc150" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def intents(data: Path, validation: bool) -> Setting:
+    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    return Setting(
+        tokenizer.name_or_path,
+        AutoModelForSequenceClassification,
+        tokenizer,
+        lambda rows: tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt"),
+        "label",
+        lambda row: row["domain"] == NEW_DOMAIN,
+        read_intents(data, "train"),
+        read_intents(data, "val" if validation else "test"),
+        lambda rows, path: runs.write_rows(path.with_suffix(".jsonl"), rows),
+        {"learning_rate": 3e-4, "num_train_epochs": 3, "per_device_train_batch_size": 64},
+    )
+
+
+def train_classifier(setting: Setting, rows: Rows, folder: Path) -> Any:
+    """Fine-tune the backbone on `rows` with the stock `Trainer`, unless `folder` holds the result."""
+    if (folder / "config.json").exists():
+        return setting.model_class.from_pretrained(folder)
+    numbers = {name: number for number, name in enumerate(sorted({row[setting.label] for row in rows}))}
+
+    def collate(batch: Rows) -> dict[str, torch.Tensor]:
+        return {**setting.inputs(batch), "labels": torch.tensor([numbers[row[setting.label]] for row in batch])}
+
+    set_seed(0)
+    labels = {"label2id": numbers, "id2label": dict(enumerate(numbers))}
+    model = setting.model_class.from_pretrained(setting.backbone, ignore_mismatched_sizes=True, **labels)
+    args = TrainingArguments(
+        folder, warmup_steps=30, save_strategy="no", remove_unused_columns=False, use_cpu=True, **setting.training
+    )
+    trainer = Trainer(model, args, collate, rows, processing_class=setting.processor)
+    trainer.train()
+    trainer.save_model()
+    return model
+
+
+@torch.no_grad()
+def accuracy(setting: Setting, model: Any, rows: Rows) -> float:
+    batches = (setting.inputs(rows[start : start + 64]) for start in range(0, len(rows), 64))
+    numbers = torch.cat([model.eval()(**batch).logits.argmax(-1) for batch in batches]).tolist()
+    return float(np.mean([model.config.id2label[n] == row[setting.label] for n, row in zip(numbers, rows, strict=True)]))
+
+
+def summary(method: str, report: Report) -> str:
+    judged = [(task, task.metric) for task in report.tasks if task.metric]
+    before, after = np.mean([(metric.before, metric.after) for _, metric in judged], axis=0)
+    worst, metric = min(judged, key=lambda pair: pair[1].after - pair[1].before)
+    (pool,), forgot = report.pooled, sum(task.verdict == "forgot" for task in report.tasks)
+    assert report.target.metric is not None
+    return (
+        f"| `{method}` | {report.target.metric.after:.1%} | {before:.1%} -> {after:.1%} "
+        f"| {worst.name.partition('/')[2]}, {metric.before:.0%} -> {metric.after:.0%} of {metric.rows} "
+        f"| {pool.change:+.3f} ({pool.upper:+.3f}) | {forgot} of {len(report.tasks)} | {report.verdict} |"
+    )
+
+
+def main() -> None:
+    settings = {"signs": signs, "intents": intents}
+    options, flags = runs.parse_arguments(__doc__, settings)
+    setting, work = settings[options.setting](options.data, options.validation), options.work
+    (work / "data").mkdir(exist_ok=True)
+    parts = {}
+    for suffix, rows in (("", setting.train), ("_eval", setting.held_out)):
+        for age in ("old", "new"):
+            parts[age + suffix] = [row for row in rows if setting.is_new(row) == (age == "new")]
+            setting.write(parts[age + suffix], work / "data" / (age + suffix))
+    recipe = Path(shutil.copy(runs.RECIPES / options.setting / "recipe.yaml", work))
+    train_classifier(setting, parts["old"], work / "old")
+
+    lines = [
+        "| Training | New classes | Old classes, mean | Worst old class | Pooled loss change (upper bound) "
+        "| Classes forgot | Verdict |",
+        "|---" * 7 + "|",
+    ]
+    for method in ("auto", "none"):
+        lines.append(summary(method, runs.train(recipe, work / method, ["--method", method, *flags])))
+        print(lines[-1], flush=True)
+    together = train_classifier(setting, setting.train, work / "together")
+    classes = {row[setting.label] for row in parts["old_eval"]}
+    old = [accuracy(setting, together, [r for r in parts["old_eval"] if r[setting.label] == c]) for c in classes]
+    lines.append(f"| Everything together | {accuracy(setting, together, parts['new_eval']):.1%} | {np.mean(old):.1%} | | | | |")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What the benchmark scripts share: their arguments, and running a recipe as a user would."""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from retention_trainer import Report
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def parse_arguments(description: str | None, settings: Iterable[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the script's own options, and the flags that go to every run."""
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("setting", choices=list(settings))
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path, help="finished runs here are reused")
+    parser.add_argument("--validation", action="store_true", help="judge on training rows set aside, not test rows")
+    options, flags = parser.parse_known_args()
+    options.data, options.work = options.data.resolve(), options.work.resolve()
+    options.work.mkdir(parents=True, exist_ok=True)
+    return options, flags
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def write_recipe(path: Path, recipe: dict[str, Any]) -> Path:
+    path.write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
+    return path
+
+
+def train(recipe: Path, output_dir: Path, flags: list[str]) -> Report:
+    """Run a recipe through `accelerate launch`, unless `output_dir` holds its report already."""
+    if not (output_dir / "retention.json").exists():
+        launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
+        launch += ["--num_cpu_threads_per_process", str(torch.get_num_threads())]  # Its default is one.
+        run = [str(recipe), "--output_dir", str(output_dir), *flags]
+        subprocess.run([*launch, "-m", "retention_trainer", "train", *run], check=True)
+    return Report.load(output_dir / "retention.json")
+
+
+def check(recipe: Path, report: Path, flags: list[str]) -> Report:
+    if not report.exists():
+        # Its exit code is the verdict. If it fails, there is no report to load.
+        command = [sys.executable, "-m", "retention_trainer", "check", str(recipe), "--report", str(report)]
+        subprocess.run([*command, *flags], check=False)
+    return Report.load(report)
