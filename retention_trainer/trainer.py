@@ -124,6 +124,8 @@ class RetentionTrainer(Trainer):
                 steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
             self._constraints = Constraints(self._reference, self._held_out, steps, batch_size)
             self._constraints.load_state_dict(progress)
+        if checkpoint:
+            self._objective.resume(self.model, checkpoint)
         self.accelerator.wait_for_everyone()
         # They go at the first step, so that a run that cannot start loses nothing.
         self._outdated = outdated_results(self.args, checkpoint, is_own=self._has_trained)

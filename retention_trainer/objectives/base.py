@@ -115,6 +115,10 @@ class Objective(ABC):
         """Write what `save_pretrained` leaves out."""
         return
 
+    def resume(self, model: Any, checkpoint: Path) -> None:
+        """Read back from a checkpoint what `save` wrote of the run's progress."""
+        return
+
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
         """Return whatever shapes a row's scores besides the row and the weights."""
         return None
