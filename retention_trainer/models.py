@@ -11,9 +11,9 @@ import torch
 import xxhash
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper, load_peft_weights
 from safetensors import SafetensorError
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
 from .errors import InputError, require_format
@@ -22,6 +22,8 @@ from .errors import InputError, require_format
 CLASSES_NAME = "classes.json"
 _ADAPTER_HEAD = "AdapterForClassification"
 _IF_PRESENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+# What peft puts between an embedding's name and its saved weight.
+_EMBEDDING_WRAPPERS = ("", "base_layer.", "token_adapter.base_layer.")
 _HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 # Config entries that loading, saving or `Trainer` rewrite, and that change no output.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "problem_type", "transformers_version", "use_cache")
@@ -42,7 +44,7 @@ class ModelSource:
             self.init_kwargs.setdefault("dtype", torch.float32)
         if Path(name).is_absolute() and not Path(name).is_dir():
             raise InputError(f"{name}: no such folder. Give a model's folder, or its id on the hub.")
-        hub = {key: self.init_kwargs[key] for key in _HUB_KEYS if key in self.init_kwargs}
+        self._hub = hub = {key: self.init_kwargs[key] for key in _HUB_KEYS if key in self.init_kwargs}
         self._file_kwargs = hub | {"trust_remote_code": self.init_kwargs.get("trust_remote_code", False)}
         with self._loading("the model's config"):
             self.is_adapter = find_adapter_config_file(name, **hub) is not None
@@ -58,19 +60,49 @@ class ModelSource:
 
     def processor(self, processor_class: Any) -> Any:
         # An adapter has a tokenizer only if someone saved one with it.
-        name = self.name if _has_processor(self.name) else self.base
+        name = self.name if _has_processor(self.name) or self._adapter_has_tokenizer() else self.base
         if Path(name).is_dir() and not _has_processor(name):
             return None
         with self._loading("the tokenizer or processor"):
             return processor_class.from_pretrained(name, **self._file_kwargs)
+
+    def file(self, name: str) -> Path | None:
+        """Return a file that is stored with the model, or else with the one under the adapter."""
+        files = (cached_file(owner, name, **self._file_kwargs, **_IF_PRESENT) for owner in (self.name, self.base))
+        with self._loading(name):
+            return next((Path(file) for file in files if file), None)
 
     def load_base(self, model_class: Any, **settings: Any) -> Any:
         with self._loading("the weights"):
             return model_class.from_pretrained(self.base, **self.init_kwargs | settings)
 
     def with_adapter(self, model: Any) -> Any:
-        with self._loading("the adapter"):
-            return PeftModel.from_pretrained(model, self.name, is_trainable=True) if self.is_adapter else model
+        if not self.is_adapter:
+            return model
+        with self._loading("the adapter", RuntimeError):  # What torch raises for weights of another shape.
+            self._fit_vocabulary(model)
+            return PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
+
+    def _adapter_has_tokenizer(self) -> bool:
+        return self.is_adapter and bool(cached_file(self.name, "tokenizer_config.json", **self._hub, **_IF_PRESENT))
+
+    def _fit_vocabulary(self, model: Any) -> None:
+        """Give the base the embedding rows that it had when the adapter, perhaps with added tokens, was trained."""
+        if not hasattr(model.config.get_text_config(), "vocab_size"):
+            return
+        embedding = model.get_input_embeddings()
+        if not isinstance(embedding, torch.nn.Embedding):
+            return
+        names = [name for name, layer in model.named_modules(remove_duplicate=False) if layer is embedding]
+        keys = [f"base_model.model.{name}.{inner}weight" for name in names for inner in _EMBEDDING_WRAPPERS]
+        saved = load_peft_weights(self.name, device="cpu", **self._hub)
+        size = next((len(saved[key]) for key in keys if key in saved), None)
+        if size is None and self._adapter_has_tokenizer():
+            size = max(len(self.processor(AutoTokenizer)), embedding.num_embeddings)
+        if size not in (None, embedding.num_embeddings):
+            with torch.random.fork_rng(devices=[]):  # Rows that the adapter lacks must be the same at every load.
+                torch.default_generator.manual_seed(0)
+                model.resize_token_embeddings(size)
 
     def skeleton(self, model_class: Any) -> Any:
         """Return the model's layers, with no storage behind them."""
@@ -81,10 +113,11 @@ class ModelSource:
             return model_class.from_config(deepcopy(self.config), trust_remote_code=trusted)
 
     @contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
+    def _loading(self, what: str, *others: type[Exception]) -> Iterator[None]:
+        kinds: tuple[type[Exception], ...] = (OSError, ValueError, TypeError, AttributeError, SafetensorError, *others)
         try:
             yield
-        except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
+        except kinds as error:
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."
             ) from error

@@ -9,6 +9,8 @@ from .examples import Cells, Example, Message, as_text, normalised
 #: Names that data sets often give to a part of the prompt, and to the answer, in layouts that are not recognised.
 CONTEXT_COLUMNS = ("system", "system_prompt", "context", "history", "input")
 ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", "chosen")
+#: Levels of lists and objects within a turn or a list of tools.
+MAX_ROW_DEPTH = 100
 _ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
 }
@@ -73,7 +75,7 @@ def _messages(value: Any, column: str) -> list[Message]:
 
 
 def _message(turn: Message, number: int) -> Message:
-    role = str(turn.pop("role", None) or turn.pop("from", "")).lower()
+    role = str(turn.pop("role", None) or turn.pop("from", "")).strip().lower()
     if role not in _ROLES:
         raise InputError(f'turn {number} has the role "{role}". {suggest(role, _ROLES)}')
     content = turn.pop("content") if "content" in turn else turn.pop("value", None)
@@ -90,10 +92,14 @@ def _parsed(value: Any, column: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise InputError(f'"{column}" is text that is not JSON ({error.msg}). Give it as a JSON list.') from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f'"{column}" is JSON too deep or too large to read. Simplify it.') from error
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any, depth: int = 0) -> Any:
     """Arrow gives every row the keys of all rows, with null for those it lacks, and templates would print them."""
+    if depth > MAX_ROW_DEPTH:
+        raise InputError(f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Simplify it.")
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
+    return [_without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value

@@ -1,6 +1,9 @@
 """A row before it is encoded, and the cells that it is made from."""
 
 import json
+import math
+import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,13 +13,13 @@ from typing import Any
 import xxhash
 
 from ..errors import InputError, suggest
-from .files import Record
+from .files import MAX_ROW_CHARACTERS, Record
 
 Message = dict[str, Any]
 
 COLUMNS = (
     *("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools"),
-    *("text_pair", "image", "label"),
+    *("text_pair", "image", "label", "caption"),
 )
 
 
@@ -97,19 +100,23 @@ class Cells:
     def __init__(self, record: Record, place: str, columns: dict[str, str], keep: Iterable[str], folder: Path) -> None:
         self.record, self.place, self.columns, self.folder = record, place, columns, folder
         self._row = {normalised(str(name)): value for name, value in record.items()}
+        if len(self._row) < len(record):
+            _refuse_twins(record, [*COLUMNS, *columns.values(), *keep])
         mapped = {ours: self._column(theirs) for ours, theirs in columns.items()}
         renamed = set(map(normalised, columns.values()))
         others = {name: value for name, value in self._row.items() if name not in renamed}
-        self.values = {name: value for name, value in (others | mapped).items() if value is not None}
+        self.values = {name: value for name, value in (others | mapped).items() if not is_missing(value)}
         self._row = mapped | self._row
-        self.kept = {name: as_text(self._column(name), name).strip() for name in keep}
+        self.kept = {name: as_name(as_text(self._column(name), name)) for name in keep}
         for name, value in self.kept.items():
             if not value:
                 raise InputError(f'"{name}" is empty, and rows are split or grouped by it. Fill it in.')
 
     @property
     def found(self) -> str:
-        return ", ".join(f'"{name}"' for name in self.record)
+        names = ", ".join(f'"{name}"' + " with no value" * is_missing(value) for name, value in self.record.items())
+        may_be_title = re.search(r"(?i)\.[ct]sv, line \d+$", self.place) and not self._row.keys() & COLUMNS
+        return f"{names}; if that is a title above the column names, remove it" if may_be_title else names
 
     def _column(self, name: str) -> Any:
         if normalised(name) not in self._row:
@@ -127,6 +134,27 @@ def normalised(column: str) -> str:
     return column.strip().lower()
 
 
+def as_name(text: str) -> str:
+    """Make names that look alike equal: macOS stores accents apart, and pasted text has no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
+
+
+def as_class_name(text: str) -> str:
+    """Like `as_name`. A column of whole numbers that has been through pandas may also spell 1 as 1.0."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", as_name(text))
+
+
+def is_missing(value: Any) -> bool:
+    """pandas marks an empty cell with NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _refuse_twins(record: Record, in_use: list[str]) -> None:
+    for column in map(normalised, in_use):
+        if len(twins := [name for name in record if normalised(str(name)) == column]) > 1:
+            raise InputError(f'"{twins[0]}" and "{twins[1]}" name the same column. Rename or remove one.')
+
+
 def check_column_map(columns: dict[str, str]) -> None:
     for ours in columns:
         if ours not in COLUMNS:
@@ -139,7 +167,9 @@ def check_column_map(columns: dict[str, str]) -> None:
 def as_text(value: Any, column: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise InputError(f'"{column}" holds a {type(value).__name__}, not text. Write it as a string.')
-    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    text = "" if is_missing(value) else json.dumps(value) if isinstance(value, bool) else str(value)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise InputError(f'"{column}" has more than {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows.')
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -7,6 +7,7 @@ turns `007` into 7 and `"2024-01-05"` into a timestamp.
 import csv
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +17,10 @@ Record = dict[str, Any]
 #: A row with the place that an error about it should name.
 Placed = tuple[str, Record]
 
-MAX_CELL_CHARACTERS = 10_000_000
+#: For a line of a file, and for a cell from anywhere.
+MAX_ROW_CHARACTERS = 20_000_000
+#: An array is parsed whole, unlike every other file.
+MAX_JSON_ARRAY_BYTES = 2 * 2**30
 
 
 def read_text_file(path: Path) -> Iterator[Placed]:
@@ -30,8 +34,20 @@ def read_text_file(path: Path) -> Iterator[Placed]:
         raise InputError(f"{path}: {error.strerror}. Give a file that can be read.") from error
 
 
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield the lines, and never hold more of one than a row may have."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 3), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS and len(line.removesuffix("\n").removesuffix("\r")) > MAX_ROW_CHARACTERS:
+            raise InputError(
+                f"{path}, line {number}: more than {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows."
+            )
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}: a NUL character, as in UTF-16. Save the file as UTF-8 text.")
+        yield line
+
+
 def _json_lines(file: TextIO, path: Path) -> Iterator[Placed]:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
             yield _object(
                 f"{path}, line {number}", _parse_json(line.rstrip(), path, number, "one object on each line")
@@ -39,11 +55,16 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[Placed]:
 
 
 def _json(file: TextIO, path: Path) -> Iterator[Placed]:
-    is_array = next((line for line in file if line.strip()), "").lstrip().startswith("[")
+    is_array = file.read(2**16).lstrip().startswith("[")
     file.seek(0)
     if not is_array:  # Either suffix is used for either layout.
         yield from _json_lines(file, path)
         return
+    if path.stat().st_size > MAX_JSON_ARRAY_BYTES:
+        raise InputError(
+            f"{path}: a JSON array of more than {MAX_JSON_ARRAY_BYTES:,} bytes. Write one object on each line "
+            "instead, which is read at any size."
+        )
     for number, value in enumerate(_parse_json(file.read(), path, 1, "one array of objects"), 1):
         yield _object(f"{path}, row {number}", value)
 
@@ -77,11 +98,14 @@ def _object(place: str, value: Any) -> Placed:
 
 
 def _table(file: TextIO, path: Path) -> Iterator[Placed]:
-    first_line = next((line for line in file if line.strip()), "")
+    first_line = next((line for line in _lines(file, path) if line.strip()), "")
     file.seek(0)
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first_line, strict=True)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    has_tabs = path.suffix.lower() == ".tsv" and ("\t" in first_line or not {",", ";"} & set(first_line))
+    delimiter = "\t" if has_tabs else max(",;\t", key=first_line.count)
+    reader = csv.reader(
+        _lines(file, path), delimiter=delimiter, skipinitialspace=f"{delimiter} " in first_line, strict=True
+    )
     header: list[str] = []
     line = 1
     try:
@@ -100,7 +124,7 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
                     f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header)}). Put quotes "
                     f"around text that holds {delimiter!r}, and remove any title above the column names."
                 )
-            else:
+            elif len(header) == 1 or not _repeats(header, cells):
                 cells = [cell.replace("\r\n", "\n") for cell in cells] + [""] * len(header)
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
@@ -109,8 +133,13 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
         ) from error
 
 
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Whether a row is the header again, as where two files were joined."""
+    return all(cell.strip('\ufeff" ') == name for name, cell in zip(header, cells, strict=False)) and len(cells) > 1
+
+
 def _plain_text(file: TextIO, path: Path) -> Iterator[Placed]:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
             yield f"{path}, line {number}", {"text": line.rstrip("\r\n")}
 

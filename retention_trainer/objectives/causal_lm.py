@@ -1,6 +1,7 @@
 """Causal language models: next-token loss on the answer's tokens."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,7 @@ class CausalLM(Generative):
         elif example.text is not None:
             row = self._join("", example.text)
         elif chat := self._template_for(example):
-            text, spans = chat.assistant_spans(example.messages, example.tools, example.first_supervised)
-            ids, offsets = self._tokenise(text, add_special_tokens=False)
-            row = Row.from_mask(ids, [any(a < end and b > start for start, end in spans) for a, b in offsets])
+            row = self._from_turns(chat, example)
         else:
             row = self._join(example.messages[0]["content"], example.messages[1]["content"])
         row = Row(row.input_ids[: self.max_length], row.labels[: self.max_length])
@@ -86,6 +85,16 @@ class CausalLM(Generative):
             text, add_special_tokens=add_special_tokens and not has_bos, return_offsets_mapping=True, verbose=False
         )
         return encoding["input_ids"], encoding["offset_mapping"]
+
+    def _from_turns(self, chat: ChatTemplate, example: Example) -> Row:
+        text = chat.render(example.messages, example.tools)
+        ids, offsets = self._tokenise(text, add_special_tokens=False)
+        del ids[self.max_length :], offsets[self.max_length :]
+        # Finding a turn renders the whole conversation again, so those past the cut are not looked for.
+        cut = max((end for _, end in offsets), default=0)
+        every_span = chat.assistant_spans(text, example.messages, example.tools, example.first_supervised)
+        spans = list(takewhile(lambda span: span[0] < cut, every_span))
+        return Row.from_mask(ids, [any(a < end and b > start for start, end in spans) for a, b in offsets])
 
     def _join(self, prompt: str, completion: str) -> Row:
         # Tokenised together, as the model would meet them. A token that spans the boundary is the answer's.

@@ -4,6 +4,7 @@ Few templates mark it, and some render a turn differently once another follows, 
 Instead each assistant turn is swapped for a placeholder: what differs between the two renderings is that turn.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -44,11 +45,9 @@ class ChatTemplate:
         return closing[: min((closing.index(token) + len(token) for token in specials), default=len(closing))]
 
     def assistant_spans(
-        self, messages: list[Message], tools: list[Any] | None, first: int
-    ) -> tuple[str, list[tuple[int, int]]]:
-        """Return the rendered conversation, and the characters of each assistant turn from `messages[first]` on."""
-        text = self.render(messages, tools)
-        spans = []
+        self, text: str, messages: list[Message], tools: list[Any] | None, first: int
+    ) -> Iterator[tuple[int, int]]:
+        """Yield where each assistant turn from `messages[first]` on lies in `text`, the rendered conversation."""
         for index in range(first, len(messages)):
             if messages[index]["role"] != "assistant":
                 continue
@@ -62,5 +61,4 @@ class ChatTemplate:
                 prompt = self.render(messages[:index], tools, open_turn=True)
                 start = min(start, len(prompt)) if text.startswith(prompt) else start
             tail = after.removeprefix(self.turn_end)
-            spans.append((start, len(text) - len(commonprefix([tail[::-1], text[::-1]]))))
-        return text, spans
+            yield start, len(text) - len(commonprefix([tail[::-1], text[::-1]]))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from ..data.examples import as_class_name
 from ..errors import InputError, suggest
 
 MAX_CLASSES = 100_000
@@ -20,12 +21,13 @@ class Classes:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
         self.old_count = len(self.names)
-        self._numbers = {name: number for number, name in enumerate(self.names)}
+        self._numbers = {as_class_name(name): number for number, name in enumerate(self.names)}
         self._folded = {name.casefold(): name for name in self.names}
         self._are_numbered = not self.names or any(re.fullmatch(r"(LABEL_)?\d+", name) for name in self.names)
 
     def find(self, name: str) -> int | None:
         """Return a class's number. `LABEL_3`, the name that a model gives an unnamed class, also answers to `3`."""
+        name = as_class_name(name)
         return self._numbers.get(name, self._numbers.get(f"LABEL_{name}"))
 
     def check_new(self, name: str) -> None:
@@ -45,7 +47,7 @@ class Classes:
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
-            self._numbers[name] = len(self.names)
+            self._numbers[as_class_name(name)] = len(self.names)
             self._folded[name.casefold()] = name
             self.names.append(name)
 

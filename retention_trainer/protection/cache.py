@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..objectives.losses import anchor_loss
 from ..objectives.rows import Row
 
 FORMAT_VERSION = 1
+#: A task has three files, and Linux lets a process map about 65,000.
+MOST_MAPPED_FILES = 4096
 _SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
@@ -64,9 +67,12 @@ class ScoredRows(Sequence[Scored]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         if not self._table.schema.equals(_SCHEMA, check_metadata=True):
             raise pa.ArrowInvalid(f"{path} is not a reference cache of format {FORMAT_VERSION}")
+
+    @property
+    def _table(self) -> pa.Table:
+        return _mapped(self)
 
     @classmethod
     def find(cls, path: Path) -> "ScoredRows | None":
@@ -87,6 +93,11 @@ class ScoredRows(Sequence[Scored]):
         entropy, payload = (cells.pop(name).as_py() for name in ("entropy", "payload"))
         arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
         return Scored(entropy=entropy, payload=payload, **arrays)
+
+
+@lru_cache(MOST_MAPPED_FILES)
+def _mapped(rows: ScoredRows) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(rows.path))).read_all()
 
 
 def write(path: Path, chunks: Iterable[list[Scored]]) -> None:

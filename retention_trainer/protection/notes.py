@@ -7,6 +7,8 @@ from ..report.terminal import printable
 
 logger = logging.getLogger("retention_trainer")
 MOST_REPEATS = 3
+#: Thousands of tasks may each have a warning.
+MOST_LOGGED = 50
 
 
 class Notes:
@@ -15,6 +17,7 @@ class Notes:
         self.warnings: list[str] = []
         #: For each task, why it may not be held.
         self.advice: dict[str, list[str]] = defaultdict(list)
+        self._warned: set[str] = set()
         self._times_advised: Counter[str] = Counter()
 
     def advise(self, names: list[str], message: str) -> None:
@@ -27,10 +30,14 @@ class Notes:
             self.warn_about(names, message)
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
-            if self.is_main_process:
-                logger.warning("Warning: %s", printable(message))
+        if message in self._warned:
+            return
+        self._warned.add(message)
+        self.warnings.append(message)
+        if self.is_main_process and len(self.warnings) <= MOST_LOGGED:
+            logger.warning("Warning: %s", printable(message))
+        elif self.is_main_process and len(self.warnings) == MOST_LOGGED + 1:
+            logger.warning("Warning: there are more. The report has them all.")
 
     def warn_about(self, names: list[str], message: str) -> None:
         """Warn once for all the tasks that share a problem."""

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..data.examples import Example
+from ..errors import InputError
 
 MOST_ROWS_CUT = 300
+MAX_TASKS = 50_000
 
 
 def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = None) -> dict[str, list[Example]]:
@@ -17,6 +19,11 @@ def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = No
     heaps: dict[str, list[tuple[int, int, Example]]] = defaultdict(list)
     for position, example in enumerate(examples):
         heap = heaps[example.kept[split_by] if split_by else ""]
+        if len(heaps) > MAX_TASKS:
+            raise InputError(
+                f"{example.place}: split_by: {split_by} makes more than {MAX_TASKS:,} tasks, one for each value. "
+                "Name a column of classes or skills. To keep the rows of one id together, use group_by."
+            )
         add = heapq.heappush if len(heap) < max_rows else heapq.heappushpop
         add(heap, (-example.row_key, -position, example))
     return {value: [entry[-1] for entry in sorted(heaps[value], reverse=True)] for value in sorted(heaps)}

@@ -19,7 +19,7 @@ from ..objectives.rows import Row
 from ..report.metrics import Metric
 from .cache import Scored
 from .notes import Notes
-from .roles import cut, sample
+from .roles import MAX_TASKS, cut, sample
 
 ROLES = ("repair", "watch", "eval")
 
@@ -97,6 +97,8 @@ def read_tasks(protected: Mapping[str, Any], objective: Objective, notes: Notes)
         for task in [given] if isinstance(given, Task) else read_family(str(name), spec, objective, notes):
             if tasks.setdefault(task.name, task) is not task:
                 raise InputError(f'two protected tasks are named "{task.name}". Rename one.')
+            if len(tasks) > MAX_TASKS:
+                raise InputError(f'task "{name}": the run has more than {MAX_TASKS:,} tasks. Merge or remove some.')
     return list(tasks.values())
 
 

@@ -16,6 +16,7 @@ import yaml
 
 from ..errors import InputError, suggest
 
+MAX_CHARACTERS = 10_000_000
 MAX_VALUES = 200_000
 MAX_DEPTH = 20
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -100,19 +101,24 @@ def _convert(text: str, kind: type) -> Any:
 def read_tree(path: Path, flags: list[str]) -> Node:
     """Read a recipe, and lay `--key value` and `--outer.inner value` flags over it."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise InputError(
             f"{path}: cannot read the recipe ({error.strerror}). Give the path of a YAML file."
         ) from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text. Save the recipe as UTF-8.") from error
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path}: more than {MAX_CHARACTERS:,} characters. Give the recipe, and name the data in it.")
     root = _parse(text, str(path), path.parent, numbered=True)
     root.entries("the recipe")
     for name, value in _flag_pairs(flags):
         place = f"--{name}"
         node = _parse(value, place, Path(), numbered=False) if value[:1] in ("[", "{") else Node(value, place, Path())
         first, *rest = name.split(".")
+        if len(rest) >= MAX_DEPTH:
+            raise InputError(f"--{first}: more than {MAX_DEPTH} levels. Simplify it.")
         *outer, last = first.replace("-", "_"), *rest
         parent = root
         for depth, key in enumerate(outer):
@@ -139,6 +145,18 @@ def _flag_pairs(flags: list[str]) -> list[tuple[str, str]]:
         else:
             raise InputError(f'"{word}" follows no flag. Write settings as --key value, and lists as --key "[a, b]".')
     return pairs
+
+
+def _is_too_large(text: str) -> bool:
+    """Count with libyaml's parser if it is there. Composing in Python is slow, and takes the stack."""
+    events = depth = 0
+    with suppress(yaml.YAMLError):  # Composing meets it too, and words it better.
+        for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            events += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if events > 2 * MAX_VALUES or depth > MAX_DEPTH + 1:  # A value may have a key.
+                return True
+    return False
 
 
 def _parse(text: str, source: str, folder: Path, numbered: bool) -> Node:
@@ -171,12 +189,15 @@ def _parse(text: str, source: str, folder: Path, numbered: bool) -> Node:
         return Node(merged | own, place(mark), folder)
 
     try:
+        if _is_too_large(text):
+            raise too_large
         document = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.YAMLError as error:
         where, problem = place(getattr(error, "problem_mark", None)), getattr(error, "problem", error)
-        raise InputError(
-            f"{where}: not valid YAML ({problem}). Check the indentation, quotes and brackets."
-        ) from error
+        fix = "Check the indentation, quotes and brackets"
+        if "\xa0" in text:  # Pasted from a web page, and not to be seen.
+            fix += ", and retype the no-break space on line " + str(text.partition("\xa0")[0].count("\n") + 1)
+        raise InputError(f"{where}: not valid YAML ({problem}). {fix}.") from error
     except RecursionError:
         raise too_large from None
     return Node({}, source, folder) if document is None else convert(document, None, 0)

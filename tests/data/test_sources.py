@@ -1,10 +1,13 @@
 import csv
 import json
+import math
+import unicodedata
 
 import datasets
 import pytest
 
 from retention_trainer import InputError
+from retention_trainer.data.labelled import labelled_text
 from retention_trainer.data.sources import Source
 
 ROWS = [
@@ -12,6 +15,7 @@ ROWS = [
     {"prompt": 'Say "NA", twice;\nthen stop', "completion": "NA"},
     {"prompt": "Café?", "completion": "1e5"},
     {"prompt": "When?", "completion": "2024-01-05"},
+    {"prompt": "None", "completion": "TRUE"},
 ]
 PAIRS = [(row["prompt"], row["completion"]) for row in ROWS]
 
@@ -25,6 +29,17 @@ def write_table(path, delimiter=",", encoding="utf-8"):
         csv.writer(file, delimiter=delimiter).writerows([[" Prompt", "COMPLETION", ""], *PAIRS, [], ["", ""]])
 
 
+def write_folder(path, name):
+    path.mkdir()
+    WRITERS[f"a.{name.rpartition('.')[2]}"](path / name)
+
+
+def write_joined(path):
+    write_table(path, encoding="utf-8-sig")
+    header, first, rest = path.read_bytes().split(b"\r\n", 2)
+    path.write_bytes(b"\r\n".join([header, first, header, rest]))
+
+
 JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 WRITERS = {
     "a.jsonl": lambda path: path.write_text(JSON_LINES, encoding="utf-8"),
@@ -35,6 +50,10 @@ WRITERS = {
     "a.csv": write_table,
     "excel.CSV": lambda path: write_table(path, ";", "utf-8-sig"),
     "a.tsv": lambda path: write_table(path, "\t"),
+    "commas.tsv": write_table,
+    "joined.csv": write_joined,
+    "folder_of_csv": lambda path: write_folder(path, "train.csv"),
+    "folder_of_jsonl": lambda path: write_folder(path, "train.jsonl"),
     "a[1].parquet": lambda path: datasets.Dataset.from_list(ROWS).to_parquet(path.open("wb")),
     "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
     "saved_splits": lambda path: datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(path),
@@ -45,6 +64,26 @@ WRITERS = {
 def test_every_format_gives_the_same_text_as_typed(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert read(tmp_path / name) == PAIRS
+
+
+def test_plain_text_gives_a_row_for_each_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes('007\r\n\r\n  café, "NA"\r\n \nNone'.encode("utf-8-sig"))
+    for source in (tmp_path / "a.txt", tmp_path):
+        assert [example.text for example in Source(source, "rows").examples()] == ["007", '  café, "NA"', "None"]
+
+
+def test_a_broken_line_in_a_datasets_folder_is_named(tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"text": "a"}\n{"text"\n')
+    with pytest.raises(InputError, match=r"train\.jsonl, line 2: not valid JSON"):
+        read(tmp_path)
+
+
+def test_labels_that_look_alike_are_one_class_and_one_task(tmp_path):
+    names = ["café noir", unicodedata.normalize("NFD", "café noir"), " café\xa0noir ", "1", "1.0", "1.50", "007"]
+    (tmp_path / "a.csv").write_text("Text;Label\n" + "".join(f"a;{name}\n" for name in names), encoding="utf-8")
+    examples = list(Source(tmp_path / "a.csv", "rows").examples(labelled_text, keep=["label"]))
+    assert [example.label for example in examples] == ["café noir"] * 3 + ["1", "1", "1.50", "007"]
+    assert {example.kept["label"] for example in examples[:3]} == {"café noir"}
 
 
 def test_dataset_objects():
@@ -83,11 +122,18 @@ def test_json_numbers_and_booleans_are_text(tmp_path):
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]},
         {"instruction": "Q", "input": None, "output": "A"},
+        {"instruction": "Q", "input": math.nan, "output": "A"},
+        {"INSTRUCTION": "Q", "Output": "A"},
+        {"messages": [{"role": "User ", "content": "Q"}, {"role": "assistant", "content": "A"}]},
         {"instruction": "Q", "input": "", "output": "A", "text": "ignored"},
     ],
 )
 def test_layouts(row):
     assert read([row]) == [("Q", "A")]
+
+
+def test_an_alpaca_input_follows_its_instruction():
+    assert read([{"instruction": "Q", "input": "None", "output": "A"}]) == [("Q\n\nNone", "A")]
 
 
 def test_mapped_columns_win():
@@ -120,6 +166,12 @@ def test_tool_calls_keep_their_own_arguments():
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: broken row"),
         ("a.csv", b"My data\nprompt,completion\na,b\n", "title above the column names"),
         ("a.csv", b"My data,\nprompt,completion\na,b\n", "title above the column names"),
+        ("a.csv", b"My data\nprompt;completion\na;b\n", "title above the column names"),
+        ("a.csv", b"My data,2024\nprompt,completion\na,b\n", "title above the column names"),
+        ("a.csv", b"", "a.csv: no rows"),
+        ("a.csv", b"text,Text\na,b\n", '"text" and "Text" name the same column'),
+        ("a.jsonl", b'{"text": null, "id": 1}', 'found "text" with no value, "id"'),
+        ("a.txt", "red\n".encode("utf-16-le"), "line 1: a NUL character, as in UTF-16"),
         ("a.csv", b"text,text\na,b\n", 'two columns are named "text"'),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "text\na\n".encode("utf-16"), "not UTF-8"),

@@ -1,6 +1,7 @@
 import math
 from itertools import groupby
 
+import datasets
 import pytest
 import torch
 from tokenizers.processors import TemplateProcessing
@@ -19,6 +20,14 @@ THINKING = (
     "<think>\n{{ m.reasoning_content or '' }}\n</think>\n\n{% endif %}{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# Also like Qwen3's: thinking may also come inside the content, and is dropped before the last question.
+INLINE_THINKING = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
+    "{% if m.role == 'assistant' and loop.last %}<think>\n"
+    "{{ parts[0].replace('<think>', '').strip() if parts | length > 1 }}\n</think>\n\n{% endif %}"
+    "{{ parts[-1].lstrip() }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+THOUGHT_OUT = "<think>\nhm\n</think>\n\ndog"
 # Like Llama 2's: no header for the assistant, and no system role.
 BRACKETS = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}"
@@ -79,6 +88,11 @@ THOUGHT = {"role": "assistant", "content": "dog", "reasoning_content": "hm"}
             {"messages": [*turns("a", "cat", "b"), THOUGHT]},
             ["cat<|end|>", "<think>\nhm\n</think>\n\ndog<|end|>"],
         ),
+        (
+            INLINE_THINKING,
+            {"messages": turns("a", THOUGHT_OUT, "b", THOUGHT_OUT)},
+            ["dog<|end|>", THOUGHT_OUT + "<|end|>"],
+        ),
         (BRACKETS, {"messages": turns("a", " cat ", "b", "dog")}, ["cat<|end|>", "dog<|end|>"]),
     ],
 )
@@ -104,11 +118,35 @@ def test_a_prompt_to_answer_ends_where_the_last_answer_began(make_objective):
     assert objective.encode_prompt(example).input_ids.tolist() == objective.encode(example).prompt_ids
 
 
-def test_an_end_token_that_also_pads_is_supervised(make_objective):
-    objective, records = (
-        make_objective(),
-        [{"input_ids": [5, 0]}, {"input_ids": [5, 6, 0], "completion_mask": [0, 1, 1]}],
-    )
+@pytest.mark.parametrize("answer", [THOUGHT_OUT, "<think>\nhm, and", "dog"])
+def test_a_reasoning_models_own_answer_gets_no_second_thinking_block(make_objective, answer):
+    objective = make_objective(INLINE_THINKING)
+    prompt = objective.encode_prompt(next(Source([{"messages": turns("a", THOUGHT_OUT)}], "rows").examples()))
+    row = prompt.with_answer(objective.processor.encode(answer, add_special_tokens=False))
+    assert objective.show(row) == f"<|start|>user\na<|end|>\n<|start|>assistant\n«{answer}»"
+
+
+def test_tool_calls_are_rendered_with_their_own_arguments(make_objective, tmp_path):
+    def row(arguments):
+        return {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [{"function": arguments}]}]}
+
+    datasets.Dataset.from_list([row({"city": "Oslo"}), row({"n": 2})]).to_parquet(tmp_path / "a.parquet")
+    objective = make_objective(tiny.CHATML)
+    rows = map(objective.encode, Source(tmp_path / "a.parquet", "rows").examples())
+    assert [objective.decode(row.answer_ids) for row in rows] == ['{"city": "Oslo"}', '{"n": 2}']
+
+
+def test_a_long_conversation_is_read_as_far_as_max_length(make_objective):
+    objective = make_objective(tiny.CHATML, max_length=60)
+    short, long = (supervised(objective, {"messages": turns(*["red", "cat"] * count)}) for count in (10, 2000))
+    assert short == long == ["cat<|end|>"] * 2
+
+
+@pytest.mark.parametrize("pad_token", [None, "<|end|>"])
+def test_an_end_token_that_also_pads_is_supervised(make_objective, pad_token):
+    objective = make_objective()
+    objective.processor.pad_token = pad_token
+    records = [{"input_ids": [5, 0]}, {"input_ids": [5, 6, 0], "completion_mask": [0, 1, 1]}]
     batch = objective.collate([vars(encode(objective, record)) for record in records])
     assert batch["input_ids"].tolist() == [[5, 0, 0], [5, 6, 0]]
     assert batch["labels"].tolist() == [[5, 0, -100], [-100, 6, 0]]

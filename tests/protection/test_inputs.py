@@ -1,15 +1,25 @@
 import random
+import tracemalloc
 from collections import Counter
+from itertools import count
+from pathlib import Path
 
+import datasets
+import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig
 
 from retention_trainer import InputError, ProtectedTask
+from retention_trainer.data.examples import Example
+from retention_trainer.data.sources import Source
 from retention_trainer.objectives.causal_lm import CausalLM
+from retention_trainer.protection import cache
 from retention_trainer.protection.inputs import Inputs
-from retention_trainer.protection.roles import cut
+from retention_trainer.protection.notes import MOST_LOGGED
+from retention_trainer.protection.roles import MAX_TASKS, cut, sample
 
 from .. import tiny
 
@@ -63,6 +73,62 @@ def test_split_by_makes_a_task_of_each_value(read):
     tasks = read(ProtectedTask(rows, eval=[ROWS[30] | {"Skill": "first"}], split_by="skill", tolerance=0.2)).tasks
     assert [(task.name, task.tolerance, len(task.eval)) for task in tasks] == [("t/first", 0.2, 1), ("t/last", 0.2, 4)]
     assert all(question.startswith(task.name[2:]) for task in tasks for role in questions(task) for question in role)
+
+
+def test_split_by_an_id_is_refused_at_the_first_task_past_the_limit():
+    endless = (Example(f"row {number}", text="a", kept={"id": str(number)}) for number in count(1))
+    assert MAX_TASKS >= 20_000
+    with pytest.raises(InputError, match=f"row {MAX_TASKS + 1}: split_by: id makes more than 50,000 tasks.*group_by"):
+        sample(endless, 10, "id")
+
+
+def test_the_limit_counts_the_tasks_of_the_whole_run(make_config, tokenizer, monkeypatch):
+    monkeypatch.setattr("retention_trainer.protection.tasks.MAX_TASKS", 3)
+    family = ProtectedTask(ROWS[:2], split_by="prompt")
+    with pytest.raises(InputError, match='task "b": the run has more than 3 tasks'):
+        Inputs(TARGET, None, {"a": family, "b": family}, CausalLM(tokenizer, LlamaConfig(), make_config()))
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts the mappings that Linux lists")
+def test_the_scores_of_very_many_tasks_are_not_all_mapped_at_once(tmp_path):
+    ids = np.array([1, 2], np.int32)
+    cache.write(tmp_path / "scores.arrow", [[cache.Scored(ids, ids, np.array([0.5], np.float32), 0.0)]])
+    tasks = [cache.ScoredRows(tmp_path / "scores.arrow") for _ in range(cache.MOST_MAPPED_FILES + 10)]
+    assert tasks[0][0].loss == 0.5
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == cache.MOST_MAPPED_FILES
+
+
+def test_a_warning_for_each_of_many_tasks_does_not_flood_the_log(read, caplog):
+    rows = [row | {"id": number} for number, row in enumerate(ROWS[:80])]
+    warnings = read(ProtectedTask(rows, eval=rows, split_by="id")).notes.warnings
+    assert sum("also trained on" in warning for warning in warnings) == 80
+    assert sum(record.name == "retention_trainer" for record in caplog.records) == MOST_LOGGED + 1
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_a_large_file_is_sampled_and_never_held(tmp_path, suffix):
+    draw, path = random.Random(0).randbytes, tmp_path / f"a.{suffix}"
+    dataset = datasets.Dataset.from_dict({"text": [draw(2000).hex() for _ in range(4000)]})
+    getattr(dataset, f"to_{suffix.removesuffix('l')}")(path)
+    in_arrow = []
+
+    def watched(examples):
+        for number, example in enumerate(examples):
+            if number % 500 == 0:
+                in_arrow.append(pyarrow.total_allocated_bytes())
+            yield example
+
+    before = pyarrow.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        chosen = sample(watched(Source(path, "rows").examples()), max_rows=20)[""]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(chosen) == 20
+    assert max(int(example.place.split()[-1]) for example in chosen) > 3000
+    assert peak < path.stat().st_size / 8
+    assert max(in_arrow) - before < path.stat().st_size / 2
 
 
 def test_held_out_rows_that_are_trained_on_are_counted_and_left_out(read):

@@ -4,6 +4,7 @@ import pytest
 
 from retention_trainer import InputError
 from retention_trainer.recipe.load import load_recipe
+from retention_trainer.recipe.tree import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, read_tree
 
 RECIPE = """\
 model_name_or_path: org/model
@@ -69,6 +70,7 @@ def test_paths_are_relative_to_where_they_were_written(load, tmp_path):
         ("deepspeed: ds.json", "DeepSpeed and parallelism_config are not supported"),
         ("eval: {path: a.csv, split_by: b}", 'line 11: unknown key "split_by" in eval'),
         ("a: b: c", "line 11: not valid YAML"),
+        ("seed:\xa01\nbf16: no", "retype the no-break space on line 11"),
         ("fsdp_config: &a [*a]", "Simplify it"),
     ],
 )
@@ -91,3 +93,32 @@ def test_bad_lines(load, line, message):
 def test_bad_flags(load, flags, message):
     with pytest.raises(InputError, match=message):
         load(*flags)
+
+
+def nested(depth):
+    return "a: " + "[" * depth + "]" * depth
+
+
+def test_a_recipe_may_nest_up_to_the_limit(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(nested(MAX_DEPTH))
+    assert str(read_tree(tmp_path / "recipe.yaml", []).untyped()).count("[") == MAX_DEPTH
+
+
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(15))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (nested(MAX_DEPTH + 1), [], "20 levels"),
+        (nested(1_000_000), [], "20 levels"),
+        (RECIPE, ["--fsdp_config" + ".a" * 2000, "1"], "20 levels"),
+        (f"a: [{'1,' * (2 * MAX_VALUES)}]", [], "more than 200,000 values"),
+        (ALIASES, [], "more than 200,000 values"),
+        ("#" * (MAX_CHARACTERS + 1), [], "more than 10,000,000 characters"),
+    ],
+    ids=["deep", "very deep", "deep flag", "many values", "aliases", "long"],
+)
+def test_limits(load, text, flags, message):
+    with pytest.raises(InputError, match=message):
+        load(*flags, text=text)
