@@ -11,7 +11,7 @@ from transformers import TrainingArguments, is_torch_xla_available
 from .errors import InputError, suggest
 
 METHODS = ("auto", "sonex", "replay", "none")
-OBJECTIVES = ("causal_lm", "seq2seq", "text_classification", "image_classification")
+OBJECTIVES = ("causal_lm", "seq2seq", "text_classification", "image_classification", "contrastive")
 AUGMENTATIONS = ("crop", "flip", "color")
 
 
@@ -102,6 +102,12 @@ class RetentionConfig(TrainingArguments):
     augment: list[str] | None = _setting(
         None, f"Random changes to the target's images: {', '.join(AUGMENTATIONS)}. Protected images never get them."
     )
+    class_prompt: str = _setting("a photo of a {}", "contrastive: the text of a class, with {} where its name goes.")
+    class_head_rank: int | None = _setting(
+        None,
+        "contrastive: gives each class a text head of its own, W + A_k B_k, of this rank. The heads are saved beside "
+        "the model, and a model that has some keeps their rank.",
+    )
     model_init_kwargs: dict[str, Any] | None = _setting(
         None, "Passed to from_pretrained when the model is given by name. dtype defaults to float32."
     )
@@ -131,7 +137,10 @@ class RetentionConfig(TrainingArguments):
         for name in set(self.augment or ()).difference(AUGMENTATIONS):
             raise InputError(f'augment cannot be "{name}". {suggest(str(name), AUGMENTATIONS)}')
         _require_positive(self, "tolerance", "replay_weight", "rho", "tasks_per_step", "max_length", "max_new_tokens")
-        _require_positive(self, "generation_batch_size", "gradient_accumulation_steps")
+        _require_positive(self, "generation_batch_size", "gradient_accumulation_steps", "class_head_rank")
+        require(
+            self, "class_prompt", "{}" in self.class_prompt, 'a text with {} for the name, as in "a photo of a {}"'
+        )
         _require_positive(self, "per_device_train_batch_size", "per_device_eval_batch_size")
         require(self, "anchor_weight", 0 <= self.anchor_weight <= 1, "a number from 0 to 1")
         require(self, "gamma", 0 < self.gamma < 1, "a number above 0 and below 1")

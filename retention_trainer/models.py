@@ -90,7 +90,10 @@ class ModelSource:
         """Give the base the embedding rows that it had when the adapter, perhaps with added tokens, was trained."""
         if not hasattr(model.config.get_text_config(), "vocab_size"):
             return
-        embedding = model.get_input_embeddings()
+        try:
+            embedding = model.get_input_embeddings()
+        except NotImplementedError:  # CLIP has one for each encoder.
+            return
         if not isinstance(embedding, torch.nn.Embedding):
             return
         names = [name for name, layer in model.named_modules(remove_duplicate=False) if layer is embedding]

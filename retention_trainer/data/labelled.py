@@ -1,4 +1,4 @@
-"""Rows that pair a text or an image with a class."""
+"""Rows that pair a text or an image with a class, or an image with a caption."""
 
 from operator import index
 from typing import Any
@@ -7,10 +7,11 @@ import safetensors.torch
 import torch
 
 from ..errors import InputError
-from .examples import Cells, Example, as_text
+from .examples import Cells, Example, as_class_name, as_text
 from .images import image_bytes
 
 _LABEL = ("label", "labels")
+_CAPTION = ("caption", "text")
 
 
 def labelled_text(cells: Cells) -> Example:
@@ -31,12 +32,26 @@ def labelled_image(cells: Cells) -> Example:
     return cells.example(payload=image_of(cells), label=label_name(cells))
 
 
+def captioned_image(cells: Cells) -> Example:
+    if "pixel_values" in cells.values:
+        raise InputError("the row is encoded, and the contrastive objective takes raw rows. Give the image itself.")
+    _first(cells, *_CAPTION, *_LABEL)
+    # A table that mixes the two kinds of row leaves one cell of each blank.
+    caption, label = (
+        next((as_text(cells.values[name], name).strip() for name in names if name in cells.values), "") or None
+        for names in (_CAPTION, _LABEL)
+    )
+    if caption is None and label is None:
+        raise InputError('"caption" and "label" are empty. Fill one in, or remove the row.')
+    return cells.example(payload=image_of(cells), caption=caption, label=label)
+
+
 def image_of(cells: Cells) -> bytes:
     return image_bytes(_first(cells, "image", "img", "file_name"), cells.folder)
 
 
 def label_name(cells: Cells) -> str:
-    if not (name := as_text(_first(cells, *_LABEL), "label").strip()):
+    if not (name := as_class_name(as_text(_first(cells, *_LABEL), "label"))):
         raise InputError('"label" is empty. Fill it in, or remove the row.')
     return name
 

@@ -31,7 +31,10 @@ def check_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> 
 
 def add_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> PeftModel:
     set_seed(objective.args.seed)  # `Trainer` seeds only after the adapter is drawn.
-    return _with_adapter(model, deepcopy(peft_config), objective)
+    model = _with_adapter(model, deepcopy(peft_config), objective)
+    if (beside := objective.trained_beside(model)) is not None:
+        beside.requires_grad_(True)
+    return model
 
 
 def _with_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> PeftModel:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import datasets
 from torch import Tensor
+from torch.nn import Module
 from transformers import AutoTokenizer
 
 from ..config import RetentionConfig
@@ -110,6 +111,10 @@ class Objective(ABC):
     def trained_whole(self, model: Any) -> list[str]:
         """Return the modules that an adapter trains and saves whole."""
         return []
+
+    def trained_beside(self, model: Any) -> Module | None:
+        """Return what `adapt` has added that trains along with an adapter, and that `save` writes."""
+        return None
 
     def save(self, model: Any, folder: Path) -> None:
         """Write what `save_pretrained` leaves out."""

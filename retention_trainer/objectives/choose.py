@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..models import processor_of
 from .base import Objective
 from .causal_lm import CausalLM
+from .contrastive import MODEL_TYPES, Contrastive
 from .custom import Custom
 from .image_classification import ImageClassification
 from .seq2seq import Seq2Seq
@@ -19,6 +20,7 @@ from .text_classification import TextClassification
 _MODEL_TYPES: dict[type[Objective], Any] = {
     Seq2Seq: auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     CausalLM: auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    Contrastive: MODEL_TYPES,
     ImageClassification: auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     TextClassification: auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
@@ -35,7 +37,9 @@ def make_objective(
 ) -> Objective:
     """Return the objective for a model or a `ModelSource`; or, if `model` is `None`, the one that `args` names."""
     config = getattr(model, "config", None)
-    kind = Custom if row_loss is not None else _choose(config, args.objective)
+    kind = Custom if row_loss is not None else _choose(config, args.objective, hasattr(model, "classifier"))
+    if args.class_head_rank and kind is not Contrastive:
+        raise InputError(f"class_head_rank is for CLIP-style models, and the objective is {kind.name}. Remove it.")
     if args.augment and "training" not in kind.features:
         raise InputError(f"augment is for images, and the objective is {kind.name}. Remove it.")
     if processor is None:
@@ -45,13 +49,15 @@ def make_objective(
     return kind(processor, config, args, collator)
 
 
-def _choose(config: Any, name: str | None) -> type[Objective]:
+def _choose(config: Any, name: str | None, has_classifier: bool) -> type[Objective]:
     if config is None:
         return next(kind for kind in _MODEL_TYPES if kind.name == (name or CausalLM.name))
     saved_as = "".join(config.architectures or ())
     fitting = [kind for kind, types in _MODEL_TYPES.items() if config.model_type in types]
     if not fitting and hasattr(config, "auto_map"):  # Its own code may be any of them.
         fitting = [kind for kind in _MODEL_TYPES if kind is not Seq2Seq or config.is_encoder_decoder]
+    if config.model_type not in MODEL_TYPES or has_classifier or "Classification" in saved_as:
+        fitting = [kind for kind in fitting if kind is not Contrastive]  # A CLIP classifier has no text encoder.
     is_encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", 0)
     if is_encoder or config.is_encoder_decoder:  # BERT and BART would load as causal models without being them.
         fitting = [kind for kind in fitting if kind is not CausalLM]

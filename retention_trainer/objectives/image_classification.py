@@ -46,6 +46,8 @@ class ImageClassification(Classification):
     def image(self, row: Row) -> bytes | None:
         return self.pictures.file(row.payload)
 
+    def show_image(self, row: Row) -> str:
+        return "an image, read at " + "x".join(map(str, self.pictures.pixels(row.payload, training=False).shape[1:]))
+
     def show(self, row: Row) -> str:
-        size = "x".join(map(str, self.pictures.pixels(row.payload, training=False).shape[1:]))
-        return f"an image, read at {size} «{self.classes.names[row.labels[0]]}»"
+        return f"{self.show_image(row)} «{self.classes.names[row.labels[0]]}»"
