@@ -18,7 +18,8 @@ from .protection.outputs import PAGE_NAME, check_output_dir, require_writable, r
 from .protection.passes import Reader
 from .protection.plan import describe_run
 from .protection.reference import Reference
-from .recipe.load import Recipe, load_recipe, locate_model
+from .recipe.load import Recipe, load_recipe
+from .recipe.parts import locate_model
 from .report import html
 from .report.results import Report
 from .report.terminal import printable

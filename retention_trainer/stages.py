@@ -21,7 +21,8 @@ from .protection.ledger import Ledger, finished_stages, fix_bounds, stage_folder
 from .protection.outputs import check_output_dir, outdated_results, remove, write_report
 from .protection.reference import Reference
 from .protection.tasks import Task
-from .recipe.load import Recipe, Stage
+from .recipe.load import Recipe
+from .recipe.stages import Stage
 from .report.continual import add_stage
 from .report.results import REPORT_NAME, Report
 from .report.verdict import judge_task

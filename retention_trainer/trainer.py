@@ -20,6 +20,7 @@ from .objectives.adapters import add_adapter, check_adapter
 from .objectives.choose import make_objective
 from .objectives.rows import IGNORED
 from .protection import state
+from .protection.best import holds
 from .protection.check import check
 from .protection.constraints import Constraints
 from .protection.inputs import Inputs
@@ -164,6 +165,13 @@ class RetentionTrainer(Trainer):
             processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
             loss = loss * (inputs["labels"] != IGNORED).sum() * processes / num_items_in_batch
         return (loss, outputs) if return_outputs else loss
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        # This overwrites any choice that a callback makes, so no public hook will do.
+        is_judged = self.args.metric_for_best_model is not None
+        if is_judged and self._constraints and not holds(self._constraints, self._reader, self.state.global_step):
+            return False
+        return super()._determine_best_metric(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:  # First, since saving may push the folder to the hub.

@@ -5,7 +5,6 @@ DATA holds `images/gtsrb/{train,test}.parquet` of `image`, `label` and `name`, a
 of the same name reads, and trains the old classifier there with the stock `Trainer`. Further flags go to both runs.
 """
 
-import csv
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import datasets
 import numpy as np
 import runs
 import torch
+from runs import Rows
 from transformers import (
     AutoImageProcessor,
     AutoModelForImageClassification,
@@ -30,7 +30,6 @@ from retention_trainer import Report
 
 NEW_SIGNS = range(37, 43)
 NEW_DOMAIN = "travel"
-Rows = list[dict[str, Any]]
 
 
 @dataclass
@@ -71,13 +70,8 @@ def signs(data: Path, validation: bool) -> Setting:
         train,
         held_out,
         lambda rows, path: datasets.Dataset.from_list(rows).to_parquet(path.with_suffix(".parquet")),
-        {"learning_rate": 1e-3, "num_train_epochs": 3, "per_device_train_batch_size": 64},
+        {"learning_rate": 1e-3, "num_train_epochs": 3},
     )
-
-
-def read_intents(data: Path, split: str) -> Rows:
-    with (data / "intents" / "clinc150" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def intents(data: Path, validation: bool) -> Setting:
@@ -89,10 +83,10 @@ def intents(data: Path, validation: bool) -> Setting:
         lambda rows: tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt"),
         "label",
         lambda row: row["domain"] == NEW_DOMAIN,
-        read_intents(data, "train"),
-        read_intents(data, "val" if validation else "test"),
+        runs.read_intents(data, "train"),
+        runs.read_intents(data, "val" if validation else "test"),
         lambda rows, path: runs.write_rows(path.with_suffix(".jsonl"), rows),
-        {"learning_rate": 3e-4, "num_train_epochs": 3, "per_device_train_batch_size": 64},
+        {"learning_rate": 3e-4, "num_train_epochs": 2, "train_sampling_strategy": "group_by_length"},
     )
 
 
@@ -108,9 +102,10 @@ def train_classifier(setting: Setting, rows: Rows, folder: Path) -> Any:
     set_seed(0)
     labels = {"label2id": numbers, "id2label": dict(enumerate(numbers))}
     model = setting.model_class.from_pretrained(setting.backbone, ignore_mismatched_sizes=True, **labels)
-    args = TrainingArguments(
-        folder, warmup_steps=30, save_strategy="no", remove_unused_columns=False, use_cpu=True, **setting.training
-    )
+    shared = {"per_device_train_batch_size": 48, "warmup_steps": 30, "save_strategy": "no", "use_cpu": True}
+    args = TrainingArguments(folder, remove_unused_columns=False, **shared, **setting.training)
+    if "text" in rows[0]:  # For the sampler, which groups rows by length.
+        rows = [row | setting.processor(row["text"]).data for row in rows]
     trainer = Trainer(model, args, collate, rows, processing_class=setting.processor)
     trainer.train()
     trainer.save_model()
@@ -121,7 +116,9 @@ def train_classifier(setting: Setting, rows: Rows, folder: Path) -> Any:
 def accuracy(setting: Setting, model: Any, rows: Rows) -> float:
     batches = (setting.inputs(rows[start : start + 64]) for start in range(0, len(rows), 64))
     numbers = torch.cat([model.eval()(**batch).logits.argmax(-1) for batch in batches]).tolist()
-    return float(np.mean([model.config.id2label[n] == row[setting.label] for n, row in zip(numbers, rows, strict=True)]))
+    return float(
+        np.mean([model.config.id2label[n] == row[setting.label] for n, row in zip(numbers, rows, strict=True)])
+    )
 
 
 def summary(method: str, report: Report) -> str:
@@ -161,7 +158,9 @@ def main() -> None:
     together = train_classifier(setting, setting.train, work / "together")
     classes = {row[setting.label] for row in parts["old_eval"]}
     old = [accuracy(setting, together, [r for r in parts["old_eval"] if r[setting.label] == c]) for c in classes]
-    lines.append(f"| Everything together | {accuracy(setting, together, parts['new_eval']):.1%} | {np.mean(old):.1%} | | | | |")
+    lines.append(
+        f"| Everything together | {accuracy(setting, together, parts['new_eval']):.1%} | {np.mean(old):.1%} | | | | |"
+    )
     print("\n".join(lines))
 
 

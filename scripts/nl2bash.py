@@ -1,35 +1,27 @@
 """Teach a model nl2bash with and without protection, through `accelerate launch`, and print the comparison.
 
 DATA holds `text/targets/nl2bash` and `text/skills/<name>`, each with a `train.jsonl` and a `test.jsonl` of `prompt`
-and `completion`. Training never sees the test rows: the `check` command judges the saved models on them.
-Finished runs in WORK are reused. Further flags go to every run.
+and `completion`. The test rows serve only to judge the trained models. Further flags go to every run.
 """
 
-import argparse
-import json
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-import yaml
+import runs
 from small_llama import train_small_llama
 
 from retention_trainer import Report
 
+METHODS = ("none", "auto")
 SMOLLM2_SKILLS = ["natural_questions", "piqa", "commongen", "arc_easy"]
+FLAN_T5_SKILLS = ["arc_easy", "commongen", "quartz", "translate_de_en"]
 SMALL_LLAMA_SKILLS = [
     *("arc_easy", "commongen", "disfl_qa", "language_id", "logic2text", "numersense"),
     *("piqa", "pos_tagging", "qasc", "scan", "scitail", "text_to_sql"),
 ]
 #: The small Llama learns this many rows of each skill, and is protected on the others.
 PRETRAINING_ROWS = 1000
-
-
-def read(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
 
 
 def smollm2_recipe(text: Path, work: Path) -> dict[str, Any]:
@@ -52,12 +44,11 @@ def smollm2_recipe(text: Path, work: Path) -> dict[str, Any]:
 def small_llama_recipe(text: Path, work: Path) -> dict[str, Any]:
     seen, protect = [], {}
     for skill in SMALL_LLAMA_SKILLS:
-        rows, path = read(text / "skills" / skill / "train.jsonl"), work / f"{skill}.jsonl"
+        rows, path = runs.read_rows(text / "skills" / skill / "train.jsonl"), work / f"{skill}.jsonl"
         seen += rows[:PRETRAINING_ROWS]
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows[PRETRAINING_ROWS:]), encoding="utf-8")
-        protect[skill] = {"path": str(path)}
+        protect[skill] = {"path": runs.write_rows(path, rows[PRETRAINING_ROWS:])}
     if not (work / "old" / "config.json").exists():
-        train_small_llama(seen, read(text / "targets" / "nl2bash" / "train.jsonl"), work / "old")
+        train_small_llama(seen, runs.read_rows(text / "targets" / "nl2bash" / "train.jsonl"), work / "old")
     model = str(work / "old")
     return {"model_name_or_path": model, "protect": protect, "max_steps": 300, "per_device_train_batch_size": 16}
 
@@ -84,37 +75,40 @@ def comparison(plain: Report, auto: Report) -> str:
     )
 
 
+def run_flan_t5(text: Path, work: Path, validation: bool, flags: list[str]) -> list[Report]:
+    """Lay out what the repository's sequence-to-sequence recipe reads, and run it."""
+    target = runs.read_text_task(text / "targets" / "nl2bash", validation)
+    skills = {skill: runs.read_text_task(text / "skills" / skill, validation) for skill in FLAN_T5_SKILLS}
+    for part, suffix in enumerate(("", "_eval")):
+        runs.write_rows(work / "data" / f"nl2bash{suffix}.jsonl", target[part])
+        rows = (row | {"skill": skill} for skill, parts in skills.items() for row in parts[part])
+        runs.write_rows(work / "data" / f"skills{suffix}.jsonl", rows)
+    recipe = Path(shutil.copy(runs.RECIPES / "seq2seq" / "recipe.yaml", work))
+    return [runs.train(recipe, work / method, ["--method", method, *flags]) for method in METHODS]
+
+
+def run_causal(recipe: dict[str, Any], text: Path, work: Path, validation: bool, flags: list[str]) -> list[Report]:
+    recipe |= {"train": str(text / "targets" / "nl2bash" / "train.jsonl"), "learning_rate": 1e-3, "logging_steps": 20}
+    path = runs.write_recipe(work / "recipe.yaml", recipe)
+    reports = [runs.train(path, work / method, ["--method", method, *flags]) for method in METHODS]
+    if validation:
+        return reports
+    flags = [*flags, "--eval", str(text / "targets" / "nl2bash" / "test.jsonl")]
+    for skill in recipe["protect"]:
+        flags += [f"--protect.{skill}.eval", str(text / "skills" / skill / "test.jsonl")]
+    return [
+        runs.check(path, work / f"{name}-test.json", ["--output_dir", str(work / name), *flags]) for name in METHODS
+    ]
+
+
 def main() -> None:
     recipes = {"smollm2": smollm2_recipe, "small-llama": small_llama_recipe}
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("setting", choices=recipes)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--validation", action="store_true", help="judge on training rows set aside, not test rows")
-    options, flags = parser.parse_known_args()
-    text, work = options.data.resolve() / "text", options.work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-
-    recipe = recipes[options.setting](text, work)
-    recipe |= {"train": str(text / "targets" / "nl2bash" / "train.jsonl"), "learning_rate": 1e-3, "logging_steps": 20}
-    (work / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
-    test_rows = ["--eval", str(text / "targets" / "nl2bash" / "test.jsonl")]
-    for skill in recipe["protect"]:
-        test_rows += [f"--protect.{skill}.eval", str(text / "skills" / skill / "test.jsonl")]
-
-    reports = []
-    for method in ("none", "auto"):
-        run = [str(work / "recipe.yaml"), "--method", method, "--output_dir", str(work / method), *flags]
-        report = work / method / "retention.json"
-        if not report.exists():
-            launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
-            launch += ["--num_cpu_threads_per_process", str(torch.get_num_threads())]  # Its default is one.
-            subprocess.run([*launch, "-m", "retention_trainer", "train", *run], check=True)
-        if not options.validation and not (report := work / f"{method}-test.json").exists():
-            # Its exit code is the verdict. If it fails, there is no report to load.
-            check = [sys.executable, "-m", "retention_trainer", "check"]
-            subprocess.run([*check, *run, *test_rows, "--report", str(report)], check=False)
-        reports.append(Report.load(report))
+    options, flags = runs.parse_arguments(__doc__, [*recipes, "flan-t5"])
+    text, work = options.data / "text", options.work
+    if options.setting == "flan-t5":
+        reports = run_flan_t5(text, work, options.validation, flags)
+    else:
+        reports = run_causal(recipes[options.setting](text, work), text, work, options.validation, flags)
     print(comparison(*reports))
 
 

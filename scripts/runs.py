@@ -1,6 +1,7 @@
 """What the benchmark scripts share: their arguments, and running a recipe as a user would."""
 
 import argparse
+import csv
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import yaml
 from retention_trainer import Report
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+Rows = list[dict[str, Any]]
 
 
 def parse_arguments(description: str | None, settings: Iterable[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -29,9 +31,20 @@ def parse_arguments(description: str | None, settings: Iterable[str]) -> tuple[a
     return options, flags
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
+def read_rows(path: Path) -> Rows:
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def read_text_task(folder: Path, validation: bool) -> tuple[Rows, Rows]:
+    """Return the training rows and the test rows; or the training rows, with as many as that set aside."""
+    train, test = (read_rows(folder / f"{split}.jsonl") for split in ("train", "test"))
+    return (train[len(test) :], train[: len(test)]) if validation else (train, test)
+
+
+def read_intents(data: Path, split: str) -> Rows:
+    with (data / "intents" / "clinc150" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,9 @@ def test_train_then_check(make_recipe, old_model, tmp_path, capsys):
     promised = {"name", "verdict", "before", "after", "change", "lower", "upper", "kl", "allow", "tolerance", "rows"}
     assert stored["tasks"][0].keys() >= promised | {"multiplier"}
 
+    for name in ("retention.html", "README.md"):
+        assert f"{stored['tasks'][0]['change']:+.3f}" in (tmp_path / "run" / name).read_text(encoding="utf-8")
+
     shutil.rmtree(tmp_path / "cache")
     files = set(tmp_path.rglob("*"))
     assert main(["check", recipe]) == 3
@@ -35,6 +39,8 @@ def test_train_then_check(make_recipe, old_model, tmp_path, capsys):
     assert main(["check", recipe, "--report", str(path)]) == 3
     assert [task.after for task in Report.load(path).tasks] == pytest.approx([t["after"] for t in stored["tasks"]])
     assert main(["check", recipe, "--report", str(path)]) == 2
+    assert main(["check", recipe, "--report", str(path.with_suffix(".html"))]) == 3
+    assert "<svg" in path.with_suffix(".html").read_text(encoding="utf-8")
 
 
 def test_resume_by_flag(make_recipe, tmp_path):
@@ -88,7 +94,7 @@ def weightless(old_model, tmp_path):
         ({"lora": {"r": 0}}, {}, "lora: "),
         ({"lora": {"target_modules": ["query"]}}, {}, "target_modules: all-linear"),
         ({"model_name_or_path": "./gone"}, {}, "gone: no such folder"),
-        ({}, {"model/config.json": '{"model_type": "t5"}'}, "not a causal language model"),
+        ({}, {"model/config.json": '{"model_type": "wav2vec2"}'}, "has no built-in objective"),
     ],
 )
 def test_bad_input_exits_2_before_the_weights_load(make_recipe, weightless, tmp_path, capsys, keys, files, message):
@@ -98,6 +104,21 @@ def test_bad_input_exits_2_before_the_weights_load(make_recipe, weightless, tmp_
         (tmp_path / name).write_text(text)
     assert main(["train", str(recipe)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_dry_run_loads_no_weights_and_writes_nothing(make_recipe, weightless, tmp_path, capsys):
+    recipe = make_recipe(model_name_or_path=weightless)
+    files = set(tmp_path.rglob("*"))
+    assert main(["train", str(recipe), "--dry_run", "--method", "replay", "--replay_weight", "0.5"]) == 0
+    output = capsys.readouterr().out
+    assert "Target: 256 rows" in output
+    assert re.search(
+        r"last: 96 repair, 32 watch, 32 held-out rows\n +last \w+ \w+ (\w+)\\n«the end is \1<\|end\|>»", output
+    )
+    assert "4 steps of 8 rows" in output
+    assert "scores 162 protected rows" in output  # Of each task, 32 held out and twice its third of 32 draws.
+    assert "up to 1.5 times" in output
+    assert set(tmp_path.rglob("*")) == files
 
 
 def test_check_refuses_what_it_cannot_compare(make_recipe, weightless, capsys):

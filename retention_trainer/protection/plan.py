@@ -75,7 +75,9 @@ def _cost(inputs: Inputs, draws: Draws) -> list[str]:
     scored = answered = 0
     for task in inputs.tasks:
         if not task.repair[0].is_scored:
-            drawn = min(len(task.repair), draws.repair_rows) + min(len(task.watch), draws.watch_rows)
+            drawn = min(len(task.repair) + len(task.watch), draws.repair_rows)
+            if args.method == "auto":
+                drawn = min(len(task.repair), draws.repair_rows) + min(len(task.watch), draws.watch_rows)
             rows = len(task.eval) + (0 if args.method == "none" else drawn)
             scored += rows
             answered += rows if task.own_answers else len(distinct_prompts(task.eval, args.compared_answers))

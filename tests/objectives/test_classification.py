@@ -178,7 +178,9 @@ def test_only_the_targets_training_images_are_augmented(make):
 
 def test_a_random_transform_stays_random_for_the_target_and_is_fixed_for_protected_rows(make):
     def transformed(start):
-        some = toy.batch(toy.make_processor("vit"), {n: i for i, n in enumerate(OLD_CLASSES)}, rows("vit", OLD_CLASSES, start, 40))
+        some = toy.batch(
+            toy.make_processor("vit"), {n: i for i, n in enumerate(OLD_CLASSES)}, rows("vit", OLD_CLASSES, start, 40)
+        )
         return datasets.Dataset.from_dict({"number": range(160)}).with_transform(
             lambda part: {
                 "pixel_values": some["pixel_values"][part["number"]] + torch.randn(len(part["number"]), 3, 8, 8),
@@ -198,10 +200,10 @@ def test_tokenised_rows_and_the_users_collator_train_as_raw_rows_do(make):
     tokenizer, some = toy.make_processor("bert"), rows("bert", OLD_CLASSES[:2], 0, 20)
     encoded = [{**tokenizer(row["text"]), "label": OLD_CLASSES.index(row["label"])} for row in some]
     raw = make("bert", "raw", {"train_dataset": some, "eval_dataset": None})
+    raw.train()  # Before the next trainer seeds dropout again.
     arguments = {"train_dataset": encoded, "eval_dataset": None, "data_collator": DataCollatorWithPadding(tokenizer)}
     ours = make("bert", "encoded", arguments)
-    for trainer in (raw, ours):
-        trainer.train()
+    ours.train()
     torch.testing.assert_close(tiny.weights(ours.model), tiny.weights(raw.model))
 
 
@@ -221,7 +223,10 @@ def test_a_class_with_one_or_two_rows_is_protected_pooled_and_named(make):
     trainer = make("bert", trainer={"protected_datasets": {"old": ProtectedTask(some, split_by="label")}})
     trainer.train()
     report = trainer.check()
-    assert [(task.rows, task.pool, task.multiplier > 0) for task in report.tasks[1:3]] == [(1, "old", True), (0, "old", True)]
+    assert [(task.rows, task.pool, task.multiplier > 0) for task in report.tasks[1:3]] == [
+        (1, "old", True),
+        (0, "old", True),
+    ]
     assert any(warning.startswith("old/cat, old/green: fewer than 8 rows") for warning in report.warnings)
     assert [bool(task.advice) for task in report.tasks] == [False, True, True, False]
     assert report.pooled[0].rows == 41

@@ -93,7 +93,9 @@ def test_losses_alone_on_the_users_own_batches(make):
         losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none")
         return losses.sum(1) / (batch["labels"] != -100).sum(1)
 
-    train, old, held_out = (list(map(tokenise, rows(*part))) for part in [("new", 0, 40), ("first", 0, 40), ("first", 40, 80)])
+    train, old, held_out = (
+        list(map(tokenise, rows(*part))) for part in [("new", 0, 40), ("first", 0, 40), ("first", 40, 80)]
+    )
     arguments = {"train_dataset": train, "eval_dataset": train[:8], "row_loss": row_loss}
     arguments |= {"protected_datasets": {"old": ProtectedTask(old, eval=held_out)}}
     trainer = make(trainer=arguments | {"data_collator": DataCollatorForTokenClassification(TOKENIZER)})

@@ -36,10 +36,12 @@ def old_t5(tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("t5"), {"pad_token_id": 2, "eos_token_id": 0, "decoder_start_token_id": 2}
     set_seed(0)
     config = T5Config(vocab_size=400, d_model=48, d_kv=12, d_ff=96, num_layers=1, num_heads=4, dropout_rate=0, **ids)
-    args = TrainingArguments(folder, max_steps=300, learning_rate=1e-2, save_strategy="no", use_cpu=True)
+    args = TrainingArguments(folder, max_steps=300, learning_rate=5e-3, save_strategy="no", use_cpu=True)
     args.per_device_train_batch_size = 32
     rows = [tokenise(row) for skill in SKILLS for row in tiny.skill_rows(skill)[:250]]
-    trainer = Trainer(T5ForConditionalGeneration(config), args, DataCollatorForSeq2Seq(TOKENIZER), rows, None, TOKENIZER)
+    trainer = Trainer(
+        T5ForConditionalGeneration(config), args, DataCollatorForSeq2Seq(TOKENIZER), rows, None, TOKENIZER
+    )
     trainer.train()
     trainer.save_model()
     return str(folder)
@@ -60,7 +62,7 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make, old_t5, tmp_path, ada
     reports, held_out = {}, tiny.unseen_rows("first")[150:200]
     for method in ("none", "auto"):
         arguments = {"peft_config": LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if adapter else None}
-        trainer = make(method, arguments, method=method, max_steps=120, learning_rate=1e-2, metric="exact_match")
+        trainer = make(method, arguments, method=method, max_steps=120, learning_rate=5e-3, metric="exact_match")
         trainer.train()
         trainer.save_model()
         reports[method] = trainer.check()

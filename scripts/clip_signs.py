@@ -1,0 +1,137 @@
+"""Improve the traffic signs that a small CLIP model knows poorly, with and without protecting the others.
+
+DATA holds `images/gtsrb/{train,test}.parquet` of `image`, `label` and `name`. The script lays out in WORK what the
+recipe `clip` reads, and trains the old model there from scratch, with the stock `Trainer` and CLIP's own loss.
+Further flags go to every run.
+"""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import runs
+import torch
+import yaml
+from transformers import (
+    CLIPConfig,
+    CLIPImageProcessorPil,
+    CLIPModel,
+    CLIPProcessor,
+    CLIPTokenizer,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+from retention_trainer import Report
+
+#: One of each family of signs. The old model sees two tracks of each.
+WEAK = ("speed limit 70", "no trucks", "road work", "keep left")
+WEAK_TRACKS = 2
+RUNS = {"none": ["--method", "none"], "auto": [], "auto, heads": ["--class_head_rank", "32"]}
+Rows = list[dict[str, Any]]
+
+
+def read(data: Path, split: str) -> Rows:
+    rows = datasets.Dataset.from_parquet(str(data / "images" / "gtsrb" / f"{split}.parquet"))
+    # A training image's name is class_track_frame. The test set does not give its tracks.
+    return [
+        {
+            "image": row["image"],
+            "label": row["name"].replace("_", " "),
+            "track": split + "_".join(row["image"]["path"].split("_")[:2]),
+        }
+        for row in rows.cast_column("image", datasets.Image(decode=False))
+    ]
+
+
+def divide(rows: Rows, first: slice) -> tuple[Rows, Rows]:
+    """Return the rows of each class's `first` tracks, and the rest."""
+    tracks = defaultdict(set)
+    for row in rows:
+        tracks[row["label"]].add(row["track"])
+    chosen = {track for own in tracks.values() for track in sorted(own)[first]}
+    return [row for row in rows if row["track"] in chosen], [row for row in rows if row["track"] not in chosen]
+
+
+def weak_and_others(rows: Rows) -> tuple[Rows, Rows]:
+    return [row for row in rows if row["label"] in WEAK], [row for row in rows if row["label"] not in WEAK]
+
+
+def train_old(rows: Rows, prompt: str, folder: Path) -> None:
+    captions = [prompt.format(row["label"]) for row in rows]
+    tokenizer = CLIPTokenizer().train_new_from_iterator(captions, vocab_size=1000, show_progress=False)
+    square = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    processor = CLIPProcessor(CLIPImageProcessorPil(**square), tokenizer)
+    images = [datasets.Image().decode_example(row["image"]) for row in rows]
+    inputs = processor(text=captions, images=images, padding=True, return_tensors="pt")
+
+    def collate(numbers: list[int]) -> dict[str, Any]:
+        batch = {name: values[numbers] for name, values in inputs.items()}
+        # Without changes of place and light, so small a model only memorises.
+        pixels = batch["pixel_values"].roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3))
+        gain, shift = torch.randn(2, len(numbers), 1, 1, 1) * 0.3
+        return batch | {"pixel_values": pixels * gain.exp() + shift, "return_loss": True}
+
+    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+    config = CLIPConfig(
+        text_config=text | tokens | {"vocab_size": len(tokenizer)},
+        vision_config=vision | {"image_size": 32, "patch_size": 8},
+        projection_dim=64,
+    )
+    set_seed(0)
+    training = {"learning_rate": 2e-3, "max_steps": 3000, "warmup_steps": 100, "per_device_train_batch_size": 64}
+    args = TrainingArguments(folder, save_strategy="no", remove_unused_columns=False, use_cpu=True, **training)
+    trainer = Trainer(CLIPModel(config), args, collate, list(range(len(rows))), processing_class=processor)
+    trainer.train()
+    trainer.save_model()
+
+
+def summary(name: str, report: Report) -> str:
+    judged = [(task, task.metric) for task in report.tasks if task.metric]
+    before, after = np.mean([(metric.before, metric.after) for _, metric in judged], axis=0)
+    worst, metric = min(judged, key=lambda pair: pair[1].after - pair[1].before)
+    (pool,), forgot = report.pooled, sum(task.verdict == "forgot" for task in report.tasks)
+    assert report.target.metric is not None
+    return (
+        f"| {name} | {report.target.metric.before:.1%} -> {report.target.metric.after:.1%} "
+        f"| {before:.1%} -> {after:.1%} "
+        f"| {worst.name.partition('/')[2]}, {metric.before:.0%} -> {metric.after:.0%} of {metric.rows} "
+        f"| {pool.change:+.3f} ({pool.upper:+.3f}) | {forgot} of {len(report.tasks)} | {report.verdict} |"
+    )
+
+
+def main() -> None:
+    options, flags = runs.parse_arguments(__doc__, ["signs"])
+    work, train = options.work, read(options.data, "train")
+    held_out, train = (
+        divide(train, slice(None, None, 5)) if options.validation else (read(options.data, "test"), train)
+    )
+    weak, others = weak_and_others(train)
+    # As with a published model, the rows that it was trained on are not at hand afterwards.
+    glimpsed, weak = divide(weak, slice(WEAK_TRACKS))
+    others, known = divide(others, slice(None, None, 3))
+    parts = [weak, others, *weak_and_others(held_out)]
+    for name, rows in zip(("weak", "others", "weak_eval", "others_eval"), parts, strict=True):
+        datasets.Dataset.from_list(rows).to_parquet(work / "data" / f"{name}.parquet")
+    recipe = Path(shutil.copy(runs.RECIPES / "clip" / "recipe.yaml", work))
+    if not (work / "old" / "config.json").exists():
+        train_old(known + glimpsed, yaml.safe_load(recipe.read_text(encoding="utf-8"))["class_prompt"], work / "old")
+
+    lines = [
+        "| Training | Weak classes | Protected classes, mean | Worst protected class "
+        "| Pooled loss change (upper bound) | Classes forgot | Verdict |",
+        "|---" * 7 + "|",
+    ]
+    for name, own_flags in RUNS.items():
+        lines.append(summary(name, runs.train(recipe, work / name.replace(", ", "-"), [*own_flags, *flags])))
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+import copy
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from .. import tiny
+
+SETTINGS = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 4}
+SETTINGS |= {"load_best_model_at_end": True, "save_total_limit": 1}
+
+
+class Overfit(TrainerCallback):
+    """From a given step on, swap in weights that are far better on the target and have lost the old skills."""
+
+    def __init__(self, weights, step):
+        self.weights, self.step, self.seen = weights, step, {}
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step >= self.step:
+            model.load_state_dict(self.weights)
+        self.seen[state.global_step] = tiny.weights(model)
+
+
+@pytest.fixture
+def run(make_trainer):
+    plain = make_trainer("plain", method="none", max_steps=30, compared_answers=0)
+    plain.train()
+
+    def run(method, step):
+        callback = Overfit(copy.deepcopy(plain.model.state_dict()), step)
+        arguments = {"callbacks": [callback], "eval_dataset": tiny.unseen_rows("new")[20:40]}
+        trainer = make_trainer(method, arguments, method=method, learning_rate=1e-4, compared_answers=0, **SETTINGS)
+        trainer.train()
+        return trainer, callback.seen
+
+    return run
+
+
+def test_the_best_checkpoint_is_the_best_that_holds_and_is_never_rotated_away(run, tmp_path):
+    assert run("none", 3)[0].state.best_global_step == 3
+    trainer, seen = run("auto", 3)
+    assert [path.name for path in (tmp_path / "auto").glob("checkpoint-*")] == ["checkpoint-2"]
+    assert torch.equal(tiny.weights(trainer.model), seen[2])
+
+
+def test_when_no_checkpoint_holds_the_last_model_stays_and_the_run_says_so(run):
+    trainer, seen = run("auto", 1)
+    assert trainer.state.best_model_checkpoint is None
+    assert torch.equal(tiny.weights(trainer.model), seen[4])
+    assert any("cannot be the best one" in warning for warning in trainer.check().warnings)
