@@ -9,8 +9,8 @@ from .roles import MOST_ROWS_CUT
 
 
 def holds(constraints: Constraints, reader: Reader, step: int) -> bool:
-    """Read each task, or pooled group, on the rows that steer it. Choosing by held-out rows would spoil the verdict."""
-    excess = defaultdict(list)
+    """Read each task or pool on the rows that steer it. Choosing by held-out rows would spoil the verdict."""
+    excess: dict[str, list[float]] = defaultdict(list)
     for task, scores in zip(constraints.tasks, constraints.probe_rows, strict=True):
         rows = [scores[index] for index in range(min(len(scores), MOST_ROWS_CUT))]
         losses = reader.score(rows, lambda _, output: output.losses.mean().item(), reader.progress("", 0))
