@@ -14,16 +14,18 @@ from .objectives.base import Objective
 from .objectives.choose import make_objective
 from .protection.check import check as check_model
 from .protection.inputs import Inputs
+from .protection.ledger import finished_stages
 from .protection.outputs import PAGE_NAME, check_output_dir, require_writable, results_in
 from .protection.passes import Reader
 from .protection.plan import describe_run
 from .protection.reference import Reference
+from .recipe.continuation import stages_done, starting_point
 from .recipe.load import Recipe, load_recipe
 from .recipe.parts import locate_model
 from .report import html
 from .report.results import Report
 from .report.terminal import printable
-from .stages import rehearse, stored_tasks, train_stages
+from .stages import rehearse, train_stages
 from .trainer import RetentionTrainer
 
 
@@ -57,6 +59,8 @@ def _train_once(recipe: Recipe) -> Report:
 def dry_run(recipe_path: Path, flags: list[str]) -> None:
     recipe = load_recipe(recipe_path, flags)
     if recipe.stages:
+        for stage in recipe.stages[: stages_done(recipe)]:
+            print(printable(f"Stage {stage.name!r} has finished.\n"))
         for stage, inputs in rehearse(recipe):
             warnings = "".join(f"Warning: {warning}\n" for warning in inputs.notes.warnings)
             print(printable(f"Stage {stage.name!r}\n{warnings}{describe_run(inputs)}\n"))
@@ -77,15 +81,18 @@ def check(recipe_path: Path, flags: list[str], old: str | None, new: str | None,
             raise InputError(f"{report_path}: already exists. Name a new file, or add --overwrite_output_dir.")
     if new is None and not results_in(Path(args.output_dir)):
         raise InputError(f"{args.output_dir}: no model to judge. Train first, or name one with --new.")
-    new_model = ModelSource(locate_model(new or args.output_dir, Path()), args.model_init_kwargs)
     if recipe.stages:
         if old is not None:
             raise InputError("--old: each stage's bounds are stored in output_dir, and are what is used. Remove it.")
-        old_model, tasks = stored_tasks(recipe)
-        protected: dict = {task.name: task for task in tasks}
+        if not (done := finished_stages(Path(args.output_dir))):
+            raise InputError(f"{args.output_dir}: no stage has finished there. Train first.")
+        old_model, _, ledger = starting_point(recipe, done)
+        protected: dict = {task.name: task for task in ledger.tasks}
+        new = new or old_model.name
     else:
         old_model = ModelSource(locate_model(old, Path()) if old else recipe.model, args.model_init_kwargs)
         protected = recipe.protect
+    new_model = ModelSource(locate_model(new or args.output_dir, Path()), args.model_init_kwargs, old_model.base)
     objective = make_objective(old_model, args, row_loss=recipe.row_loss)
     objective.compare_with(new_model, old_model.name)
     inputs = Inputs(recipe.train, recipe.eval, protected, objective)

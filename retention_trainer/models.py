@@ -32,12 +32,15 @@ _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "problem_type", "trans
 class ModelSource:
     """A model or adapter by name or path. Making one reads no weights.
 
+    Args:
+        moved_base: Where to find an adapter's base model, if the folder that the adapter records is gone.
+
     Attributes:
         base_config: The config of the model, or of the one under the adapter.
         config: The same, with an adapter's own classes.
     """
 
-    def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None, moved_base: str | None = None) -> None:
         self.name = self.base = name
         self.init_kwargs = dict(init_kwargs or {})
         if "torch_dtype" not in self.init_kwargs:
@@ -50,7 +53,11 @@ class ModelSource:
             self.is_adapter = find_adapter_config_file(name, **hub) is not None
             if self.is_adapter:
                 self.base = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
+                if moved_base and Path(self.base).is_absolute() and not Path(self.base).exists():
+                    self.base = ModelSource(moved_base, init_kwargs).base
             self.config = self.base_config = AutoConfig.from_pretrained(self.base, **self._file_kwargs)
+            if not self.config.architectures and self.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}:
+                self.config.architectures = [self.config.model_type]  # Every config has these, with or without a head.
             if self.is_adapter and (file := cached_file(name, CLASSES_NAME, **hub, **_IF_PRESENT)):
                 saved = json.loads(Path(file).read_text(encoding="utf-8"))
                 require_format(saved.get("format_version"), 1, file)
@@ -81,7 +88,9 @@ class ModelSource:
             return model
         with self._loading("the adapter", RuntimeError):  # What torch raises for weights of another shape.
             self._fit_vocabulary(model)
-            return PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
+            model = PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub)
+        model.active_peft_config.base_model_name_or_path = self.base
+        return model
 
     def _adapter_has_tokenizer(self) -> bool:
         return self.is_adapter and bool(cached_file(self.name, "tokenizer_config.json", **self._hub, **_IF_PRESENT))
@@ -124,6 +133,16 @@ class ModelSource:
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."
             ) from error
+
+
+def config_of(model: Any) -> Any:
+    """Return the config of a model or a `ModelSource`. One that was given a head in memory does not name it yet."""
+    config = getattr(model, "config", None)
+    kind = type(model.get_base_model() if isinstance(model, PeftModel) else model).__name__
+    if kind.endswith("Classification") and config is not None:
+        config = deepcopy(config)
+        config.architectures = [kind]
+    return config
 
 
 def class_names(config: Any) -> list[str]:

@@ -113,7 +113,7 @@ class RetentionTrainer(Trainer):
             raise InputError("train_dataset: none was given. Pass the rows to learn.")
         old_paths = [*self._old_paths, getattr(self.model, "name_or_path", "")]
         checkpoint = check_output_dir(self.args, resume_from_checkpoint, old_paths, is_own=self._has_trained)
-        settings = state.describe(self._inputs.tasks, self.args, self._old_model, trained_layout(self.model))
+        settings = state.describe(self._inputs, self._old_model, trained_layout(self.model))
         progress = state.load(checkpoint, settings) if checkpoint else None
         if settings != self._settings:
             self._settings, self._constraints = settings, None
@@ -158,6 +158,8 @@ class RetentionTrainer(Trainer):
     ) -> Any:
         """As in `Trainer`, but accumulation never changes the target's weight against the constraints."""
         by_user = self._objective.has_labels and (self.compute_loss_func or self.label_smoother)
+        if by_user:
+            inputs = self._objective.for_outside_loss(self.model, inputs)
         if self._objective.model_scales_loss or by_user:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         loss, outputs = self._objective.target_loss(model, inputs)

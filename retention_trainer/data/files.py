@@ -124,6 +124,11 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
                     f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header)}). Put quotes "
                     f"around text that holds {delimiter!r}, and remove any title above the column names."
                 )
+            elif has_tabs and _joins_rows(cells):
+                raise InputError(
+                    f"{place}: a cell opens a quote that a later row closes, which would join those rows. Put quotes "
+                    "around each cell that begins with one, and double those inside it; or save the file as JSONL."
+                )
             elif len(header) == 1 or not _repeats(header, cells):
                 cells = [cell.replace("\r\n", "\n") for cell in cells] + [""] * len(header)
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
@@ -131,6 +136,12 @@ def _table(file: TextIO, path: Path) -> Iterator[Placed]:
         raise InputError(
             f"{path}, line {line}: broken row ({error}). Close each quoted cell, and double the quotes inside it."
         ) from error
+
+
+def _joins_rows(cells: list[str]) -> bool:
+    """Whether each line of a row is a whole row itself, as where tab-separated text was written with no quoting."""
+    lines = [line for line in "\t".join(cells).splitlines() if line]
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:

@@ -68,6 +68,8 @@ def read_dataset(label: str, path: str, config: str | None, split: str) -> Itera
     with _loading(label, "cannot be loaded" if folder.exists() else "no such file, and the hub cannot give it"):
         if (folder / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder)
+            if split not in ("train", str(rows.split)):
+                raise ValueError(f'it holds one set of rows, and no split "{split}"')
         elif (folder / datasets.config.DATASETDICT_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder / split)
         elif not (files := _text_files(datasets.load_dataset_builder(path, config), split)):

@@ -101,6 +101,10 @@ class Objective(ABC):
         outputs = model(**batch)
         return outputs["loss"], outputs
 
+    def for_outside_loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        """Return the batch so that the model can run on it once `Trainer` has taken the labels out."""
+        return batch
+
     def load(self, source: ModelSource) -> Any:
         return source.with_adapter(source.load_base(self.model_class))
 
@@ -155,5 +159,5 @@ class Objective(ABC):
 def incomparable(new: ModelSource, difference: str, old_name: str) -> InputError:
     return InputError(
         f"{new.name}: its {difference} of {old_name}, so their losses cannot be compared. "
-        "Name the model that it was trained from with --old."
+        "Judge a model that was trained from that one, or name its own with --old."
     )

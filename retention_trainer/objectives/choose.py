@@ -7,7 +7,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from ..config import RetentionConfig
 from ..errors import InputError
-from ..models import processor_of
+from ..models import config_of, processor_of
 from .base import Objective
 from .causal_lm import CausalLM
 from .contrastive import MODEL_TYPES, Contrastive
@@ -36,7 +36,7 @@ def make_objective(
     row_loss: Callable[..., Any] | None = None,
 ) -> Objective:
     """Return the objective for a model or a `ModelSource`; or, if `model` is `None`, the one that `args` names."""
-    config = getattr(model, "config", None)
+    config = config_of(model)
     kind = Custom if row_loss is not None else _choose(config, args.objective, hasattr(model, "classifier"))
     if args.class_head_rank and kind is not Contrastive:
         raise InputError(f"class_head_rank is for CLIP-style models, and the objective is {kind.name}. Remove it.")

@@ -27,6 +27,8 @@ class Classification(Objective):
     ) -> None:
         super().__init__(processor, model_config, args, collator)
         self.classes = Classes(class_names(model_config))
+        #: Modules under the head that the checkpoint lacks, such as the pooler of a BERT that only filled masks.
+        self._drawn_at_random: list[str] = []
         kind = getattr(model_config, "problem_type", None)
         if self.classes.old_count == 1 or kind not in (None, "single_label_classification"):
             raise InputError("the model scores or tags rows, and does not pick one class. Give its loss as row_loss.")
@@ -72,7 +74,9 @@ class Classification(Objective):
             grow_head(model, names)
         else:
             set_seed(self.args.seed)  # A backbone gets a head drawn at random.
-            model = source.load_base(self.model_class, **label_settings(names))
+            model, found = source.load_base(self.model_class, output_loading_info=True, **label_settings(names))
+            missing = {key.rpartition(".")[0] for key in found["missing_keys"]}
+            self._drawn_at_random = sorted(name for name in missing if name.split(".")[0] not in head_modules(model))
         return source.with_adapter(model)
 
     def adapt(self, model: Any) -> None:
@@ -96,7 +100,7 @@ class Classification(Objective):
         self.classes.add(names[old_count:])
 
     def trained_whole(self, model: Any) -> list[str]:
-        return list(head_modules(model))
+        return [*head_modules(model), *self._drawn_at_random]
 
     def save(self, model: Any, folder: Path) -> None:
         if isinstance(model, PeftModel):  # An adapter saves its head, and not the names of its classes.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
+from transformers.models.bart.modeling_bart import shift_tokens_right
 
 from ..data.examples import Example
 from ..data.files import Record
@@ -55,6 +56,14 @@ class Seq2Seq(Generative):
             "attention_mask": pad(masks, 0),
             "labels": pad([record["labels"] for record in records], IGNORED),
         }
+
+    def for_outside_loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        if "decoder_input_ids" in batch:
+            return batch
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return {**batch, "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(batch["labels"])}
+        shifted = shift_tokens_right(batch["labels"], self.pad_id, model.config.decoder_start_token_id)
+        return {**batch, "decoder_input_ids": shifted}
 
     def batch_size(self, batch: dict[str, Any]) -> int:
         return batch["input_ids"].numel() + batch["labels"].numel()

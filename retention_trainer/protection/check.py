@@ -48,8 +48,9 @@ class Measured:
 
 def check(reader: Reader, inputs: Inputs, old: HeldOut, constraints: Constraints | None = None) -> Report:
     """Judge the reader's model."""
-    limit = reader.objective.args.compared_answers
-    parts = [(task.eval, rows, limit) for task, rows in zip(inputs.tasks, old.tasks, strict=True)]
+    parts = [
+        (task.eval, rows, _comparable(reader, task, rows)) for task, rows in zip(inputs.tasks, old.tasks, strict=True)
+    ]
     parts.append((inputs.target, old.target, inputs.target_answers))
     work = sum(len(rows) + len(distinct_prompts(items, answers)) for items, rows, answers in parts)
     with reader.progress("New model, held-out rows", work) as bar:
@@ -58,7 +59,12 @@ def check(reader: Reader, inputs: Inputs, old: HeldOut, constraints: Constraints
     before, after = np.array([(row.before, row.after) for row in target.readings]).reshape(-1, 2).T
     target_result = TargetResult(finite_mean(before), finite_mean(after), len(before), inputs.target_is_held_out)
     target_result.metric = measure_metric(inputs.target_metric, target.predictions)
-    report = judge(list(map(evidence, inputs.tasks, measured)), target_result, list(inputs.notes.warnings))
+    report = judge(list(map(evidence, inputs.tasks, measured)), target_result, [])
+
+    for metric in [inputs.target_metric, *(task.metric for task in inputs.tasks)]:
+        if metric and metric.failure:
+            inputs.notes.warn(f"the metric {metric.name} is left out where it failed ({metric.failure}).")
+    report.warnings = list(inputs.notes.warnings)
 
     ranked = sorted(
         zip(report.tasks, measured, strict=True),
@@ -71,6 +77,16 @@ def check(reader: Reader, inputs: Inputs, old: HeldOut, constraints: Constraints
     for result in report.tasks + report.pooled:
         result.advice = advice_for(result, inputs.notes)
     return report
+
+
+def _comparable(reader: Reader, task: Task, rows: Sequence[Scored]) -> int:
+    """How many answers to compare. An earlier stage may have stored fewer of the old model's than are asked for."""
+    limit = reader.objective.args.compared_answers
+    return limit if task.own_answers else min(limit, sum(row.old_answer is not None for row in rows))
+
+
+def measure_task(reader: Reader, task: Task, rows: Sequence[Scored], bar: tqdm) -> Measured:
+    return measure(reader, task.eval, rows, _comparable(reader, task, rows), bar)
 
 
 def evidence(task: Task, measured: Measured) -> Evidence:

@@ -68,6 +68,9 @@ class Inputs:
         self.learnt: list[Task] = []
         if stage:
             self.learnt = list(read_family(stage.name, stage.spec, objective, self.notes, is_target=True))
+            seen = {item.input_key for task in self.learnt for item in task.repair + task.watch}
+            for task in self.learnt:
+                task.eval = self._unseen(task.eval, f'task "{task.name}"', seen, task.repair + task.watch)
             self._set_aside = {item.group for task in self.learnt for item in task.watch + task.eval}
         self.train = self.prepare(self._train, "train_dataset")
         self.train_is_users_own = self.train is train
@@ -127,19 +130,7 @@ class Inputs:
             if (input_key := self._item(example).input_key) in wanted:
                 taught[input_key].add(example.row_key)
 
-        def unseen(items: list[Item], what: str, seen_groups: set[int]) -> list[Item]:
-            kept = [
-                item
-                for item in items
-                if item.input_key not in protected and item.input_key not in taught and item.group not in seen_groups
-            ]
-            if len(kept) < len(items):
-                self.notes.warn(
-                    f"{what}: {len(items) - len(kept)} of {len(items)} held-out rows are also trained on, and are "
-                    "left out of the report. Remove them from one of the two."
-                )
-            return kept
-
+        seen = protected | taught.keys()
         for task in self.tasks:
             conflicts = sum(
                 item.input_key in taught and (task.own_answers or item.row_key not in taught[item.input_key])
@@ -148,8 +139,19 @@ class Inputs:
             if conflicts:
                 cause = f"{conflicts} of its inputs are also in the target, with another answer."
                 self.notes.advise([task.name], f"{cause} {CONFLICT}")
-            task.eval = unseen(task.eval, f'task "{task.name}"', {item.group for item in task.repair + task.watch})
-        return unseen(target_held_out, "the target", set())
+            task.eval = self._unseen(task.eval, f'task "{task.name}"', seen, task.repair + task.watch)
+        return self._unseen(target_held_out, "the target", seen, [])
+
+    def _unseen(self, items: list[Item], what: str, seen_inputs: set[int], own_rows: list[Item]) -> list[Item]:
+        """Return the held-out items whose input is not trained on, and whose group has none of the task's own rows."""
+        groups = {item.group for item in own_rows}
+        kept = [item for item in items if item.input_key not in seen_inputs and item.group not in groups]
+        if len(kept) < len(items):
+            self.notes.warn(
+                f"{what}: {len(items) - len(kept)} of {len(items)} held-out rows are also trained on, and are "
+                "left out of the report. Remove them from one of the two."
+            )
+        return kept
 
 
 def _source(rows: Any, label: str) -> Source:

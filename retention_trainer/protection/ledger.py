@@ -10,14 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import InputError, require_format, suggest
-from ..objectives.base import Objective
 from ..objectives.rows import Row
-from ..report.results import StageTable, from_json
+from ..report.continual import Reading
 from . import cache
 from .cache import Scored, ScoredRows
 from .passes import chunks
 from .reference import CHUNK_ROWS, Reference, Request
-from .tasks import ROLES, Item, Task, load_metric
+from .tasks import ROLES, Item, Task
 
 FORMAT_VERSION = 1
 FOLDER_NAME = "protected"
@@ -53,7 +52,15 @@ def fix_bounds(tasks: list[Task], reference: Reference, description: str) -> Non
 @dataclass
 class Ledger:
     tasks: list[Task] = field(default_factory=list)
-    table: StageTable = field(default_factory=lambda: StageTable([], [], [], [], {}, {}))
+    #: Every task that there was, after each stage.
+    readings: dict[str, list[Reading]] = field(default_factory=dict)
+    #: What the stored answers were written with.
+    max_new_tokens: int | None = None
+
+    @property
+    def families(self) -> set[str]:
+        """The names that are taken, by retired tasks too."""
+        return {reading.family for stage in self.readings.values() for reading in stage}
 
     def named(self, names: list[str], key: str) -> list[Task]:
         """Return the tasks with these names, or split from them."""
@@ -81,23 +88,30 @@ class Ledger:
         partial.mkdir()
         rows = [item.row for task in self.tasks for role in ROLES for item in getattr(task, role)]
         cache.write(partial / _ROWS, chunks(rows, CHUNK_ROWS))
-        index = {"format_version": FORMAT_VERSION, "table": asdict(self.table), "tasks": list(map(_entry, self.tasks))}
+        index = {
+            "format_version": FORMAT_VERSION,
+            "max_new_tokens": self.max_new_tokens,
+            "readings": {name: list(map(asdict, readings)) for name, readings in self.readings.items()},
+            "tasks": list(map(_entry, self.tasks)),
+        }
         (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
         partial.rename(stage / FOLDER_NAME)
 
     @classmethod
-    def load(cls, stage: Path, objective: Objective) -> "Ledger":
+    def load(cls, stage: Path) -> tuple["Ledger", dict[str, str | None]]:
+        """Return the ledger, and by task the name of its metric, which is left for the caller to load."""
         folder = stage / FOLDER_NAME
         try:
             index = json.loads((folder / _INDEX).read_text(encoding="utf-8"))
             require_format(index.get("format_version"), FORMAT_VERSION, str(folder))
             rows = iter(ScoredRows(folder / _ROWS))
-            tasks = [_task(entry, rows, objective) for entry in index["tasks"]]
+            metrics = {entry["name"]: entry.pop("metric") for entry in index["tasks"]}
+            readings = {name: [Reading(**one) for one in stage] for name, stage in index["readings"].items()}
+            return cls([_task(entry, rows) for entry in index["tasks"]], readings, index["max_new_tokens"]), metrics
         except (OSError, json.JSONDecodeError, KeyError, StopIteration, pa.ArrowInvalid) as error:
             raise InputError(
                 f"{folder}: a file is missing or cut short. Copy it again, or delete {stage} to train it again."
             ) from error
-        return cls(tasks, from_json(StageTable, index["table"]))
 
 
 def _unscored(item: Item) -> Item:
@@ -112,8 +126,7 @@ def _entry(task: Task) -> dict[str, Any]:
     return entry
 
 
-def _task(entry: dict[str, Any], rows: Iterator[Scored], objective: Objective) -> Task:
+def _task(entry: dict[str, Any], rows: Iterator[Scored]) -> Task:
     for role in ROLES:
         entry[role] = [Item(next(rows), *keys) for keys in entry[role]]
-    entry["metric"] = entry["metric"] and load_metric(entry["metric"], objective)
     return Task(**entry)

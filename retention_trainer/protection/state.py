@@ -6,12 +6,13 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..config import RetentionConfig
 from ..errors import InputError, require_format
-from .tasks import Task, rows_digest
+from .inputs import Inputs
+from .tasks import rows_digest
 
 FORMAT_VERSION = 1
 STATE_KEY = "RetentionTrainer"
+_STAGE = "the stage's name or data"
 _METHOD_SETTINGS = {
     "auto": ("tasks_per_step", "gamma", "gamma_prime", "anchor_weight"),
     "sonex": ("tasks_per_step", "gamma", "gamma_prime", "rho"),
@@ -20,14 +21,18 @@ _METHOD_SETTINGS = {
 }
 
 
-def describe(tasks: list[Task], args: RetentionConfig, old_model: str, layout: str) -> dict[str, Any]:
+def describe(inputs: Inputs, old_model: str, layout: str) -> dict[str, Any]:
     """Return all that gives the trackers their meaning, by the names that an error would use."""
+    tasks, args = inputs.tasks, inputs.objective.args
     settings = {name: getattr(args, name) for name in ("method", *_METHOD_SETTINGS[args.method])}
     settings |= {"the old model": old_model, "the weights to train (lora)": layout}
     settings["the list of tasks"] = [task.name for task in tasks]
     for task in tasks:
         settings[f'the data of task "{task.name}"'] = rows_digest(task.repair + task.watch + task.eval)
         settings[f'tolerance and allow of task "{task.name}"'] = [task.tolerance, task.allow]
+    if inputs.learnt:  # A stage resumes unasked, so it must not take another stage's checkpoint.
+        rows = [item for task in inputs.learnt for item in task.repair + task.watch]
+        settings[_STAGE] = [inputs.learnt[0].family, rows_digest(rows)]
     if any(task.own_answers for task in tasks):
         settings["max_new_tokens"] = args.max_new_tokens
     return settings
@@ -54,8 +59,9 @@ def load(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
         if before.get(name, value) != value
     ]
     if changed:
+        afresh = f"delete {checkpoint.parent}" if _STAGE in settings else "start a new run in another output_dir"
         raise InputError(
             f"{checkpoint}: cannot resume, as these have changed since it was saved: {'; '.join(changed)}. "
-            "Change them back, or start a new run in another output_dir."
+            f"Change them back, or {afresh}."
         )
     return saved["constraints"]

@@ -14,7 +14,7 @@ from datasets.exceptions import DatasetGenerationError
 from ..data.examples import Example
 from ..data.files import Record
 from ..data.sources import Source
-from ..errors import located
+from ..errors import InputError, located
 from ..objectives.base import Objective
 from ..objectives.rows import Row
 from .notes import Notes
@@ -30,7 +30,8 @@ def target_dataset(
     source: Source, examples: Callable[[], Iterator[Example]], objective: Objective, notes: Notes, training: bool
 ) -> Any:
     """Return `examples`, which come from `source`, as a dataset. Rows meant for the user's collator are left alone."""
-    first = next(examples())
+    if (first := next(examples(), None)) is None:
+        raise InputError(f"{source.label}: every row is also a watch or held-out row. Give those in other files.")
     if first.is_encoded and not source.is_path:
         if objective.user_collator:
             return source.rows

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from ..config import ProtectedTask
+from ..config import ProtectedTask, RetentionConfig
 from ..data.conversations import ANSWER_COLUMNS, CONTEXT_COLUMNS
 from ..data.examples import Example, digest
 from ..data.sources import Source
@@ -56,7 +56,7 @@ class Task:
     """One constraint."""
 
     name: str
-    tolerance: float
+    tolerance: float = RetentionConfig.tolerance
     allow: float = 0.0
     #: Whether the rows are prompts, for the old model to answer.
     own_answers: bool = False
@@ -107,7 +107,18 @@ def load_metric(given: Any, objective: Objective) -> Metric | None:
     given = given or objective.args.metric or objective.default_metric
     if given and objective.default_metric is None:
         raise InputError("metric: a row_loss function makes no predictions to measure. Remove metric.")
-    return Metric(given, ["a b", "c"] if isinstance(objective, Generative) else [0, 1]) if given else None
+    example: list[Any] = ["a b", "c"] if isinstance(objective, Generative) else [0, 1]
+    if isinstance(objective, Classification):  # Some metrics take two classes and no more.
+        example = list(range(max(len(objective.classes.names), 2)))
+    return Metric(given, example) if given else None
+
+
+def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, metric: Metric | None) -> None:
+    """Set what a task is held to and judged by, none of which shapes its rows."""
+    task.tolerance, task.allow = spec.tolerance or args.tolerance, spec.allow
+    task.metric_tolerance = spec.metric_tolerance
+    # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
+    task.metric = metric if spec.metric or spec.metric_tolerance or not task.own_answers else None
 
 
 def read_family(
@@ -144,16 +155,12 @@ def read_family(
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
         task = Task(
             name=f"{name}/{value}" if spec.split_by else name,
-            tolerance=spec.tolerance or objective.args.tolerance,
-            allow=spec.allow,
             own_answers=spec.answers == "model" or (spec.answers is None and prompts_alone),
             pool=name if spec.judge == "pooled" or (spec.judge is None and are_classes) else None,
             family=name,
             was_learnt=is_target,
-            metric_tolerance=spec.metric_tolerance,
         )
-        # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
-        task.metric = metric if spec.metric or spec.metric_tolerance or not task.own_answers else None
+        apply_settings(task, spec, objective.args, metric)
         encode = objective.encode if is_target else objective.encode_protected
         if task.own_answers and isinstance(objective, Generative):
             encode = objective.encode_prompt

@@ -6,7 +6,7 @@ from ..config import ProtectedTask, RetentionConfig
 from ..data.sources import Source
 from ..errors import InputError
 from ..protection.inputs import StageTarget
-from .parts import data_path, read_config, read_protect, read_task, setting_types
+from .parts import read_config, read_protect, read_source, read_task, setting_types
 from .tree import Node
 
 _STAGE_KEYS = ("name", "train", "eval", "protect", "retire", "rebaseline")
@@ -16,6 +16,7 @@ _WHOLE_RUN_SETTINGS = {
     "resume_from_checkpoint",
     "objective",
     "model_init_kwargs",
+    "max_new_tokens",
 }
 MAX_STAGES = 1000
 
@@ -52,7 +53,10 @@ def _stage(node: Node, shared: dict[str, Node]) -> Stage:
         if target.spec.answers == "model":
             raise InputError(f"{parts['train'].place}: a stage learns its given answers. Remove answers: model.")
         if "eval" in parts:
-            target.spec.eval = data_path(parts["eval"], "eval")
+            given = read_source(parts["eval"], "eval")
+            if given.columns not in (None, target.spec.columns):
+                raise InputError(f"{parts['eval'].place}: a stage's eval is read with train's columns. Use the same.")
+            target.spec.eval = given.rows
         if target.spec.eval is not None:
             evaluation = Source(target.spec.eval, "eval", target.spec.columns)
     flags = {key: setting for key, setting in shared.items() if setting.place.startswith("--")}

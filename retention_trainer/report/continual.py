@@ -1,32 +1,60 @@
 """The stage-by-task table, with average forgetting and backward transfer (Lopez-Paz and Ranzato, 2017)."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from .results import StageTable, TaskResult
 
 
-def add_stage(table: StageTable, stage: str, families: dict[str, list[TaskResult]]) -> StageTable:
-    """Return the table with one more row. A family's cell is the mean over all its tasks' held-out rows."""
-    tasks = list(dict.fromkeys([*table.tasks, *families]))
-    stages = [*table.stages, stage]
-    losses, metrics = (
-        [row + [None] * (len(tasks) - len(row)) for row in rows] for rows in (table.losses, table.metrics)
-    )
-    now = [families.get(name, []) for name in tasks]
-    losses.append([_mean([(task.after, task.rows) for task in family]) for family in now])
-    metrics.append([_mean([(t.metric.after, t.metric.rows) for t in family if t.metric]) for family in now])
+@dataclass
+class Reading:
+    """One task after one stage."""
 
-    earlier = [tasks.index(name) for name in stages[:-1] if name in families]
+    family: str
+    task: str
+    loss: float | None
+    rows: int
+    metric: float | None
+    metric_rows: int
+
+    @classmethod
+    def of(cls, family: str, result: TaskResult) -> "Reading":
+        metric = (result.metric.after, result.metric.rows) if result.metric else (None, 0)
+        return cls(family, result.name, result.after, result.rows, *metric)
+
+
+def stage_table(readings: dict[str, list[Reading]]) -> StageTable:
+    """Make the table from each stage's readings. A family's cell is the mean over its tasks' held-out rows.
+
+    A task that was retired before the rest of its family is left out of every cell, so that they can be compared.
+    """
+    stages = list(readings)
+    members: dict[str, set[str]] = {}
+    by_stage: list[dict[str, list[Reading]]] = []
+    for stage in readings.values():
+        families: dict[str, list[Reading]] = {}
+        for reading in stage:
+            families.setdefault(reading.family, []).append(reading)
+        by_stage.append(families)
+        members |= {name: {reading.task for reading in family} for name, family in families.items()}
+    cells = [
+        [[reading for reading in families.get(name, ()) if reading.task in kept] for name, kept in members.items()]
+        for families in by_stage
+    ]
+    losses = [[_mean([(task.loss, task.rows) for task in cell]) for cell in row] for row in cells]
+    metrics = [[_mean([(task.metric, task.metric_rows) for task in cell]) for cell in row] for row in cells]
+
+    earlier = [index for index, name in enumerate(members) if name in stages[:-1]]
     forgetting: dict[str, float | None] = {}
     transfer: dict[str, float | None] = {}
     for kind, rows, better in (("loss", losses, -1), ("metric", metrics, 1)):
-        columns = [[better * cell for row in rows if (cell := row[index]) is not None] for index in earlier]
-        columns = [cells for index, cells in zip(earlier, columns, strict=True) if rows[-1][index] is not None]
-        columns = [cells for cells in columns if len(cells) > 1]
-        forgetting[kind] = fmean(max(cells[:-1]) - cells[-1] for cells in columns) if columns else None
-        transfer[kind] = fmean(cells[-1] - cells[0] for cells in columns) if columns else None
-    return StageTable(stages, tasks, losses, metrics, forgetting, transfer)
+        current = [index for index in earlier if rows[-1][index] is not None]
+        columns = [[better * cell for row in rows if (cell := row[index]) is not None] for index in current]
+        columns = [values for values in columns if len(values) > 1]
+        forgetting[kind] = fmean(max(values[:-1]) - values[-1] for values in columns) if columns else None
+        transfer[kind] = fmean(values[-1] - values[0] for values in columns) if columns else None
+    return StageTable(stages, list(members), losses, metrics, forgetting, transfer)
 
 
 def _mean(weighted: Sequence[tuple[float | None, int]]) -> float | None:

@@ -38,6 +38,8 @@ class Metric:
     def __init__(self, given: Any, example: list[Any]) -> None:
         self.given = given
         self.key: str | None = None
+        #: Why it could not be computed on some rows, although it could on the example.
+        self.failure: str | None = None
         self.is_built_in = isinstance(given, str) and given in BUILT_IN
         if self.is_built_in:
             self.name = given
@@ -46,7 +48,7 @@ class Metric:
             return
         try:
             self._compute = self._load(given)
-            self._value(example, example)
+            self._checked_value(example, example)
         except Exception as error:  # The user's code, or a script from the hub.
             raise InputError(
                 f"metric: {given} cannot be computed ({error}). Use {', '.join(BUILT_IN)}, or a metric that takes "
@@ -63,6 +65,13 @@ class Metric:
         return getattr(given, "compute", given)
 
     def _value(self, predictions: list[Any], references: list[Any]) -> float:
+        try:
+            return self._checked_value(predictions, references)
+        except Exception as error:  # It must not cost a finished run its verdict.
+            self.failure = repr(error)
+            return np.nan
+
+    def _checked_value(self, predictions: list[Any], references: list[Any]) -> float:
         result = self._compute(predictions=predictions, references=references)
         if isinstance(result, dict):
             result = result[self.key] if self.key else next(iter(result.values()))

@@ -136,6 +136,8 @@ def target_rows(target: TargetResult, rows: int) -> str:
 
 
 def target_lines(target: TargetResult) -> list[str]:
+    if not target.rows:
+        return []
     lines = [f"Target loss: {number(target.before)} -> {number(target.after)} on {target_rows(target, target.rows)}."]
     if metric := target.metric:
         lines.append(f"Target {metric.name}: {_metric(metric, False)} on {target_rows(target, metric.rows)}.")

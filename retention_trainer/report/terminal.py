@@ -38,7 +38,10 @@ def render(report: Report) -> str:
         for line in tables.stage_lines(report.stages, SHOWN_TASKS):
             console.print(printable(line))
     shown, left_out = tables.shortened(report, SHOWN_TASKS)
-    _print_table(console, tables.task_table(report, shown))
+    if report.tasks:
+        _print_table(console, tables.task_table(report, shown))
+    else:
+        console.print("No task was protected yet, so there was nothing to forget.")
     for line in left_out + _notes(report, shown):
         console.print(printable(line))
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

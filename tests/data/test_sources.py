@@ -183,3 +183,15 @@ def test_bad_files_name_the_place_and_the_cause(tmp_path, name, content, message
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
+
+
+def test_stray_quotes_in_a_tsv_do_not_join_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Hello\ta\nsome\tb\nshe said"\tc\n')
+    with pytest.raises(InputError, match="line 2: a cell opens a quote that a later row closes"):
+        read(tmp_path / "a.tsv")
+
+
+def test_a_split_that_a_saved_dataset_lacks_is_refused(tmp_path):
+    WRITERS["saved"](tmp_path / "saved")
+    with pytest.raises(InputError, match='no split "test"'):
+        read(f"{tmp_path / 'saved'}@test")

@@ -7,6 +7,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModel, DataCollatorWithPadding
 
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer
+from retention_trainer.models import ModelSource, class_names
 from retention_trainer.objectives.classes import Classes
 
 from .. import tiny
@@ -230,3 +231,30 @@ def test_a_class_with_one_or_two_rows_is_protected_pooled_and_named(make):
     assert any(warning.startswith("old/cat, old/green: fewer than 8 rows") for warning in report.warnings)
     assert [bool(task.advice) for task in report.tasks] == [False, True, True, False]
     assert report.pooled[0].rows == 41
+
+
+def test_a_config_with_no_architectures_and_no_names_has_no_classes(tmp_path):
+    toy.CONFIGS["bert"]().save_pretrained(tmp_path)
+    assert class_names(ModelSource(str(tmp_path)).config) == []
+
+
+def test_a_head_made_in_memory_has_its_classes(make, old_classifier):
+    model = toy.model_class("bert").from_pretrained(old_classifier("bert"))
+    model.config.architectures = ["BertModel"]  # As it is until the model is saved.
+    assert make("bert", trainer={"model": model}).model.config.id2label == dict(enumerate(ALL_CLASSES))
+
+
+def test_a_metric_that_fails_never_costs_a_run(make):
+    def binary(predictions, references):
+        return [0.0, 1.0][max(references)]
+
+    with pytest.raises(InputError, match="cannot be computed"):
+        make("bert", task={"metric": binary})
+
+    def needs_two_classes(predictions, references):
+        return 1 / (len(set(references)) - 1)
+
+    report = make("bert", task={"metric": needs_two_classes}).check()
+    assert [task.metric for task in report.tasks] == [None] * 4
+    assert report.pooled[0].metric.after == pytest.approx(1 / 3)
+    assert any("left out where it failed (ZeroDivisionError" in warning for warning in report.warnings)

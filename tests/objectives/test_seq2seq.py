@@ -99,3 +99,12 @@ def test_accumulation_and_tokenised_rows_give_the_same_update(make):
 def test_plain_text_is_refused(make):
     with pytest.raises(InputError, match="row 1: this model reads one prompt"):
         make(trainer={"train_dataset": [{"text": "red"}]})
+
+
+def test_label_smoothing_gives_the_stock_trainers_loss(old_t5, make_trainer, tmp_path):
+    rows, settings = tiny.skill_rows("new")[:8], {"max_steps": 1, "label_smoothing_factor": 0.1}
+    ours = make_trainer(trainer={"model": old_t5, "train_dataset": rows}, **settings).train()
+    model = AutoModelForSeq2SeqLM.from_pretrained(old_t5)
+    args = TrainingArguments(tmp_path / "stock", use_cpu=True, save_strategy="no", **settings)
+    stock = Trainer(model, args, DataCollatorForSeq2Seq(TOKENIZER, model), list(map(tokenise, rows))).train()
+    assert ours.training_loss == pytest.approx(stock.training_loss, rel=1e-5)

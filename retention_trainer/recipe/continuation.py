@@ -1,0 +1,77 @@
+"""A recipe of stages, set against the stages that its `output_dir` already holds."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig
+
+from ..errors import InputError, located
+from ..models import ModelSource
+from ..objectives.base import Objective
+from ..objectives.choose import make_objective
+from ..protection.ledger import Ledger, finished_stages, stage_folder
+from ..protection.tasks import apply_settings, load_metric
+from .load import Recipe
+
+
+def stages_done(recipe: Recipe) -> int:
+    return 0 if recipe.args.overwrite_output_dir else finished_stages(Path(recipe.args.output_dir))
+
+
+def starting_point(recipe: Recipe, done: int) -> tuple[ModelSource, Objective, Ledger]:
+    """Return the model after `done` stages, its objective and what it has to keep."""
+    folder = stage_folder(Path(recipe.args.output_dir), done)
+    name = str(folder.resolve()) if done else recipe.model
+    model = ModelSource(name, recipe.args.model_init_kwargs, moved_base=recipe.model if done else None)
+    objective = make_objective(model, recipe.args, row_loss=recipe.row_loss)
+    if not done:
+        return model, objective, Ledger()
+    ledger, metrics = Ledger.load(folder)
+    with located(recipe.args.output_dir):
+        _refuse_changes(recipe, done, model, ledger)
+        _apply_settings(recipe, done, objective, ledger, metrics)
+    return model, objective, ledger
+
+
+def _refuse_changes(recipe: Recipe, done: int, model: ModelSource, ledger: Ledger) -> None:
+    """Refuse an edit that could only have had its effect in a stage that is over."""
+    if list(ledger.readings) != [stage.name for stage in recipe.stages[:done]]:
+        raise InputError(
+            f"its stages are {', '.join(ledger.readings)}, and the recipe does not begin with them. List them first, "
+            "by name alone if you like, or choose another output_dir."
+        )
+    known = ledger.families
+    protected = {name for task in ledger.tasks for name in (task.family, task.name)}
+    for stage in recipe.stages[:done]:
+        late = [("protect", name) for name in stage.protect if name not in known]
+        for key, name in late + [("retire", name) for name in stage.retire if name in protected]:
+            raise InputError(f'stage "{stage.name}" finished without "{name}" in its {key}. Move it to a new stage.')
+    if recipe.args.max_new_tokens != ledger.max_new_tokens:
+        raise InputError(f"its stored answers were written with max_new_tokens: {ledger.max_new_tokens}. Set that.")
+    if recipe.lora is not None:
+        trained = PeftConfig.from_pretrained(model.name) if model.is_adapter else None
+        if any(getattr(trained, key, None) != getattr(recipe.lora, key) for key in ("r", "lora_alpha")):
+            raise InputError("its stages were not trained with this lora, and it cannot change now. Remove lora.")
+
+
+def _apply_settings(
+    recipe: Recipe, done: int, objective: Objective, ledger: Ledger, metrics: dict[str, str | None]
+) -> None:
+    """Give each stored task the settings that the recipe has for it now, if it still describes the task."""
+    described: dict[str, Any] = {}
+    for stage in recipe.stages[:done]:
+        specs = stage.protect | ({stage.name: stage.target.spec} if stage.target else {})
+        described |= {name: (spec, stage.args) for name, spec in specs.items()}
+    load = cache(lambda given: load_metric(given, objective))
+    for task in ledger.tasks:
+        stored = metrics[task.name]
+        with located(f'task "{task.family}"'):
+            if task.family not in described:
+                task.metric = load(stored) if stored else None
+                continue
+            spec, args = described[task.family]
+            apply_settings(task, spec, args, load(spec.metric or args.metric))
+            # A script may have moved with the project.
+            if stored and task.metric and Path(task.metric.given).name != Path(stored).name:
+                raise InputError(f"its metric was {stored}, and the stage table would mix the two. Set that.")
