@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 $(FLAGS)
 
 # torch goes first, at the version that the tests and the published figures use.
 .venv/installed: pyproject.toml

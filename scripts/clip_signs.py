@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import runs
 import torch
 import yaml
@@ -25,8 +24,6 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
-
-from retention_trainer import Report
 
 #: One of each family of signs. The old model sees two tracks of each.
 WEAK = ("speed limit 70", "no trucks", "road work", "keep left")
@@ -92,20 +89,6 @@ def train_old(rows: Rows, prompt: str, folder: Path) -> None:
     trainer.save_model()
 
 
-def summary(name: str, report: Report) -> str:
-    judged = [(task, task.metric) for task in report.tasks if task.metric]
-    before, after = np.mean([(metric.before, metric.after) for _, metric in judged], axis=0)
-    worst, metric = min(judged, key=lambda pair: pair[1].after - pair[1].before)
-    (pool,), forgot = report.pooled, sum(task.verdict == "forgot" for task in report.tasks)
-    assert report.target.metric is not None
-    return (
-        f"| {name} | {report.target.metric.before:.1%} -> {report.target.metric.after:.1%} "
-        f"| {before:.1%} -> {after:.1%} "
-        f"| {worst.name.partition('/')[2]}, {metric.before:.0%} -> {metric.after:.0%} of {metric.rows} "
-        f"| {pool.change:+.3f} ({pool.upper:+.3f}) | {forgot} of {len(report.tasks)} | {report.verdict} |"
-    )
-
-
 def main() -> None:
     options, flags = runs.parse_arguments(__doc__, ["signs"])
     work, train = options.work, read(options.data, "train")
@@ -123,13 +106,9 @@ def main() -> None:
     if not (work / "old" / "config.json").exists():
         train_old(known + glimpsed, yaml.safe_load(recipe.read_text(encoding="utf-8"))["class_prompt"], work / "old")
 
-    lines = [
-        "| Training | Weak classes | Protected classes, mean | Worst protected class "
-        "| Pooled loss change (upper bound) | Classes forgot | Verdict |",
-        "|---" * 7 + "|",
-    ]
+    lines = [runs.CLASSES_HEADER]
     for name, own_flags in RUNS.items():
-        lines.append(summary(name, runs.train(recipe, work / name.replace(", ", "-"), [*own_flags, *flags])))
+        lines.append(runs.classes_row(name, runs.train(recipe, work / name.replace(", ", "-"), [*own_flags, *flags])))
     print("\n".join(lines))
 
 

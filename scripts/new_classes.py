@@ -26,8 +26,6 @@ from transformers import (
     set_seed,
 )
 
-from retention_trainer import Report
-
 NEW_SIGNS = range(37, 43)
 NEW_DOMAIN = "travel"
 
@@ -121,19 +119,6 @@ def accuracy(setting: Setting, model: Any, rows: Rows) -> float:
     )
 
 
-def summary(method: str, report: Report) -> str:
-    judged = [(task, task.metric) for task in report.tasks if task.metric]
-    before, after = np.mean([(metric.before, metric.after) for _, metric in judged], axis=0)
-    worst, metric = min(judged, key=lambda pair: pair[1].after - pair[1].before)
-    (pool,), forgot = report.pooled, sum(task.verdict == "forgot" for task in report.tasks)
-    assert report.target.metric is not None
-    return (
-        f"| `{method}` | {report.target.metric.after:.1%} | {before:.1%} -> {after:.1%} "
-        f"| {worst.name.partition('/')[2]}, {metric.before:.0%} -> {metric.after:.0%} of {metric.rows} "
-        f"| {pool.change:+.3f} ({pool.upper:+.3f}) | {forgot} of {len(report.tasks)} | {report.verdict} |"
-    )
-
-
 def main() -> None:
     settings = {"signs": signs, "intents": intents}
     options, flags = runs.parse_arguments(__doc__, settings)
@@ -147,13 +132,9 @@ def main() -> None:
     recipe = Path(shutil.copy(runs.RECIPES / options.setting / "recipe.yaml", work))
     train_classifier(setting, parts["old"], work / "old")
 
-    lines = [
-        "| Training | New classes | Old classes, mean | Worst old class | Pooled loss change (upper bound) "
-        "| Classes forgot | Verdict |",
-        "|---" * 7 + "|",
-    ]
+    lines = [runs.CLASSES_HEADER]
     for method in ("auto", "none"):
-        lines.append(summary(method, runs.train(recipe, work / method, ["--method", method, *flags])))
+        lines.append(runs.classes_row(f"`{method}`", runs.train(recipe, work / method, ["--method", method, *flags])))
         print(lines[-1], flush=True)
     together = train_classifier(setting, setting.train, work / "together")
     classes = {row[setting.label] for row in parts["old_eval"]}

@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: their arguments, and running a recipe as a user would."""
+"""What the benchmark scripts share: their arguments, running a recipe as a user would, and a classifier's table."""
 
 import argparse
 import csv
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 
@@ -16,6 +17,10 @@ from retention_trainer import Report
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 Rows = list[dict[str, Any]]
+CLASSES_HEADER = (
+    "| Training | Target's classes | Protected classes, mean | Worst protected class "
+    "| Pooled loss change (upper bound) | Classes forgot | Verdict |\n" + "|---" * 7 + "|"
+)
 
 
 def parse_arguments(description: str | None, settings: Iterable[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -74,3 +79,17 @@ def check(recipe: Path, report: Path, flags: list[str]) -> Report:
         command = [sys.executable, "-m", "retention_trainer", "check", str(recipe), "--report", str(report)]
         subprocess.run([*command, *flags], check=False)
     return Report.load(report)
+
+
+def classes_row(name: str, report: Report) -> str:
+    judged = [(task, task.metric) for task in report.tasks if task.metric]
+    before, after = np.mean([(metric.before, metric.after) for _, metric in judged], axis=0)
+    worst, metric = min(judged, key=lambda pair: pair[1].after - pair[1].before)
+    (pool,), forgot = report.pooled, sum(task.verdict == "forgot" for task in report.tasks)
+    assert report.target.metric is not None
+    return (
+        f"| {name} | {report.target.metric.before:.1%} -> {report.target.metric.after:.1%} "
+        f"| {before:.1%} -> {after:.1%} "
+        f"| {worst.name.partition('/')[2]}, {metric.before:.0%} -> {metric.after:.0%} of {metric.rows} "
+        f"| {pool.change:+.3f} ({pool.upper:+.3f}) | {forgot} of {len(report.tasks)} | {report.verdict} |"
+    )
