@@ -106,7 +106,7 @@ class Cells:
         renamed = set(map(normalised, columns.values()))
         others = {name: value for name, value in self._row.items() if name not in renamed}
         self.values = {name: value for name, value in (others | mapped).items() if not is_missing(value)}
-        self._row = mapped | self._row
+        self._row |= mapped
         self.kept = {name: as_name(as_text(self._column(name), name)) for name in keep}
         for name, value in self.kept.items():
             if not value:

@@ -136,6 +136,13 @@ def test_an_alpaca_input_follows_its_instruction():
     assert read([{"instruction": "Q", "input": "None", "output": "A"}]) == [("Q\n\nNone", "A")]
 
 
+@pytest.mark.parametrize(("split_by", "value"), [("label", "stop"), ("name", "stop"), ("track", "7")])
+def test_rows_are_split_by_the_mapped_column(split_by, value):
+    source = Source([{"text": "Halt", "label": 14, "name": "stop", "track": 7}], "rows", {"label": "name"})
+    (example,) = source.examples(labelled_text, keep=[split_by])
+    assert (example.label, example.kept) == ("stop", {split_by: value})
+
+
 def test_mapped_columns_win():
     row = {"Question": "Q", "text": "A", "messages": [{"role": "user", "content": "other"}]}
     assert read([row], columns={"prompt": "question", "completion": "text"}) == [("Q", "A")]
