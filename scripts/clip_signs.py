@@ -6,7 +6,6 @@ Further flags go to every run.
 """
 
 import shutil
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import datasets
 import runs
 import torch
 import yaml
+from runs import Rows, divide_tracks
 from transformers import (
     CLIPConfig,
     CLIPImageProcessorPil,
@@ -29,29 +29,13 @@ from transformers import (
 WEAK = ("speed limit 70", "no trucks", "road work", "keep left")
 WEAK_TRACKS = 2
 RUNS = {"none": ["--method", "none"], "auto": [], "auto, heads": ["--class_head_rank", "32"]}
-Rows = list[dict[str, Any]]
 
 
 def read(data: Path, split: str) -> Rows:
-    rows = datasets.Dataset.from_parquet(str(data / "images" / "gtsrb" / f"{split}.parquet"))
-    # A training image's name is class_track_frame. The test set does not give its tracks.
     return [
-        {
-            "image": row["image"],
-            "label": row["name"].replace("_", " "),
-            "track": split + "_".join(row["image"]["path"].split("_")[:2]),
-        }
-        for row in rows.cast_column("image", datasets.Image(decode=False))
+        {"image": row["image"], "label": row["name"].replace("_", " "), "track": row["track"]}
+        for row in runs.read_signs(data, split)
     ]
-
-
-def divide(rows: Rows, first: slice) -> tuple[Rows, Rows]:
-    """Return the rows of each class's `first` tracks, and the rest."""
-    tracks = defaultdict(set)
-    for row in rows:
-        tracks[row["label"]].add(row["track"])
-    chosen = {track for own in tracks.values() for track in sorted(own)[first]}
-    return [row for row in rows if row["track"] in chosen], [row for row in rows if row["track"] not in chosen]
 
 
 def weak_and_others(rows: Rows) -> tuple[Rows, Rows]:
@@ -93,12 +77,12 @@ def main() -> None:
     options, flags = runs.parse_arguments(__doc__, ["signs"])
     work, train = options.work, read(options.data, "train")
     held_out, train = (
-        divide(train, slice(None, None, 5)) if options.validation else (read(options.data, "test"), train)
+        divide_tracks(train, slice(None, None, 5)) if options.validation else (read(options.data, "test"), train)
     )
     weak, others = weak_and_others(train)
     # As with a published model, the rows that it was trained on are not at hand afterwards.
-    glimpsed, weak = divide(weak, slice(WEAK_TRACKS))
-    others, known = divide(others, slice(None, None, 3))
+    glimpsed, weak = divide_tracks(weak, slice(WEAK_TRACKS))
+    others, known = divide_tracks(others, slice(None, None, 3))
     parts = [weak, others, *weak_and_others(held_out)]
     for name, rows in zip(("weak", "others", "weak_eval", "others_eval"), parts, strict=True):
         datasets.Dataset.from_list(rows).to_parquet(work / "data" / f"{name}.parquet")

@@ -46,13 +46,7 @@ class Setting:
 
 
 def signs(data: Path, validation: bool) -> Setting:
-    def read(split: str) -> Rows:
-        rows = datasets.Dataset.from_parquet(str(data / "images" / "gtsrb" / f"{split}.parquet"))
-        rows = list(rows.cast_column("image", datasets.Image(decode=False)))
-        # A training image's name is class_track_frame. The test set does not give its tracks.
-        return [row | {"track": split + "_".join(row["image"]["path"].split("_")[:2])} for row in rows]
-
-    train, held_out = read("train"), read("test")
+    train, held_out = runs.read_signs(data, "train"), runs.read_signs(data, "test")
     if validation:
         tracks = set(sorted({row["track"] for row in train})[::5])
         train, held_out = ([row for row in train if (row["track"] in tracks) == aside] for aside in (False, True))

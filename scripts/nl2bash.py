@@ -9,19 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import runs
-from small_llama import train_small_llama
+import small_llama
 
 from retention_trainer import Report
 
 METHODS = ("none", "auto")
 SMOLLM2_SKILLS = ["natural_questions", "piqa", "commongen", "arc_easy"]
 FLAN_T5_SKILLS = ["arc_easy", "commongen", "quartz", "translate_de_en"]
-SMALL_LLAMA_SKILLS = [
-    *("arc_easy", "commongen", "disfl_qa", "language_id", "logic2text", "numersense"),
-    *("piqa", "pos_tagging", "qasc", "scan", "scitail", "text_to_sql"),
-]
-#: The small Llama learns this many rows of each skill, and is protected on the others.
-PRETRAINING_ROWS = 1000
 
 
 def smollm2_recipe(text: Path, work: Path) -> dict[str, Any]:
@@ -42,14 +36,11 @@ def smollm2_recipe(text: Path, work: Path) -> dict[str, Any]:
 
 
 def small_llama_recipe(text: Path, work: Path) -> dict[str, Any]:
-    seen, protect = [], {}
-    for skill in SMALL_LLAMA_SKILLS:
-        rows, path = runs.read_rows(text / "skills" / skill / "train.jsonl"), work / f"{skill}.jsonl"
-        seen += rows[:PRETRAINING_ROWS]
-        protect[skill] = {"path": runs.write_rows(path, rows[PRETRAINING_ROWS:])}
-    if not (work / "old" / "config.json").exists():
-        train_small_llama(seen, runs.read_rows(text / "targets" / "nl2bash" / "train.jsonl"), work / "old")
-    model = str(work / "old")
+    protect = {
+        skill: {"path": runs.write_rows(work / f"{skill}.jsonl", small_llama.seen_and_unseen(text, skill)[1])}
+        for skill in small_llama.SKILLS
+    }
+    model = str(small_llama.old_model(text, work / "old"))
     return {"model_name_or_path": model, "protect": protect, "max_steps": 300, "per_device_train_batch_size": 16}
 
 

@@ -5,10 +5,12 @@ import csv
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 import yaml
@@ -50,6 +52,22 @@ def read_text_task(folder: Path, validation: bool) -> tuple[Rows, Rows]:
 def read_intents(data: Path, split: str) -> Rows:
     with (data / "intents" / "clinc150" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def read_signs(data: Path, split: str) -> Rows:
+    rows = datasets.Dataset.from_parquet(str(data / "images" / "gtsrb" / f"{split}.parquet"))
+    rows = rows.cast_column("image", datasets.Image(decode=False))
+    # A training image's name is class_track_frame. The test set does not give its tracks.
+    return [row | {"track": split + "_".join(row["image"]["path"].split("_")[:2])} for row in rows]
+
+
+def divide_tracks(rows: Rows, first: slice) -> tuple[Rows, Rows]:
+    """Return the rows of each class's `first` tracks, and the rest."""
+    tracks = defaultdict(set)
+    for row in rows:
+        tracks[row["label"]].add(row["track"])
+    chosen = {track for own in tracks.values() for track in sorted(own)[first]}
+    return [row for row in rows if row["track"] in chosen], [row for row in rows if row["track"] not in chosen]
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from datasets import Dataset
+from runs import Rows, read_rows
 from tokenizers import ByteLevelBPETokenizer
 from transformers import (
     DataCollatorForSeq2Seq,
@@ -15,9 +16,28 @@ from transformers import (
 )
 
 END = "<|end|>"
+SKILLS = [
+    *("arc_easy", "commongen", "disfl_qa", "language_id", "logic2text", "numersense"),
+    *("piqa", "pos_tagging", "qasc", "scan", "scitail", "text_to_sql"),
+]
+PRETRAINING_ROWS = 1000
 
 
-def train_small_llama(rows: list[dict[str, str]], vocabulary_rows: list[dict[str, str]], folder: Path) -> None:
+def seen_and_unseen(text: Path, skill: str) -> tuple[Rows, Rows]:
+    """Return the training rows of a skill that the old model learns from, and the others."""
+    rows = read_rows(text / "skills" / skill / "train.jsonl")
+    return rows[:PRETRAINING_ROWS], rows[PRETRAINING_ROWS:]
+
+
+def old_model(text: Path, folder: Path) -> Path:
+    """Return `folder`, having trained the model into it if it is not there."""
+    if not (folder / "config.json").exists():
+        seen = [row for skill in SKILLS for row in seen_and_unseen(text, skill)[0]]
+        train(seen, read_rows(text / "targets" / "nl2bash" / "train.jsonl"), folder)
+    return folder
+
+
+def train(rows: Rows, vocabulary_rows: Rows, folder: Path) -> None:
     """Train on `rows` with the stock `Trainer`, and save to `folder`. The tokenizer also sees `vocabulary_rows`."""
     bpe = ByteLevelBPETokenizer()
     texts = (row["prompt"] + row["completion"] for row in rows + vocabulary_rows)

@@ -1,0 +1,131 @@
+"""Set one untuned run of `auto` against the best run of each rival's search. Needs `.[benchmarks]`.
+
+DATA is laid out as for `nl2bash.py` and `new_classes.py`. Each rival's knob is swept on validation rows, and its best
+value is then run with three seeds on test rows. WORK gets `frontier.md` and `frontier.png`.
+"""
+
+import argparse
+import io
+import json
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from frontier_results import Result, best, noise_floor, plot, tables
+from frontier_rivals import ABLATIONS, RIVALS, UNTUNED, variant
+from frontier_settings import SETTINGS, Setting
+
+from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
+from retention_trainer.protection import constraints
+from retention_trainer.protection.check import measure
+
+SEEDS = (0, 1, 2)
+
+
+@dataclass
+class Job:
+    setting: str
+    split: str
+    method: str
+    knob: float | None
+    seed: int
+
+
+@cache
+def load(setting: str, data: Path, work: Path) -> Setting:
+    return SETTINGS[setting](data, work)
+
+
+def row_changes(trainer: RetentionTrainer) -> list[list[float]]:
+    """Return the change in loss on each held-out row of each task."""
+    reader, pairs = trainer._reader, zip(trainer._inputs.tasks, trainer._held_out.tasks, strict=True)
+    measured = (measure(reader, task.eval, rows, 0, reader.progress("", 0)) for task, rows in pairs)
+    return [[row.after - row.before for row in task.readings] for task in measured]
+
+
+def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result:
+    chosen, (target_held_out, held_out) = variant(job.method, job.knob), setting.held_out[job.split]
+    args = RetentionConfig(
+        folder,
+        learning_rate=setting.learning_rate * chosen.rate_factor,
+        max_steps=setting.steps,
+        per_device_train_batch_size=16,
+        per_device_eval_batch_size=64,
+        seed=job.seed,
+        compared_answers=0,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+        reference_cache_dir=str(cache_folder),
+        **chosen.args,
+    )
+    watch = setting.protected if chosen.steers_by_repair_rows else None
+    tasks = ProtectedTask(setting.protected, watch=watch, eval=held_out, split_by="task", group_by=setting.group_by)
+    trainer = chosen.trainer(
+        model=setting.model(),
+        args=args,
+        train_dataset=setting.target,
+        eval_dataset=target_held_out,
+        protected_datasets={"old": tasks},
+        row_loss=setting.row_loss,
+    )
+    with ExitStack() as stack:
+        for name, rule in chosen.rules.items():
+            stack.enter_context(patch.object(constraints, name, rule))
+        seconds = trainer.train().metrics["train_runtime"]
+    floor = noise_floor(row_changes(trainer)) if job.method == "auto" else None
+    return Result.of(trainer.check(), job.method, job.knob, seconds, floor)
+
+
+def run(data: Path, work: Path, job: Job) -> Result:
+    path = work / job.setting / f"{job.split}-{job.method}-{job.knob}-{job.seed}.json".replace(" ", "_")
+    if not path.exists():
+        torch.set_num_threads(1)
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            result = train(job, load(job.setting, data, work), folder, work / "cache")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(asdict(result)), encoding="utf-8")
+        print(job.setting, job.split, job.seed, result, flush=True)
+    return Result(**json.loads(path.read_text(encoding="utf-8")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path, help="finished runs here are reused")
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
+    methods = [*RIVALS, *ABLATIONS]
+    parser.add_argument("--methods", nargs="*", choices=methods, default=methods, help="to run beside none and auto")
+    parser.add_argument("--validation", action="store_true", help="never read the test rows, as when tuning auto")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    run_job, split = partial(run, options.data, options.work), "validation" if options.validation else "test"
+
+    results = {}
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name in options.settings:
+            setting = load(name, options.data, options.work)
+            setting.model()  # Trains the old model once, before the runs that would each try to.
+            # OSF works on the linear layers under a head, which the small classifiers have one of, or none.
+            rivals = [m for m in options.methods if m in RIVALS and (m != "OSF" or setting.row_loss is None)]
+            sweep = [Job(name, "validation", rival, knob, SEEDS[0]) for rival in rivals for knob in RIVALS[rival][0]]
+            swept = list(pool.map(run_job, sweep))
+            knobs: dict[str, float | None] = dict.fromkeys(UNTUNED)
+            knobs |= {rival: best([result for result in swept if result.method == rival]).knob for rival in rivals}
+            knobs |= dict.fromkeys(method for method in options.methods if method in ABLATIONS)
+            jobs = [Job(name, split, method, knob, seed) for method, knob in knobs.items() for seed in SEEDS]
+            results[name] = list(pool.map(run_job, jobs))
+    (options.work / "frontier.md").write_text(text := tables(results), encoding="utf-8")
+    plot(results, options.work / "frontier.png")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

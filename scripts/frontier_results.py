@@ -1,0 +1,110 @@
+"""What `frontier.py` keeps of a run, and the tables and the plot that it makes of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from frontier_rivals import ABLATIONS
+from scipy import stats
+
+from retention_trainer import Report
+
+
+@dataclass
+class Result:
+    method: str
+    knob: float | None
+    #: The target's held-out loss.
+    before: float
+    after: float
+    #: The largest rise in a task's held-out loss, and the number of tasks judged forgot.
+    worst: float
+    forgot: int
+    seconds: float
+    floor: float | None = None
+
+    @classmethod
+    def of(cls, report: Report, method: str, knob: float | None, seconds: float, floor: float | None) -> "Result":
+        assert report.target.before is not None and report.target.after is not None
+        worst = max(math.inf if task.change is None else task.change for task in report.tasks)
+        forgot = sum(task.verdict == "forgot" for task in report.tasks)
+        return cls(method, knob, report.target.before, report.target.after, worst, forgot, seconds, floor)
+
+
+def best(sweep: list[Result]) -> Result:
+    """A nat of forgetting counts as much as a nat of the target's loss."""
+    return min(sweep, key=lambda result: result.after + result.worst)
+
+
+def noise_floor(changes: Sequence[Sequence[float]], samples: int = 2000) -> float:
+    """Return what the worst task would read, on average, if rows varied as these do and no task's mean had moved."""
+    generator = np.random.default_rng(0)
+    means = [generator.choice(rows, (samples, len(rows))).mean(1) - np.mean(rows) for rows in changes]
+    return float(np.max(means, axis=0).mean())
+
+
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """Return the mean over seeds, and half the width of its 95% interval."""
+    return float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+
+
+def by_method(results: list[Result]) -> dict[str, dict[str, np.ndarray]]:
+    """Return each method's figures, with one value for each seed. Gain and time are ratios to `none`'s."""
+    runs = defaultdict(list)
+    for result in results:
+        runs[result.method].append(vars(result))
+    figures = {method: {key: np.array([run[key] for run in own]) for key in own[0]} for method, own in runs.items()}
+    plain = figures["none"]
+    for own in figures.values():
+        own["gain"] = (own["before"] - own["after"]) / (plain["before"] - plain["after"])
+        own["time"] = own["seconds"] / plain["seconds"]
+    return figures
+
+
+def tables(results: dict[str, list[Result]]) -> str:
+    lines = []
+    for setting, runs in results.items():
+        figures = by_method(runs)
+        auto = figures["auto"]
+        lines += [
+            f"### {setting}\n",
+            f"The target's loss starts at {auto['before'][0]:.2f}. The floor is {auto['floor'].mean():+.3f}.\n",
+            "| Method | Best knob | Target's loss | Gain | Worst task | Against `auto` | Tasks forgot | Time |",
+            "|---" * 8 + "|",
+        ]
+        for method, own in figures.items():
+            knob = "" if own["knob"][0] is None else f"{own['knob'][0]:g}"
+            paired = "" if own is auto else "{:+.3f} ± {:.3f}".format(*interval(own["worst"] - auto["worst"]))
+            lines.append(
+                f"| {'`auto`, ' * (method in ABLATIONS)}{method} | {knob} | {own['after'].mean():.3f} "
+                f"| {own['gain'].mean():.1%} | {own['worst'].mean():+.3f} | {paired} | {own['forgot'].mean():.1f} "
+                f"| {own['time'].mean():.1f}x |"
+            )
+        lines.append("")
+    return "\n".join(lines)
+
+
+def plot(results: dict[str, list[Result]], path: Path) -> None:
+    from matplotlib.figure import Figure  # Not needed by the runs, or by the tests.
+
+    columns = min(3, len(results))
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(4 * columns, 3.3 * rows + 0.6), layout="constrained")
+    legend: dict[str, Any] = {}
+    for number, (setting, runs) in enumerate(results.items(), start=1):
+        axes, figures = figure.add_subplot(rows, columns, number, title=setting), by_method(runs)
+        floor = figures["auto"]["floor"].mean()
+        legend["row noise alone"] = axes.axvline(floor, color="grey", linestyle=":")
+        for index, method in enumerate(method for method in figures if method not in ABLATIONS):
+            (x, x_error), (y, y_error) = interval(figures[method]["worst"]), interval(100 * figures[method]["gain"])
+            style = {"fmt": "k*", "markersize": 13} if method == "auto" else {"fmt": f"C{index}{'osD^v'[index % 5]}"}
+            legend[method] = axes.errorbar(x, y, y_error, x_error, elinewidth=0.8, **style)
+        axes.set_xscale("symlog", linthresh=0.1)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlabel="Worst task's rise in loss (nats)", ylabel="Target's gain (% of plain)")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=2 * columns, frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,144 @@
+"""The rivals of `auto`, and `auto` with each part taken out. All of them run through `RetentionTrainer`."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from peft import OSFConfig
+from torch import Tensor
+
+from retention_trainer import RetentionTrainer
+from retention_trainer.objectives.rows import Row
+from retention_trainer.optim.methods import Auto, Replay, TrackingMethod
+from retention_trainer.optim.sampling import proportional_draws, seeded
+from retention_trainer.protection.passes import eval_mode
+
+FISHER_ROWS = 1000
+
+
+@dataclass
+class Variant:
+    """How a run differs from the defaults."""
+
+    args: dict[str, Any] = field(default_factory=dict)
+    trainer: Callable[..., RetentionTrainer] = RetentionTrainer
+    #: Classes that take the place of the package's update rules, by name.
+    rules: dict[str, type] = field(default_factory=dict)
+    rate_factor: float = 1.0
+    steers_by_repair_rows: bool = False
+
+
+class Rival(RetentionTrainer):
+    """A method of one setting, `knob`, that starts from plain fine-tuning and may use every protected row."""
+
+    def __init__(self, knob: float, **parts: Any) -> None:
+        super().__init__(**parts)
+        self.knob, self.random = knob, random.Random(self.args.seed)
+        self.rows = [item.row for task in self._inputs.tasks for item in task.repair + task.watch]
+        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.old_weights = [weight.detach().clone() for weight in self.weights]
+
+    def gradient(self, rows: list[Row]) -> tuple[Tensor, ...]:
+        with eval_mode(self.model):
+            loss = torch.stack([output.losses.mean() for output in self._objective.read(self.model, rows)]).mean()
+            return torch.autograd.grad(loss, self.weights)
+
+
+class Interpolation(Rival):
+    """WiSE-FT (Wortsman et al., 2022): after training, keep the share `knob` of the change in the weights."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        for weight, old in zip(self.weights, self.old_weights, strict=True):
+            weight.data.lerp_(old, 1 - self.knob)
+        return output
+
+
+class EWC(Rival):
+    """Kirkpatrick et al. (2017): adds `(knob / 2) sum_i F_i (w_i - old_i)^2`, with the empirical Fisher `F`."""
+
+    @cached_property
+    def fisher(self) -> list[Tensor]:
+        rows = self.random.sample(self.rows, min(FISHER_ROWS, len(self.rows)))
+        sums = [torch.zeros_like(weight) for weight in self.weights]
+        for row in rows:
+            for total, gradient in zip(sums, self.gradient([row]), strict=True):
+                total.addcmul_(gradient, gradient)
+        return [total / len(rows) for total in sums]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        for weight, old, fisher in zip(self.weights, self.old_weights, self.fisher, strict=True):
+            weight.grad.addcmul_(fisher, weight.detach() - old, value=self.knob)
+        return loss
+
+
+class AGEM(Rival):
+    """Chaudhry et al. (2019): removes the part of the gradient that opposes that of `knob` protected rows."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        pairs = list(zip(self.weights, self.gradient(self.random.sample(self.rows, int(self.knob))), strict=True))
+        if (overlap := sum((weight.grad * memory).sum() for weight, memory in pairs)) < 0:
+            share = overlap / sum(memory.square().sum() for _, memory in pairs)
+            for weight, memory in pairs:
+                weight.grad -= share * memory
+        return loss
+
+
+class AnchoredReplay(Replay):
+    uses_anchor = True
+
+
+class FixedPenalties(Auto):
+    update = TrackingMethod.update
+
+
+class UniformDraws(Auto):
+    """Draws as many rows from every task, and weighs them by the multipliers."""
+
+    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
+        mean = self.multipliers.mean()
+        tasks, weights = proportional_draws(mean.expand_as(self.start), batch_size, seeded(self.seed, "draws", step))
+        return tasks, weights * self.multipliers[tasks] / mean
+
+
+def _plain(trainer: type[Rival]) -> Callable[[float], Variant]:
+    return lambda knob: Variant({"method": "none"}, partial(trainer, knob))
+
+
+def _replay(weight: float, **rules: type) -> Variant:
+    return Variant({"method": "replay", "replay_weight": weight}, rules=rules)
+
+
+def _osf(frozen_share: float) -> Variant:
+    config = OSFConfig(effective_rank=frozen_share, target_modules="all-linear")
+    return Variant({"method": "none"}, partial(RetentionTrainer, peft_config=config))
+
+
+#: For each rival, the values of its knob that are swept, and the run for one of them.
+RIVALS: dict[str, tuple[tuple[float, ...], Callable[[float], Variant]]] = {
+    "replay": ((0.3, 1, 3, 10, 30), _replay),
+    "anchored replay": ((0.3, 1, 3, 10, 30), partial(_replay, Replay=AnchoredReplay)),
+    "sonex": ((1, 3, 10, 30), lambda rho: Variant({"method": "sonex", "rho": rho})),
+    "lower rate": ((0.03, 0.1, 0.3), lambda factor: Variant({"method": "none"}, rate_factor=factor)),
+    "interpolation": ((0.4, 0.6, 0.8), _plain(Interpolation)),
+    "EWC": ((10, 100, 1000, 10_000), _plain(EWC)),
+    "A-GEM": ((16, 64), _plain(AGEM)),
+    "OSF": ((0.2, 0.5, 0.8), _osf),
+}
+UNTUNED = {"none": Variant({"method": "none"}), "auto": Variant()}
+ABLATIONS = {
+    "no watch rows": Variant(steers_by_repair_rows=True),
+    "no anchor": Variant({"anchor_weight": 0}),
+    "no MSVR correction": Variant({"gamma_prime": 0}),
+    "fixed penalties": Variant(rules={"Auto": FixedPenalties}),
+    "uniform draws": Variant(rules={"Auto": UniformDraws}),
+}
+
+
+def variant(method: str, knob: float | None) -> Variant:
+    return (UNTUNED | ABLATIONS)[method] if knob is None else RIVALS[method][1](knob)

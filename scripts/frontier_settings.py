@@ -1,0 +1,164 @@
+"""The small settings of `frontier.py`: an old model, a target, and the tasks to keep."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import runs
+import small_llama
+import torch
+from new_classes import NEW_DOMAIN, NEW_SIGNS
+from runs import Rows
+from safetensors.torch import load_file, load_model, save_file, save_model
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments, set_seed
+
+VALIDATION_ROWS = 150
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass
+class Setting:
+    #: Returns the old model afresh, or its folder.
+    model: Callable[[], Any]
+    target: Rows
+    #: Each of these has its task under "task".
+    protected: Rows
+    #: The target's rows and the tasks', under "validation" and "test".
+    held_out: dict[str, tuple[Rows, Rows]]
+    steps: int
+    learning_rate: float
+    #: `None` for a language model.
+    row_loss: Callable[..., Any] | None = None
+    group_by: str | None = None
+
+
+def skills(data: Path, work: Path, rows: int = 450, seen: bool = False) -> Setting:
+    """The small Llama learns nl2bash. It protects `rows` of each skill, which it has `seen` in training or not."""
+    text, protected, validation, test = data / "text", [], [], []
+    for skill in small_llama.SKILLS:
+        learnt, unseen = small_llama.seen_and_unseen(text, skill)
+        protected += [row | {"task": skill} for row in (learnt if seen else unseen[VALIDATION_ROWS:])[:rows]]
+        validation += [row | {"task": skill} for row in unseen[:VALIDATION_ROWS]]
+        test += [row | {"task": skill} for row in runs.read_rows(text / "skills" / skill / "test.jsonl")]
+    target, target_validation = runs.read_text_task(text / "targets" / "nl2bash", validation=True)
+    target_test = runs.read_rows(text / "targets" / "nl2bash" / "test.jsonl")
+    held_out = {"validation": (target_validation, validation), "test": (target_test, test)}
+    folder = small_llama.old_model(text, work / "small-llama")
+    return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3)
+
+
+class Classifier(nn.Module):
+    """A network over a table of inputs. A row gives its number in the table, so a run spends no time decoding."""
+
+    def __init__(self, network: nn.Sequential, inputs: Tensor) -> None:
+        super().__init__()
+        self.network, self.inputs = network, inputs
+
+    def forward(self, number: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.network(self.inputs[number])
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+        return {"loss": losses.mean(), "losses": losses, "logits": logits}
+
+
+def row_loss(model: Classifier, rows: Rows, _: None) -> tuple[Tensor, Tensor]:
+    outputs = model(*(torch.tensor([row[name] for row in rows]) for name in ("number", "labels")))
+    return outputs["losses"], outputs["logits"]
+
+
+def old_classifier(network: Callable[[], nn.Sequential], inputs: Tensor, rows: Rows, path: Path) -> Classifier:
+    """Return a classifier trained on `rows` with the stock `Trainer`, with outputs for the new classes too."""
+    set_seed(0)
+    model = Classifier(network(), inputs)
+    if path.exists():
+        load_model(model, path)
+        return model
+    training = {"learning_rate": 3e-3, "num_train_epochs": 10, "per_device_train_batch_size": 64}
+    args = TrainingArguments(path.parent, save_strategy="no", use_cpu=True, **training)
+    Trainer(model, args, train_dataset=rows).train()
+    for weight in model.network[-1].parameters():  # A new class starts as the mean of the old, as in a grown head.
+        is_old = torch.isin(torch.arange(len(weight)), torch.tensor([row["labels"] for row in rows]))
+        weight.data[~is_old] = weight.data[is_old].mean(0)
+    save_model(model, str(path))
+    return model
+
+
+@torch.no_grad()
+def embeddings(texts: list[str], path: Path) -> Tensor:
+    if not path.exists():
+        tokenizer, encoder = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+        means = torch.zeros(len(texts), encoder.config.hidden_size)
+        for numbers in torch.tensor([len(text) for text in texts]).argsort().split(128):
+            batch = tokenizer([texts[number] for number in numbers], padding=True, return_tensors="pt")
+            mask = batch["attention_mask"][..., None]
+            means[numbers] = (encoder(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+        save_file({"embeddings": means}, path)
+    return load_file(path)["embeddings"]
+
+
+def intents(data: Path, work: Path, conflicts: int | None = None) -> Setting:
+    """An MLP on frozen embeddings learns a domain. With `conflicts`, the target covers all but so many old intents."""
+    read = [row | {"split": split} for split in ("train", "val", "test") for row in runs.read_intents(data, split)]
+    names = sorted({row["label"] for row in read})
+    inputs = embeddings([row["text"] for row in read], work / "embeddings.safetensors")
+
+    def part(split: str, new: bool) -> Rows:
+        return [
+            {"number": number, "labels": names.index(row["label"]), "task": row["label"]}
+            for number, row in enumerate(read)
+            if row["split"] == split and (row["domain"] == NEW_DOMAIN) == new
+        ]
+
+    def network() -> nn.Sequential:
+        return nn.Sequential(nn.Linear(inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, len(names)))
+
+    old, target = sorted(part("train", new=False), key=lambda row: row["task"]), part("train", new=True)
+    seen, protected = old[::2], old[1::2]
+    if conflicts:
+        tasks = sorted({row["task"] for row in old})
+        left_out = tasks[:: len(tasks) // conflicts]
+        target += [row for row in seen if row["task"] not in left_out]
+    splits = {"validation": "val", "test": "test"}
+    held_out = {name: (part(split, new=True), part(split, new=False)) for name, split in splits.items()}
+    model = partial(old_classifier, network, inputs, seen, work / "intents.safetensors")
+    return Setting(model, target, protected, held_out, steps=600, learning_rate=3e-3, row_loss=row_loss)
+
+
+def signs(data: Path, work: Path) -> Setting:
+    """A CNN of three layers learns six more traffic signs."""
+    train, test = runs.read_signs(data, "train"), runs.read_signs(data, "test")
+    images = np.stack([np.array(datasets.Image().decode_example(row["image"])) for row in train + test])
+    inputs = nn.functional.layer_norm(torch.tensor(images).permute(0, 3, 1, 2).float(), (3, 32, 32))
+    for number, row in enumerate(train + test):
+        row["number"] = number
+
+    def new_and_old(rows: Rows) -> tuple[Rows, Rows]:
+        # The test set does not give its tracks, so each image there has its own.
+        rows = [{"number": r["number"], "labels": r["label"], "task": r["name"], "track": r["track"]} for r in rows]
+        return [r for r in rows if r["labels"] in NEW_SIGNS], [r for r in rows if r["labels"] not in NEW_SIGNS]
+
+    def network() -> nn.Sequential:
+        layers: list[nn.Module] = []
+        for channels, next_channels in ((3, 16), (16, 32), (32, 64)):
+            layers += [nn.Conv2d(channels, next_channels, 3, stride=2, padding=1), nn.ReLU()]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), nn.Linear(1024, NEW_SIGNS.stop))
+
+    validation, train = runs.divide_tracks(train, slice(None, None, 5))
+    protected, seen = (new_and_old(rows)[1] for rows in runs.divide_tracks(train, slice(None, None, 2)))
+    held_out = {"validation": new_and_old(validation), "test": new_and_old(test)}
+    model = partial(old_classifier, network, inputs, seen, work / "signs.safetensors")
+    return Setting(model, new_and_old(train)[0], protected, held_out, 600, 1e-3, row_loss, group_by="track")
+
+
+SETTINGS: dict[str, Callable[[Path, Path], Setting]] = {
+    "skills": skills,
+    "few-rows": partial(skills, rows=40),
+    "seen-rows": partial(skills, seen=True),
+    "intents": intents,
+    "signs": signs,
+    "few-conflicts": partial(intents, conflicts=3),
+}
