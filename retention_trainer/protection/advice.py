@@ -26,7 +26,7 @@ _FEW_ROWS = (
 )
 _MEMORISED = (
     "the old model's loss is far lower on the watch rows than on the held-out rows, as if it had been trained on "
-    "them. They overstate forgetting, and the target pays. Give watch rows that it has not seen."
+    "them. They can overstate forgetting, or miss it. Give watch rows that it has not seen."
 )
 _MISSED = (
     "the watch rows held during training and the held-out rows did not. Give more watch rows, or rows more like "
