@@ -17,6 +17,7 @@ from .config import RetentionConfig
 from .errors import InputError
 from .models import ModelSource, fingerprint, trained_layout
 from .objectives.adapters import add_adapter, check_adapter
+from .objectives.causal_lm import CausalLM
 from .objectives.choose import make_objective
 from .objectives.rows import IGNORED
 from .protection import state
@@ -27,6 +28,7 @@ from .protection.inputs import Inputs
 from .protection.outputs import check_output_dir, outdated_results, remove, write_report
 from .protection.passes import Reader, frozen_statistics
 from .protection.reference import HeldOut, Reference
+from .protection.trimming import Trimming
 from .report.results import REPORT_NAME, Report
 
 
@@ -86,6 +88,9 @@ class RetentionTrainer(Trainer):
         if not objective.has_labels:
             self.label_names: list[str] = []  # With the next, this makes evaluation ask for the loss.
             self.can_return_loss = True
+        # `none` is the stock `Trainer` to the bit. `DataParallel` and compiling need the batch's own shape.
+        trims = isinstance(objective, CausalLM) and args.method != "none" and args.n_gpu <= 1
+        self._trimming = Trimming() if trims and not args.torch_compile else None
         self._constraints: Constraints | None = None
         self._settings: dict[str, Any] = {}
         self._outdated: list[Path] = []
@@ -160,6 +165,9 @@ class RetentionTrainer(Trainer):
         by_user = self._objective.has_labels and (self.compute_loss_func or self.label_smoother)
         if by_user:
             inputs = self._objective.for_outside_loss(self.model, inputs)
+        elif self._trimming is not None and not return_outputs:
+            with self._trimming(self.model, inputs) as trimmed:
+                return super().compute_loss(model, trimmed, return_outputs, num_items_in_batch)
         if self._objective.model_scales_loss or by_user:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         loss, outputs = self._objective.target_loss(model, inputs)

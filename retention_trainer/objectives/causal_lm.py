@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import AutoModelForCausalLM
 
 from ..config import RetentionConfig
@@ -19,6 +20,21 @@ from .rows import IGNORED, Output, Row, pad
 
 #: TRL's names for the columns that mark the supervised tokens of a tokenised row.
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")
+
+
+def next_labels(labels: Tensor) -> Tensor:
+    """Return what each position has to predict."""
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def head_at(model: Any, keep: Tensor) -> RemovableHandle:
+    """Have the model give logits only where `keep` is true, in one row, until the handle is removed.
+
+    The head is the largest layer of a small model, and most positions are prompt or padding.
+    """
+    return model.get_output_embeddings().register_forward_pre_hook(
+        lambda _, args: (args[0][:, -keep.shape[1] :][keep.to(args[0].device)][None],)
+    )
 
 
 class CausalLM(Generative):
@@ -139,18 +155,12 @@ class CausalLM(Generative):
 
     def read(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         batch = {name: value.to(model.device) for name, value in self._batch(rows).items()}
-        next_labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=IGNORED)
-        keep = next_labels != IGNORED
-        # The head is the largest layer of a small model, and most positions are prompt or padding.
-        hook = model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, args: (args[0][:, -keep.shape[1] :][keep.to(args[0].device)][None],)
-        )
-        try:
+        shifted = next_labels(batch.pop("labels"))
+        keep = shifted != IGNORED
+        with head_at(model, keep):
             logits = model(**batch, use_cache=False).logits[0]
-        finally:
-            hook.remove()
         counts = keep.sum(1).tolist()
-        labels = next_labels[keep].to(logits.device).split(counts)
+        labels = shifted[keep].to(logits.device).split(counts)
         return list(map(Output.of, logits.float().log_softmax(-1).split(counts), labels))
 
     def answer_room(self, row: Row) -> int:

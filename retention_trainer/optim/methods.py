@@ -16,6 +16,11 @@ from .penalties import smoothed_hinge_slope
 from .sampling import cyclic_block, proportional_draws, seeded, uniform_block
 from .trackers import msvr_gamma_prime, msvr_update
 
+#: After this many probes of each constraint, a penalty has had time to cross from its start to its floor or its cap.
+SETTLING_PROBES = 100
+#: From then on, while no estimate is past its width, `Auto` probes at one step in this many.
+QUIET_INTERVAL = 8
+
 
 @dataclass(kw_only=True)
 class Method(ABC):
@@ -89,8 +94,12 @@ class TrackingMethod(Method):
             self.gamma_prime = msvr_gamma_prime(len(self.start), self.block_size, self.gamma)
 
     @abstractmethod
-    def block(self, step: int) -> Tensor:
-        """Return the distinct constraints that `step` probes."""
+    def block(self, probe: int) -> Tensor:
+        """Return the distinct constraints that the run's `probe`-th probe reads."""
+
+    def probes_at(self, step: int, probes_made: int) -> bool:
+        """Whether `step` reads a block."""
+        return True
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         """Take in a block's values at the current and the previous weights, on the same rows."""
@@ -112,8 +121,8 @@ class Sonex(TrackingMethod):
     def multipliers(self) -> Tensor:
         return self.rho / len(self.start) * smoothed_hinge_slope(self.estimates, self.width)
 
-    def block(self, step: int) -> Tensor:
-        return uniform_block(len(self.start), self.block_size, step, self.seed)
+    def block(self, probe: int) -> Tensor:
+        return uniform_block(len(self.start), self.block_size, probe, self.seed)
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
         sampled = self.block(step)
@@ -142,8 +151,12 @@ class Auto(TrackingMethod):
         """The constraints that are violated by more than their width, with a penalty that can rise no further."""
         return ((self.rho >= PENALTY_CAP / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
 
-    def block(self, step: int) -> Tensor:
-        return cyclic_block(len(self.start), self.block_size, step, self.seed)
+    def block(self, probe: int) -> Tensor:
+        return cyclic_block(len(self.start), self.block_size, probe, self.seed)
+
+    def probes_at(self, step: int, probes_made: int) -> bool:
+        is_settled = probes_made * self.block_size >= SETTLING_PROBES * len(self.start)
+        return not is_settled or step % QUIET_INTERVAL == 0 or bool((self.estimates > self.width).any())
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)

@@ -46,7 +46,7 @@ def build_method(tasks: list[Task], args: RetentionConfig) -> Method:
 
 @dataclass
 class Probe:
-    """A row that a step reads, and its constraint's value on it one step earlier."""
+    """A row that a step reads, and its constraint's value on it one probe earlier."""
 
     task: int
     row: int
@@ -83,6 +83,7 @@ class Constraints:
         draws = Draws(self.args, len(self.tasks), steps, batch_size)
         self.rows_per_probe = draws.rows_per_probe
         self.method = build_method(self.tasks, self.args)
+        self.probes_made = 0
         self.probes_read = [0] * len(self.tasks)
         self.repairs_read = [0] * len(self.tasks)
         self.next_probes: list[Probe] = []
@@ -107,6 +108,7 @@ class Constraints:
     def state_dict(self) -> dict[str, Any]:
         return {
             "method": self.method.state_dict(),
+            "probes_made": self.probes_made,
             "probes_read": list(self.probes_read),
             "repairs_read": list(self.repairs_read),
             "next_probes": [asdict(probe) for probe in self.next_probes],
@@ -117,6 +119,7 @@ class Constraints:
         """Go on from a saved state, or from the start."""
         state = state or self._first_state
         self.method.load_state_dict(state["method"])
+        self.probes_made = state["probes_made"]
         self.probes_read, self.repairs_read = list(state["probes_read"]), list(state["repairs_read"])
         self.next_probes = [Probe(**probe) for probe in state["next_probes"]]
         self.history = History(**state["history"])
@@ -129,8 +132,8 @@ class Constraints:
         """
         with eval_mode(model, checkpointing=True):
             probed = []
-            if isinstance(self.method, TrackingMethod):
-                probed = self._probe(model, self.method, step, token_budget)
+            if isinstance(self.method, TrackingMethod) and self.method.probes_at(step, self.probes_made):
+                probed = self._probe(model, self.method, token_budget)
             repairs = list(self._repairs(step, probed))[
                 self.accelerator.process_index :: self.accelerator.num_processes
             ]
@@ -140,10 +143,12 @@ class Constraints:
         if isinstance(self.method, Auto):
             self.notes.advise([self.tasks[index].name for index in self.method.overpowered.tolist()], AT_CAP)
 
-    def _probe(self, model: Any, method: TrackingMethod, step: int, token_budget: int) -> list[Probe]:
+    def _probe(self, model: Any, method: TrackingMethod, token_budget: int) -> list[Probe]:
         """Update the estimates of this step's block, and return the rows that it read."""
-        # MSVR needs each row at the previous weights too. Reading it a step early saves keeping those weights.
-        current, upcoming = self.next_probes or self._plan(method, step), self._plan(method, step + 1)
+        # MSVR needs each row at the previous weights too. Reading it a probe early saves keeping those weights.
+        current = self.next_probes or self._plan(method, self.probes_made)
+        self.probes_made += 1
+        upcoming = self._plan(method, self.probes_made)
         values = self._read(model, current + upcoming, token_budget)
         for probe, value in zip(upcoming, values[len(current) :], strict=True):
             probe.previous = value
@@ -160,9 +165,9 @@ class Constraints:
             method.update(torch.tensor(list(readings)), now, previous)
         return current
 
-    def _plan(self, method: TrackingMethod, step: int) -> list[Probe]:
+    def _plan(self, method: TrackingMethod, number: int) -> list[Probe]:
         probes = []
-        for task in method.block(step).tolist():
+        for task in method.block(number).tolist():
             for _ in range(self.rows_per_probe):
                 row = cycled_row(self.probes_read[task], len(self.probe_rows[task]), self.args.seed, "probe", task)
                 probes.append(Probe(task, row, previous=-self.tasks[task].allow))

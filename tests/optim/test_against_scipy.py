@@ -33,13 +33,15 @@ def test_noisy_sampled_constraints_reach_scipys_solution(method_class, settings)
     method = method_class(start=constraints(previous), width=torch.full((5,), 0.02), block_size=2, **settings)
     optimizer = torch.optim.SGD([w], lr=0.02, momentum=0.9, dampening=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4000)
+    probes = 0
     for step in range(4000):
-        block, noise = method.block(step), 0.02 * torch.randn(2)
-        method.update(block, constraints(w)[block] + noise, constraints(previous)[block] + noise)
+        if method.probes_at(step, probes):
+            block, noise = method.block(probes), 0.02 * torch.randn(2)
+            method.update(block, constraints(w)[block] + noise, constraints(previous)[block] + noise)
+            previous, probes = w.detach().clone(), probes + 1
         tasks, weights = method.draws(step, batch_size=4)
         optimizer.zero_grad()
         (objective(w) + (weights * constraints(w)[tasks]).sum() + 0.05 * torch.randn(2).double() @ w).backward()
-        previous = w.detach().clone()
         optimizer.step()
         schedule.step()
 

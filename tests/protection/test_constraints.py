@@ -168,3 +168,13 @@ def test_a_loss_that_is_not_finite_reaches_no_tracker_or_weight_and_is_not_kept(
     assert tiny.weights(model).isfinite().all()
     assert report.tasks[1].verdict == "unsure"
     assert any('"broken"' in warning and "not finite" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize(("allow", "probes"), [(0.0, 102), (-1.0, 120)])
+def test_a_settled_run_probes_one_step_in_eight_unless_a_task_is_over(make_trainer, allow, probes):
+    protected = {"t": ProtectedTask(tiny.unseen_rows("last", 20), allow=allow)}
+    settings = {"learning_rate": 0, "max_steps": 120, "per_device_train_batch_size": 1}
+    trainer = make_trainer("run", {"protected_datasets": protected}, **settings)
+    trainer.train()
+    # Steps 0 to 99, then 104 and 112. One more row has been read early.
+    assert trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["probes_read"] == [probes + 1]
