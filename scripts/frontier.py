@@ -1,7 +1,8 @@
 """Set one untuned run of `auto` against the best run of each rival's search. Needs `.[benchmarks]`.
 
 DATA is laid out as for `nl2bash.py` and `new_classes.py`. Each rival's knob is swept on validation rows, and its best
-value is then run with three seeds on test rows. WORK gets `frontier.md` and `frontier.png`.
+value is then run with three seeds on test rows. A pretrained setting has one seed, and shows three weights of each
+kind of replay. WORK gets `frontier.md` and `frontier.png`.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import io
 import json
 import multiprocessing
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass
@@ -17,13 +19,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from frontier_pretrained import PRETRAINED, REPLAY_WEIGHTS
 from frontier_results import Result, best, noise_floor, plot, tables
-from frontier_rivals import ABLATIONS, RIVALS, UNTUNED, variant
+from frontier_rivals import ABLATIONS, READ_NO_PROTECTED_ROWS, RIVALS, UNTUNED, variant
 from frontier_settings import SETTINGS, Setting
+from peft import LoraConfig
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
 from retention_trainer.protection import constraints
 from retention_trainer.protection.check import measure
+from retention_trainer.protection.trimming import Trimming
 
 SEEDS = (0, 1, 2)
 
@@ -39,7 +44,7 @@ class Job:
 
 @cache
 def load(setting: str, data: Path, work: Path) -> Setting:
-    return SETTINGS[setting](data, work)
+    return (SETTINGS | PRETRAINED)[setting](data, work)
 
 
 def row_changes(trainer: RetentionTrainer) -> list[list[float]]:
@@ -55,18 +60,16 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
         folder,
         learning_rate=setting.learning_rate * chosen.rate_factor,
         max_steps=setting.steps,
-        per_device_train_batch_size=16,
-        per_device_eval_batch_size=64,
         seed=job.seed,
         compared_answers=0,
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
         reference_cache_dir=str(cache_folder),
-        **chosen.args,
+        **{"per_device_train_batch_size": 16, "per_device_eval_batch_size": 64} | setting.args | chosen.args,
     )
     watch = setting.protected if chosen.steers_by_repair_rows else None
-    tasks = ProtectedTask(setting.protected, watch=watch, eval=held_out, split_by="task", group_by=setting.group_by)
+    tasks = ProtectedTask(setting.protected, watch=watch, eval=held_out, **{"split_by": "task"} | setting.task)
     trainer = chosen.trainer(
         model=setting.model(),
         args=args,
@@ -74,7 +77,10 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
         eval_dataset=target_held_out,
         protected_datasets={"old": tasks},
         row_loss=setting.row_loss,
+        **({"peft_config": LoraConfig(**setting.lora)} if setting.lora else {}),
     )
+    if trainer._objective.name == "causal_lm":
+        trainer._trimming = Trimming()  # For `none` and the rivals built on it too, so that times compare.
     with ExitStack() as stack:
         for name, rule in chosen.rules.items():
             stack.enter_context(patch.object(constraints, name, rule))
@@ -84,27 +90,48 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
 
 
 def run(data: Path, work: Path, job: Job) -> Result:
-    path = work / job.setting / f"{job.split}-{job.method}-{job.knob}-{job.seed}.json".replace(" ", "_")
+    setting = load(job.setting, data, work)
+    owner = (job.method in READ_NO_PROTECTED_ROWS and setting.twin) or job.setting
+    path = work / owner / f"{job.split}-{job.method}-{job.knob}-{job.seed}.json".replace(" ", "_")
     if not path.exists():
         torch.set_num_threads(1)
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            result = train(job, load(job.setting, data, work), folder, work / "cache")
+            result = train(job, setting, folder, work / "cache")
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(asdict(result)), encoding="utf-8")
         print(job.setting, job.split, job.seed, result, flush=True)
     return Result(**json.loads(path.read_text(encoding="utf-8")))
 
 
+def small_runs(
+    name: str, split: str, methods: list[str], run_all: Callable[[list[Job]], Iterator[Result]]
+) -> list[Result]:
+    rivals = [method for method in methods if method in RIVALS]
+    sweep = [Job(name, "validation", rival, knob, SEEDS[0]) for rival in rivals for knob in RIVALS[rival][0]]
+    swept = list(run_all(sweep))
+    knobs: dict[str, float | None] = dict.fromkeys(UNTUNED)
+    knobs |= {rival: best([result for result in swept if result.method == rival]).knob for rival in rivals}
+    knobs |= dict.fromkeys(method for method in methods if method in ABLATIONS)
+    return list(run_all([Job(name, split, method, knob, seed) for method, knob in knobs.items() for seed in SEEDS]))
+
+
+def pretrained_runs(name: str, methods: list[str], run_all: Callable[[list[Job]], Iterator[Result]]) -> list[Result]:
+    replays = [(method, weight) for weight in REPLAY_WEIGHTS for method in methods if method.endswith("replay")]
+    return list(run_all([Job(name, "test", *run, SEEDS[0]) for run in [*dict.fromkeys(UNTUNED).items(), *replays]]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path, help="finished runs here are reused")
-    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="+", choices=[*SETTINGS, *PRETRAINED], default=list(SETTINGS))
     methods = [*RIVALS, *ABLATIONS]
     parser.add_argument("--methods", nargs="*", choices=methods, default=methods, help="to run beside none and auto")
     parser.add_argument("--validation", action="store_true", help="never read the test rows, as when tuning auto")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
     options = parser.parse_args()
+    if options.validation and PRETRAINED.keys() & options.settings:
+        parser.error("the pretrained settings are kept out of tuning, and have no validation rows.")
     options.work.mkdir(parents=True, exist_ok=True)
     run_job, split = partial(run, options.data, options.work), "validation" if options.validation else "test"
 
@@ -114,14 +141,11 @@ def main() -> None:
             setting = load(name, options.data, options.work)
             setting.model()  # Trains the old model once, before the runs that would each try to.
             # OSF works on the linear layers under a head, which the small classifiers have one of, or none.
-            rivals = [m for m in options.methods if m in RIVALS and (m != "OSF" or setting.row_loss is None)]
-            sweep = [Job(name, "validation", rival, knob, SEEDS[0]) for rival in rivals for knob in RIVALS[rival][0]]
-            swept = list(pool.map(run_job, sweep))
-            knobs: dict[str, float | None] = dict.fromkeys(UNTUNED)
-            knobs |= {rival: best([result for result in swept if result.method == rival]).knob for rival in rivals}
-            knobs |= dict.fromkeys(method for method in options.methods if method in ABLATIONS)
-            jobs = [Job(name, split, method, knob, seed) for method, knob in knobs.items() for seed in SEEDS]
-            results[name] = list(pool.map(run_job, jobs))
+            methods = [method for method in options.methods if method != "OSF" or setting.row_loss is None]
+            if name in PRETRAINED:
+                results[name] = pretrained_runs(name, methods, partial(pool.map, run_job))
+            else:
+                results[name] = small_runs(name, split, methods, partial(pool.map, run_job))
     (options.work / "frontier.md").write_text(text := tables(results), encoding="utf-8")
     plot(results, options.work / "frontier.png")
     print(text)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from frontier_rivals import ABLATIONS
+from frontier_rivals import ABLATIONS, RIVALS, UNTUNED
 from scipy import stats
 
 from retention_trainer import Report
@@ -48,17 +48,19 @@ def noise_floor(changes: Sequence[Sequence[float]], samples: int = 2000) -> floa
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
-    """Return the mean over seeds, and half the width of its 95% interval."""
+    """Return the mean over seeds, and half the width of its 95% interval. One seed gives none."""
+    if len(values) == 1:
+        return float(values[0]), math.nan
     return float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
-def by_method(results: list[Result]) -> dict[str, dict[str, np.ndarray]]:
-    """Return each method's figures, with one value for each seed. Gain and time are ratios to `none`'s."""
+def by_method(results: list[Result]) -> dict[tuple[str, float | None], dict[str, np.ndarray]]:
+    """Return the figures of each method and knob, with a value for each seed. Gain and time are ratios to `none`'s."""
     runs = defaultdict(list)
     for result in results:
-        runs[result.method].append(vars(result))
+        runs[result.method, result.knob].append(vars(result))
     figures = {method: {key: np.array([run[key] for run in own]) for key in own[0]} for method, own in runs.items()}
-    plain = figures["none"]
+    plain = figures["none", None]
     for own in figures.values():
         own["gain"] = (own["before"] - own["after"]) / (plain["before"] - plain["after"])
         own["time"] = own["seconds"] / plain["seconds"]
@@ -69,16 +71,17 @@ def tables(results: dict[str, list[Result]]) -> str:
     lines = []
     for setting, runs in results.items():
         figures = by_method(runs)
-        auto = figures["auto"]
+        auto = figures["auto", None]
         lines += [
             f"### {setting}\n",
             f"The target's loss starts at {auto['before'][0]:.2f}. The floor is {auto['floor'].mean():+.3f}.\n",
-            "| Method | Best knob | Target's loss | Gain | Worst task | Against `auto` | Tasks forgot | Time |",
+            "| Method | Knob | Target's loss | Gain | Worst task | Against `auto` | Tasks forgot | Time |",
             "|---" * 8 + "|",
         ]
-        for method, own in figures.items():
-            knob = "" if own["knob"][0] is None else f"{own['knob'][0]:g}"
-            paired = "" if own is auto else "{:+.3f} ± {:.3f}".format(*interval(own["worst"] - auto["worst"]))
+        for (method, value), own in figures.items():
+            knob = "" if value is None else f"{value:g}"
+            difference, error = interval(own["worst"] - auto["worst"])
+            paired = "" if own is auto else f"{difference:+.3f}" + ("" if math.isnan(error) else f" ± {error:.3f}")
             lines.append(
                 f"| {'`auto`, ' * (method in ABLATIONS)}{method} | {knob} | {own['after'].mean():.3f} "
                 f"| {own['gain'].mean():.1%} | {own['worst'].mean():+.3f} | {paired} | {own['forgot'].mean():.1f} "
@@ -97,10 +100,13 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
     legend: dict[str, Any] = {}
     for number, (setting, runs) in enumerate(results.items(), start=1):
         axes, figures = figure.add_subplot(rows, columns, number, title=setting), by_method(runs)
-        floor = figures["auto"]["floor"].mean()
+        floor = figures["auto", None]["floor"].mean()
         legend["row noise alone"] = axes.axvline(floor, color="grey", linestyle=":")
-        for index, method in enumerate(method for method in figures if method not in ABLATIONS):
-            (x, x_error), (y, y_error) = interval(figures[method]["worst"]), interval(100 * figures[method]["gain"])
+        for (method, _), own in figures.items():
+            if method in ABLATIONS:
+                continue
+            (x, x_error), (y, y_error) = interval(own["worst"]), interval(100 * own["gain"])
+            index = [*UNTUNED, *RIVALS].index(method)
             style = {"fmt": "k*", "markersize": 13} if method == "auto" else {"fmt": f"C{index}{'osD^v'[index % 5]}"}
             legend[method] = axes.errorbar(x, y, y_error, x_error, elinewidth=0.8, **style)
         axes.set_xscale("symlog", linthresh=0.1)

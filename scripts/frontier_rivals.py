@@ -131,6 +131,7 @@ RIVALS: dict[str, tuple[tuple[float, ...], Callable[[float], Variant]]] = {
     "OSF": ((0.2, 0.5, 0.8), _osf),
 }
 UNTUNED = {"none": Variant({"method": "none"}), "auto": Variant()}
+READ_NO_PROTECTED_ROWS = ("none", "lower rate", "interpolation", "OSF")
 ABLATIONS = {
     "no watch rows": Variant(steers_by_repair_rows=True),
     "no anchor": Variant({"anchor_weight": 0}),

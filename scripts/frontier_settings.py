@@ -1,7 +1,7 @@
 """The small settings of `frontier.py`: an old model, a target, and the tasks to keep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,15 +26,20 @@ class Setting:
     #: Returns the old model afresh, or its folder.
     model: Callable[[], Any]
     target: Rows
-    #: Each of these has its task under "task".
+    #: Each of these has its task under "task", unless `task` says otherwise.
     protected: Rows
     #: The target's rows and the tasks', under "validation" and "test".
     held_out: dict[str, tuple[Rows, Rows]]
     steps: int
     learning_rate: float
-    #: `None` for a language model.
+    #: `None` for a model with a built-in objective.
     row_loss: Callable[..., Any] | None = None
-    group_by: str | None = None
+    #: Further arguments of `ProtectedTask`, `RetentionConfig` and `LoraConfig`.
+    task: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] | None = None
+    #: A setting with the same model, target and held-out rows. Runs that read no protected row are shared with it.
+    twin: str | None = None
 
 
 def skills(data: Path, work: Path, rows: int = 450, seen: bool = False) -> Setting:
@@ -49,7 +54,7 @@ def skills(data: Path, work: Path, rows: int = 450, seen: bool = False) -> Setti
     target_test = runs.read_rows(text / "targets" / "nl2bash" / "test.jsonl")
     held_out = {"validation": (target_validation, validation), "test": (target_test, test)}
     folder = small_llama.old_model(text, work / "small-llama")
-    return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3)
+    return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3, twin="skills")
 
 
 class Classifier(nn.Module):
@@ -151,7 +156,7 @@ def signs(data: Path, work: Path) -> Setting:
     protected, seen = (new_and_old(rows)[1] for rows in runs.divide_tracks(train, slice(None, None, 2)))
     held_out = {"validation": new_and_old(validation), "test": new_and_old(test)}
     model = partial(old_classifier, network, inputs, seen, work / "signs.safetensors")
-    return Setting(model, new_and_old(train)[0], protected, held_out, 600, 1e-3, row_loss, group_by="track")
+    return Setting(model, new_and_old(train)[0], protected, held_out, 600, 1e-3, row_loss, {"group_by": "track"})
 
 
 SETTINGS: dict[str, Callable[[Path, Path], Setting]] = {

@@ -1,7 +1,8 @@
 """Measure the cost of `RetentionTrainer` against TRL's `SFTTrainer` on the target alone. Needs `.[benchmarks]`.
 
-It uses no network and no data: the model has random weights, and the rows are random tokens. What a step costs depends
-on how much is being forgotten, so `allow` is set to bring about each extreme. Every run has a process of its own.
+By default it uses no network and no data: the model has random weights, and the rows are random tokens. What a step
+costs depends on how much is being forgotten, so `allow` is set to bring about each extreme. Every run has a process of
+its own.
 """
 
 import argparse
@@ -9,25 +10,23 @@ import multiprocessing
 import resource
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import datasets
 import numpy as np
 import torch
 from peft import LoraConfig
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, TrainerCallback, set_seed
+from speed_inputs import SIZES, pretrained_inputs, random_inputs
+from transformers import TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
+from retention_trainer.protection.constraints import Constraints
 
-_SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-#: "135m" is the shape of SmolLM2-135M.
-SIZES = {"small": (8192, 192, 512, 6, 3), "135m": (49152, 576, 1536, 30, 9)}
 #: No loss can fall or rise by this many nats, so every task is always violated, or never.
 ALLOW = {"every task violated": -100.0, "nothing forgotten": 100.0}
 
@@ -43,63 +42,91 @@ class Case:
 
 @dataclass
 class Cost:
+    """Seconds, and bytes above what the imports take. A step and its parts are means over the run's second half."""
+
     preparation: float
+    early_step: float
     step: float
+    probe: float
+    repair: float
+    verdict: float
     whole_run: float
     peak_bytes: int
 
 
 class Clock(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, on_cpu: bool, steps: int) -> None:
+        self.on_cpu, self.parts = on_cpu, {name: np.zeros(steps) for name in ("probe", "repair")}
         self.times: list[float] = []
 
-    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.device.type != "cpu":
+    def now(self) -> float:
+        if not self.on_cpu:
             torch.accelerator.synchronize()
-        self.times.append(time.perf_counter())
+        return time.perf_counter()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.times.append(self.now())
+
+    on_step_end = on_train_begin
+
+    def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start, result = self.now(), function(*args)
+            self.parts[part][len(self.times) - 1] += self.now() - start
+            return result
+
+        return call
 
 
-def random_rows(count: int, vocabulary: int, seed: int) -> datasets.Dataset:
-    generator, rows = np.random.default_rng(seed), []
-    for prompt, answer in zip(generator.integers(16, 65, count), generator.integers(8, 49, count), strict=True):
-        ids = generator.integers(1, vocabulary, prompt + answer).tolist()
-        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-    return datasets.Dataset.from_list(rows)
+def resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def run(options: argparse.Namespace, case: Case) -> Cost:
     set_seed(0)
-    shape = dict(zip(_SHAPE, SIZES[options.size], strict=True))
-    config = LlamaConfig(**shape, num_key_value_heads=shape["num_attention_heads"] // 3, tie_word_embeddings=True)
-    words = WordLevel({str(number): number for number in range(config.vocab_size)}, unk_token="0")
-    clock, on_cpu = Clock(), options.device == "cpu"
-    parts = {
-        "model": LlamaForCausalLM(config),
-        "processing_class": PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0", pad_token="0"),
-        "train_dataset": random_rows(options.steps * options.batch_size, config.vocab_size, seed=0),
-        "peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None,
-        "callbacks": [clock],
-    }
-    tasks = {f"task{n}": random_rows(case.task_rows, config.vocab_size, seed=n + 1) for n in range(case.tasks)}
+    on_cpu, imports, rows = options.device == "cpu", resident_peak(), options.steps * options.batch_size
+    if options.pretrained:
+        inputs = pretrained_inputs(options.pretrained, rows, case.task_rows)
+    else:
+        inputs = random_inputs(options.size, rows, case.tasks, case.task_rows)
+    clock = Clock(on_cpu, options.steps)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
+    parts = {"model": inputs.model, "processing_class": inputs.tokenizer, "train_dataset": inputs.target}
+    parts |= {"peft_config": lora, "callbacks": [clock]}
     shared = {"max_steps": options.steps, "per_device_train_batch_size": options.batch_size, "use_cpu": on_cpu}
-    shared |= {"bf16": not on_cpu, "gradient_checkpointing": False, "save_strategy": "no", "logging_strategy": "no"}
+    shared |= {"learning_rate": 1e-3 if case.lora else 2e-5, "bf16": options.bf16 or not on_cpu}
+    shared |= {"gradient_checkpointing": False, "save_strategy": "no", "logging_strategy": "no"}
 
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(Constraints, "_probe", clock.timed("probe", Constraints._probe)),
+        patch.object(Constraints, "_repair", clock.timed("repair", Constraints._repair)),
+    ):
+        start = clock.now()
         if case.allow is None:
             SFTTrainer(args=SFTConfig(folder, **shared), **parts).train()
         else:
             args = RetentionConfig(folder, reference_cache_dir=f"{folder}/cache", **shared)
-            protected = {name: ProtectedTask(rows, allow=case.allow) for name, rows in tasks.items()}
+            if options.scaling:
+                args.compared_answers = 0
+            protected = {name: ProtectedTask(rows, allow=case.allow) for name, rows in inputs.tasks.items()}
             trainer = RetentionTrainer(args=args, protected_datasets=protected, **parts)
             trainer.train()
-            trainer.check()
-        whole_run = time.perf_counter() - start
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    # The second half, by when the penalties have settled.
-    step = float(np.diff(clock.times[len(clock.times) // 2 :]).mean())
-    peak_bytes = resident if on_cpu else torch.accelerator.max_memory_allocated()
-    return Cost(clock.times[0] - start, step, whole_run, peak_bytes)
+            if not options.scaling:
+                trainer.check()
+        end = clock.now()
+    half, steps = options.steps // 2, np.diff(clock.times)
+    cost = Cost(
+        preparation=clock.times[0] - start,
+        early_step=float(steps[:half].mean()),
+        step=float(steps[half:].mean()),
+        **{name: float(seconds[half:].mean()) for name, seconds in clock.parts.items()},
+        verdict=end - clock.times[-1],
+        whole_run=end - start,
+        peak_bytes=resident_peak() - imports if on_cpu else torch.accelerator.max_memory_allocated(),
+    )
+    print(case, cost, flush=True)
+    return cost
 
 
 def alone(options: argparse.Namespace, case: Case) -> Cost:
@@ -107,29 +134,35 @@ def alone(options: argparse.Namespace, case: Case) -> Cost:
         return pool.apply(run, (options, case))
 
 
-def ratios(cost: Cost, baseline: Cost, *names: str) -> str:
-    return " | ".join(f"{getattr(cost, name) / getattr(baseline, name):.2f}x" for name in names)
+def ratio(cost: Cost, baseline: Cost, name: str, *parts: str) -> str:
+    """Return `name`'s ratio, and how much of it each of `parts` is."""
+    whole, *shares = (getattr(cost, part) / getattr(baseline, name) for part in (name, *parts))
+    return f"{whole:.2f}x" + (f" ({', '.join(f'{share:.2f}' for share in shares)})" if shares else "")
 
 
 def against_trl(options: argparse.Namespace) -> Iterator[str]:
-    yield "| Weights | Case | Step time | Whole run | Peak memory |\n" + "|---" * 5 + "|"
-    for weights, lora in (("LoRA", True), ("All", False)):
+    yield (
+        "| Weights | Case | Step, first half | Step, second half (probe, repair) | Whole run (preparation, verdict) "
+        "| Peak memory |\n" + "|---" * 6 + "|"
+    )
+    for weights, lora in [("LoRA", True)] if options.pretrained else [("LoRA", True), ("All", False)]:
         plain = alone(options, Case(lora))
-        for name, allow in ALLOW.items():
-            ours = alone(options, Case(lora, allow))
-            yield f"| {weights} | {name} | {ratios(ours, plain, 'step', 'whole_run', 'peak_bytes')} |"
+        for name, allow in ({"SmolLM2": 0.0} if options.pretrained else ALLOW).items():
+            of = partial(ratio, alone(options, Case(lora, allow)), plain)
+            cells = of("early_step"), of("step", "probe", "repair"), of("whole_run", "preparation", "verdict")
+            yield f"| {weights} | {name} | {' | '.join(cells)} | {of('peak_bytes')} |"
 
 
 def scaling(options: argparse.Namespace) -> Iterator[str]:
-    yield "| LoRA, every task violated | Preparation | Step time | Peak memory |\n" + "|---" * 4 + "|"
+    yield "| LoRA, every task violated | Preparation | Step | Peak memory |\n" + "|---" * 4 + "|"
     violated = partial(Case, allow=ALLOW["every task violated"])
     pairs = {
         "2,500 rows a task against 250": (violated(task_rows=2500), violated(task_rows=250)),
         "10,000 tasks of 5 rows against 10": (violated(tasks=10_000, task_rows=5), violated(tasks=10, task_rows=5)),
     }
     for name, cases in pairs.items():
-        large, small = (alone(options, case) for case in cases)
-        yield f"| {name} | {ratios(large, small, 'preparation', 'step', 'peak_bytes')} |"
+        of = partial(ratio, *(alone(options, case) for case in cases))
+        yield f"| {name} | {of('preparation')} | {of('step')} | {of('peak_bytes')} |"
 
 
 def main() -> None:
@@ -138,7 +171,10 @@ def main() -> None:
     parser.add_argument("--size", choices=list(SIZES), help="default: small on a CPU, 135m on a GPU")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch_size", type=int, default=8)
-    parser.add_argument("--scaling", action="store_true", help="compare many tasks and rows with few instead")
+    parser.add_argument("--bf16", action="store_true", help="on a CPU too")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--scaling", action="store_true", help="compare many tasks and rows with few instead")
+    mode.add_argument("--pretrained", type=Path, metavar="DATA", help="time SmolLM2 on the data of nl2bash.py instead")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. Use --device cpu.")

@@ -1,0 +1,75 @@
+"""The pretrained settings of `frontier.py`. They are kept out of tuning, and so have test rows alone."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import new_classes
+import runs
+from frontier_settings import Setting
+from nl2bash import FLAN_T5_SKILLS, SMOLLM2_SKILLS
+from runs import Rows
+
+REPLAY_WEIGHTS = (0.3, 1, 3)
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+
+def skill_rows(data: Path, skills: list[str], split: str, count: int) -> Rows:
+    folder = data / "text" / "skills"
+    return [
+        row | {"task": skill} for skill in skills for row in runs.read_rows(folder / skill / f"{split}.jsonl")[:count]
+    ]
+
+
+def smollm2(data: Path, work: Path) -> Setting:
+    """SmolLM2 learns gsm8k, and protects its own answers."""
+    target, test = runs.read_text_task(data / "text" / "targets" / "gsm8k", validation=False)
+    return Setting(
+        lambda: "HuggingFaceTB/SmolLM2-135M-Instruct",
+        target,
+        skill_rows(data, SMOLLM2_SKILLS, "train", 75),
+        {"test": (test[:60], skill_rows(data, SMOLLM2_SKILLS, "test", 50))},
+        steps=60,
+        learning_rate=1e-3,
+        task={"answers": "model"},
+        args={"per_device_train_batch_size": 4, "per_device_eval_batch_size": 8, "max_new_tokens": 32, "bf16": True},
+        lora=LORA,
+    )
+
+
+def flan_t5(data: Path, work: Path) -> Setting:
+    """flan-t5-small learns nl2bash, and protects given answers."""
+    target, test = runs.read_text_task(data / "text" / "targets" / "nl2bash", validation=False)
+    return Setting(
+        lambda: "google/flan-t5-small",
+        target,
+        skill_rows(data, FLAN_T5_SKILLS, "train", 250),
+        {"test": (test[:200], skill_rows(data, FLAN_T5_SKILLS, "test", 150))},
+        steps=100,
+        learning_rate=3e-3,
+        args={"per_device_train_batch_size": 8, "per_device_eval_batch_size": 16},
+        lora=LORA,
+    )
+
+
+def resnet(data: Path, work: Path) -> Setting:
+    """ResNet-18 learns six more traffic signs, and protects the rows that it was trained on."""
+    signs, folder = new_classes.signs(data, validation=False), work / "resnet-18"
+
+    def part(rows: Rows, new: bool) -> Rows:
+        chosen = (row for row in rows if signs.is_new(row) == new)
+        return [{"image": row["image"], "label": row["name"], "track": row["track"]} for row in chosen]
+
+    if not (folder / "config.json").exists():
+        new_classes.train_classifier(signs, [row for row in signs.train if not signs.is_new(row)], folder)
+    return Setting(
+        lambda: str(folder),
+        part(signs.train, new=True),
+        part(signs.train, new=False),
+        {"test": (part(signs.held_out, new=True), part(signs.held_out, new=False))},
+        steps=200,
+        learning_rate=1e-4,
+        task={"split_by": "label", "group_by": "track"},
+    )
+
+
+PRETRAINED: dict[str, Callable[[Path, Path], Setting]] = {"smollm2": smollm2, "flan-t5": flan_t5, "resnet": resnet}
