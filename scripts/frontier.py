@@ -16,6 +16,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -56,6 +57,8 @@ def row_changes(trainer: RetentionTrainer) -> list[list[float]]:
 
 def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result:
     chosen, (target_held_out, held_out) = variant(job.method, job.knob), setting.held_out[job.split]
+    batches: dict[str, Any] = {"per_device_train_batch_size": 16, "per_device_eval_batch_size": 64}
+    task: dict[str, Any] = {"split_by": "task"} | setting.task
     args = RetentionConfig(
         folder,
         learning_rate=setting.learning_rate * chosen.rate_factor,
@@ -66,10 +69,10 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
         disable_tqdm=True,
         use_cpu=True,
         reference_cache_dir=str(cache_folder),
-        **{"per_device_train_batch_size": 16, "per_device_eval_batch_size": 64} | setting.args | chosen.args,
+        **batches | setting.args | chosen.args,
     )
     watch = setting.protected if chosen.steers_by_repair_rows else None
-    tasks = ProtectedTask(setting.protected, watch=watch, eval=held_out, **{"split_by": "task"} | setting.task)
+    tasks = ProtectedTask(setting.protected, watch=watch, eval=held_out, **task)
     trainer = chosen.trainer(
         model=setting.model(),
         args=args,

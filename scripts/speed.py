@@ -95,7 +95,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
     parts |= {"peft_config": lora, "callbacks": [clock]}
     shared = {"max_steps": options.steps, "per_device_train_batch_size": options.batch_size, "use_cpu": on_cpu}
     shared |= {"learning_rate": 1e-3 if case.lora else 2e-5, "bf16": options.bf16 or not on_cpu}
-    shared |= {"gradient_checkpointing": False, "save_strategy": "no", "logging_strategy": "no"}
+    shared |= {"activation_checkpointing": False, "save_strategy": "no", "logging_strategy": "no"}
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -160,8 +160,8 @@ def scaling(options: argparse.Namespace) -> Iterator[str]:
         "2,500 rows a task against 250": (violated(task_rows=2500), violated(task_rows=250)),
         "10,000 tasks of 5 rows against 10": (violated(tasks=10_000, task_rows=5), violated(tasks=10, task_rows=5)),
     }
-    for name, cases in pairs.items():
-        of = partial(ratio, *(alone(options, case) for case in cases))
+    for name, (large, small) in pairs.items():
+        of = partial(ratio, alone(options, large), alone(options, small))
         yield f"| {name} | {of('preparation')} | {of('step')} | {of('peak_bytes')} |"
 
 
