@@ -85,7 +85,7 @@ class RetentionConfig(TrainingArguments):
     )
     replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
     rho: float = _setting(10.0, "sonex: the fixed penalty. Raise it if tasks stay violated.")
-    tasks_per_step: int = _setting(4, "auto, sonex: tasks probed at each step (B). More track faster and cost more.")
+    tasks_per_step: int = _setting(4, "auto, sonex: tasks in each probe (B). More track faster and cost more.")
     gamma: float = _setting(0.3, "auto, sonex: weight of a new probe in a task's estimate. Lower it to smooth more.")
     gamma_prime: float | None = _setting(
         0.1, "auto, sonex: weight of MSVR's correction. None takes the formula (m - B) / (B (1 - gamma)) + 1 - gamma."

@@ -9,6 +9,7 @@ import argparse
 import io
 import json
 import multiprocessing
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -22,7 +23,7 @@ from unittest.mock import patch
 import torch
 from frontier_pretrained import PRETRAINED, REPLAY_WEIGHTS
 from frontier_results import Result, best, noise_floor, plot, tables
-from frontier_rivals import ABLATIONS, READ_NO_PROTECTED_ROWS, RIVALS, UNTUNED, variant
+from frontier_rivals import ABLATIONS, READ_NO_PROTECTED_ROWS, RIVALS, UNTUNED, SteeredByRepairRows, variant
 from frontier_settings import SETTINGS, Setting
 from peft import LoraConfig
 
@@ -87,6 +88,8 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
     with ExitStack() as stack:
         for name, rule in chosen.rules.items():
             stack.enter_context(patch.object(constraints, name, rule))
+        if chosen.steers_by_repair_rows:
+            stack.enter_context(patch("retention_trainer.trainer.Constraints", SteeredByRepairRows))
         seconds = trainer.train().metrics["train_runtime"]
     floor = noise_floor(row_changes(trainer)) if job.method == "auto" else None
     return Result.of(trainer.check(), job.method, job.knob, seconds, floor)
@@ -100,10 +103,18 @@ def run(data: Path, work: Path, job: Job) -> Result:
         torch.set_num_threads(1)
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             result = train(job, setting, folder, work / "cache")
-        path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
+            shutil.copy(Path(folder) / "retention.json", path.with_suffix(".report.json"))
         path.write_text(json.dumps(asdict(result)), encoding="utf-8")
         print(job.setting, job.split, job.seed, result, flush=True)
     return Result(**json.loads(path.read_text(encoding="utf-8")))
+
+
+def applies(method: str, name: str, setting: Setting) -> bool:
+    if method == "OSF" and setting.row_loss is not None:
+        return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.
+    # Only this setting has so few tasks that `auto` settles and probes less, and it is there for that alone.
+    return (method == "always probes") == (name == "four-skills")
 
 
 def small_runs(
@@ -143,8 +154,7 @@ def main() -> None:
         for name in options.settings:
             setting = load(name, options.data, options.work)
             setting.model()  # Trains the old model once, before the runs that would each try to.
-            # OSF works on the linear layers under a head, which the small classifiers have one of, or none.
-            methods = [method for method in options.methods if method != "OSF" or setting.row_loss is None]
+            methods = [method for method in options.methods if applies(method, name, setting)]
             if name in PRETRAINED:
                 results[name] = pretrained_runs(name, methods, partial(pool.map, run_job))
             else:

@@ -41,9 +41,11 @@ def best(sweep: list[Result]) -> Result:
 
 
 def noise_floor(changes: Sequence[Sequence[float]], samples: int = 2000) -> float:
-    """Return what the worst task would read, on average, if rows varied as these do and no task's mean had moved."""
-    generator = np.random.default_rng(0)
-    means = [generator.choice(rows, (samples, len(rows))).mean(1) - np.mean(rows) for rows in changes]
+    """Return what the worst task would read, on average, if rows varied as these do and no task's mean had risen."""
+    generator, means = np.random.default_rng(0), []
+    for rows in changes:
+        has_fallen = np.mean(rows) < -3 * stats.sem(rows)  # Its noise then has no chance to make it the worst.
+        means.append(generator.choice(rows, (samples, len(rows))).mean(1) - (0 if has_fallen else np.mean(rows)))
     return float(np.max(means, axis=0).mean())
 
 

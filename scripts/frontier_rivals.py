@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from retention_trainer import RetentionTrainer
 from retention_trainer.objectives.rows import Row
 from retention_trainer.optim.methods import Auto, Replay, TrackingMethod
 from retention_trainer.optim.sampling import proportional_draws, seeded
+from retention_trainer.protection.constraints import Constraints, Probe
 from retention_trainer.protection.passes import eval_mode
 
 FISHER_ROWS = 1000
@@ -60,14 +61,14 @@ class Interpolation(Rival):
 class EWC(Rival):
     """Kirkpatrick et al. (2017): adds `(knob / 2) sum_i F_i (w_i - old_i)^2`, with the empirical Fisher `F`."""
 
-    @cached_property
-    def fisher(self) -> list[Tensor]:
+    def __init__(self, knob: float, **parts: Any) -> None:
+        super().__init__(knob, **parts)
         rows = self.random.sample(self.rows, min(FISHER_ROWS, len(self.rows)))
         sums = [torch.zeros_like(weight) for weight in self.weights]
         for row in rows:
             for total, gradient in zip(sums, self.gradient([row]), strict=True):
                 total.addcmul_(gradient, gradient)
-        return [total / len(rows) for total in sums]
+        self.fisher = [total / len(rows) for total in sums]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -95,6 +96,21 @@ class AnchoredReplay(Replay):
 
 class FixedPenalties(Auto):
     update = TrackingMethod.update
+
+
+class AlwaysProbes(Auto):
+    probes_at = TrackingMethod.probes_at
+
+
+class SteeredByRepairRows(Constraints):
+    """Probes rows that have given gradients already."""
+
+    def _plan(self, method: TrackingMethod, number: int) -> list[Probe]:
+        self.probe_rows, chance = self.repair_rows, random.Random(number)
+        probes = super()._plan(method, number)
+        for probe in probes:
+            probe.row = chance.randrange(max(1, self.repairs_read[probe.task]))
+        return probes
 
 
 class UniformDraws(Auto):
@@ -138,6 +154,7 @@ ABLATIONS = {
     "no MSVR correction": Variant({"gamma_prime": 0}),
     "fixed penalties": Variant(rules={"Auto": FixedPenalties}),
     "uniform draws": Variant(rules={"Auto": UniformDraws}),
+    "always probes": Variant(rules={"Auto": AlwaysProbes}),
 }
 
 

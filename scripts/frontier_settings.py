@@ -42,10 +42,10 @@ class Setting:
     twin: str | None = None
 
 
-def skills(data: Path, work: Path, rows: int = 450, seen: bool = False) -> Setting:
-    """The small Llama learns nl2bash. It protects `rows` of each skill, which it has `seen` in training or not."""
+def skills(data: Path, work: Path, rows: int = 450, seen: bool = False, tasks: int = 12) -> Setting:
+    """The small Llama learns nl2bash, and protects `rows` of `tasks` skills, `seen` in its training or not."""
     text, protected, validation, test = data / "text", [], [], []
-    for skill in small_llama.SKILLS:
+    for skill in small_llama.SKILLS[:: 12 // tasks]:
         learnt, unseen = small_llama.seen_and_unseen(text, skill)
         protected += [row | {"task": skill} for row in (learnt if seen else unseen[VALIDATION_ROWS:])[:rows]]
         validation += [row | {"task": skill} for row in unseen[:VALIDATION_ROWS]]
@@ -54,7 +54,8 @@ def skills(data: Path, work: Path, rows: int = 450, seen: bool = False) -> Setti
     target_test = runs.read_rows(text / "targets" / "nl2bash" / "test.jsonl")
     held_out = {"validation": (target_validation, validation), "test": (target_test, test)}
     folder = small_llama.old_model(text, work / "small-llama")
-    return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3, twin="skills")
+    twin = "skills" if tasks == 12 else None
+    return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3, twin=twin)
 
 
 class Classifier(nn.Module):
@@ -166,4 +167,5 @@ SETTINGS: dict[str, Callable[[Path, Path], Setting]] = {
     "intents": intents,
     "signs": signs,
     "few-conflicts": partial(intents, conflicts=3),
+    "four-skills": partial(skills, tasks=4),
 }

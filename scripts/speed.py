@@ -1,7 +1,7 @@
 """Measure the cost of `RetentionTrainer` against TRL's `SFTTrainer` on the target alone. Needs `.[benchmarks]`.
 
 By default it uses no network and no data: the model has random weights, and the rows are random tokens. What a step
-costs depends on how much is being forgotten, so `allow` is set to bring about each extreme. Every run has a process of
+costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
 its own.
 """
 
@@ -27,8 +27,8 @@ from trl import SFTConfig, SFTTrainer
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
 from retention_trainer.protection.constraints import Constraints
 
-#: No loss can fall or rise by this many nats, so every task is always violated, or never.
-ALLOW = {"every task violated": -100.0, "nothing forgotten": 100.0}
+#: No loss can fall or rise by 100 nats. At a rate of 0 none moves at all, and so each stays on its bound.
+ALLOW = {"every task violated": -100.0, "every task on its bound": 0.0, "every task well within": 100.0}
 
 
 @dataclass
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
     parts = {"model": inputs.model, "processing_class": inputs.tokenizer, "train_dataset": inputs.target}
     parts |= {"peft_config": lora, "callbacks": [clock]}
     shared = {"max_steps": options.steps, "per_device_train_batch_size": options.batch_size, "use_cpu": on_cpu}
-    shared |= {"learning_rate": 1e-3 if case.lora else 2e-5, "bf16": options.bf16 or not on_cpu}
+    shared |= {"learning_rate": 1e-3 if options.pretrained else 0, "bf16": options.bf16 or not on_cpu}
     shared |= {"activation_checkpointing": False, "save_strategy": "no", "logging_strategy": "no"}
 
     with (

@@ -57,6 +57,7 @@ def test_fixed_penalties_track_and_do_not_adapt():
 def test_the_floor_is_the_expected_largest_of_the_tasks_noise():
     # Each mean has a standard error of 0.1, and the larger of two standard normals averages 1 / sqrt(pi).
     assert noise_floor([[4, 6] * 50, [-1, 1] * 50]) == pytest.approx(0.1 / np.sqrt(np.pi), abs=0.005)
+    assert noise_floor([[-4, -6] * 50, [-1, 1] * 50]) == pytest.approx(0, abs=0.005)
 
 
 def test_three_seeds_get_students_interval():

@@ -16,7 +16,7 @@ from .penalties import smoothed_hinge_slope
 from .sampling import cyclic_block, proportional_draws, seeded, uniform_block
 from .trackers import msvr_gamma_prime, msvr_update
 
-#: After this many probes of each constraint, a penalty has had time to cross from its start to its floor or its cap.
+#: This many probes of a constraint that is far from its bound take its penalty from the start to the floor or the cap.
 SETTLING_PROBES = 100
 #: From then on, while no estimate is past its width, `Auto` probes at one step in this many.
 QUIET_INTERVAL = 8

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from ..objectives.causal_lm import head_at, next_labels
 from ..objectives.rows import IGNORED
@@ -44,6 +45,9 @@ def _trimmed(model: Any, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
 @torch.no_grad()
 def _is_exact(model: Any, batch: dict[str, Any]) -> bool:
     with eval_mode(model):
+        for module in model.modules():
+            if isinstance(module, GenerationMixin):
+                module.training = True  # Liger's kernels go round the head in training alone.
         try:
             whole = model(**batch)["loss"]
             with _trimmed(model, batch) as trimmed:

@@ -70,7 +70,7 @@ def test_penalties_adapt_at_a_limited_rate_between_floor_and_cap():
 
 def test_sonex_weighs_its_block_by_the_updated_estimates():
     method = Sonex(start=torch.zeros(5), width=torch.full((5,), 0.1), block_size=3, rho=6.0)
-    block = method.block(step=0)
+    block = method.block(probe=0)
     method.update(block, g_now=t([0.1, -0.2, 1.0]), g_prev=t([0.0, 0.0, 0.0]))
     tasks, weights = method.draws(step=0, batch_size=16)
     # u = 0.04, -0.08, 0.4, so (rho / B) f'(u) = 0.8, 0, 2
