@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -15,6 +16,7 @@ settings.load_profile("seeded")
 # The models are too small to gain from threads, and the processes of one test would fight over them.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+gc.freeze()  # `Trainer` collects garbage at every run, and would walk through all that the imports made.
 
 
 @pytest.fixture(scope="session")

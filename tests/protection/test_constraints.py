@@ -69,7 +69,7 @@ def test_sonex_is_the_published_rule(make_trainer, old_model, tokenizer):
 def test_the_mean_sampled_gradient_is_the_full_penaltys(make_trainer, tokenizer, method):
     rows = [tiny.unseen_rows(skill, count) for skill, count in zip(tiny.OLD_SKILLS, (3, 5, 8), strict=True)]
     # One task over its bound, one on it and one under it, so that the multipliers differ.
-    protected = {str(k): task(rows[k], allow=allow) for k, allow in enumerate([-0.012, -0.01, 0.0])}
+    protected = {str(k): task(rows[k], allow=allow) for k, allow in enumerate([-0.014, -0.01, 0.005])}
     model, recorder = tiny.make_model(tokenizer), Gradients()
     arguments = {"model": model, "processing_class": tokenizer, "train_dataset": TARGET, "callbacks": [recorder]}
     settings = {"anchor_weight": 0, "learning_rate": 0, "max_grad_norm": 0, "logging_steps": 1, "max_steps": 200}
