@@ -123,10 +123,14 @@ def small_runs(
     rivals = [method for method in methods if method in RIVALS]
     sweep = [Job(name, "validation", rival, knob, SEEDS[0]) for rival in rivals for knob in RIVALS[rival][0]]
     swept = list(run_all(sweep))
-    knobs: dict[str, float | None] = dict.fromkeys(UNTUNED)
-    knobs |= {rival: best([result for result in swept if result.method == rival]).knob for rival in rivals}
-    knobs |= dict.fromkeys(method for method in methods if method in ABLATIONS)
-    return list(run_all([Job(name, split, method, knob, seed) for method, knob in knobs.items() for seed in SEEDS]))
+    runs: list[tuple[str, float | None]] = [(method, None) for method in UNTUNED]
+    for rival in rivals:
+        knobs = RIVALS[rival][0]
+        place = knobs.index(best([result for result in swept if result.method == rival]).knob)
+        # The closest rival also gets its next weight, which gives up some gain to forget less, as `auto` does.
+        runs += [(rival, knob) for knob in knobs[place : place + 1 + (rival == "anchored replay")]]
+    runs += [(method, None) for method in methods if method in ABLATIONS]
+    return list(run_all([Job(name, split, *run, seed) for run in runs for seed in SEEDS]))
 
 
 def pretrained_runs(name: str, methods: list[str], run_all: Callable[[list[Job]], Iterator[Result]]) -> list[Result]:

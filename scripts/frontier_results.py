@@ -96,7 +96,7 @@ def tables(results: dict[str, list[Result]]) -> str:
 def plot(results: dict[str, list[Result]], path: Path) -> None:
     from matplotlib.figure import Figure  # Not needed by the runs, or by the tests.
 
-    columns = min(3, len(results))
+    columns = math.ceil(math.sqrt(len(results)))
     rows = math.ceil(len(results) / columns)
     figure = Figure(figsize=(4 * columns, 3.3 * rows + 0.6), layout="constrained")
     legend: dict[str, Any] = {}

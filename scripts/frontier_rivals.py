@@ -139,7 +139,7 @@ def _osf(frozen_share: float) -> Variant:
 RIVALS: dict[str, tuple[tuple[float, ...], Callable[[float], Variant]]] = {
     "replay": ((0.3, 1, 3, 10, 30), _replay),
     "anchored replay": ((0.3, 1, 3, 10, 30), partial(_replay, Replay=AnchoredReplay)),
-    "sonex": ((1, 3, 10, 30), lambda rho: Variant({"method": "sonex", "rho": rho})),
+    "sonex": ((0.3, 1, 3, 10, 30), lambda rho: Variant({"method": "sonex", "rho": rho})),
     "lower rate": ((0.03, 0.1, 0.3), lambda factor: Variant({"method": "none"}, rate_factor=factor)),
     "interpolation": ((0.4, 0.6, 0.8), _plain(Interpolation)),
     "EWC": ((10, 100, 1000, 10_000), _plain(EWC)),
