@@ -1,4 +1,4 @@
-"""Measure the cost of `RetentionTrainer` against TRL's `SFTTrainer` on the target alone. Needs TRL.
+"""Measure the cost of `RetentionTrainer` against plain fine-tuning: the stock `Trainer`, and TRL's if installed.
 
 By default it uses no network and no data: the model has random weights, and the rows are random tokens. What a step
 costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
@@ -6,20 +6,22 @@ its own.
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import redirect_stdout
+from dataclasses import astuple, dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from transformers import TrainerCallback, set_seed
-from trl import SFTConfig, SFTTrainer
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
 from retention_trainer.optim.methods import register_method
@@ -31,13 +33,14 @@ from scripts.retention.nl2bash import LORA, SMOLLM2
 #: No loss can fall or rise by 100 nats. At a rate of 0 none moves at all, and so each stays on its bound.
 ALLOW = {"every task violated": -100.0, "every task on its bound": 0.0, "every task well within": 100.0}
 TASK_ROWS, MANY_ROWS, MANY_TASKS = 250, 2500, 10_000
+STOCK, TRL, UNPROTECTED, PROTECTED = "Trainer", "SFTTrainer", "method: none", "auto"
 
 
 @dataclass
 class Case:
+    trainer: str = PROTECTED
     lora: bool = True
-    #: `None` trains with `SFTTrainer`.
-    allow: float | None = None
+    allow: float = 0.0
     tasks: int = 4
     task_rows: int | None = None
 
@@ -101,41 +104,51 @@ class TimedTrainer(RetentionTrainer):
         return super().compute_loss(*args, **kwargs)
 
 
-def run(options: argparse.Namespace, case: Case) -> Cost:
-    set_seed(0)
-    on_cpu, imports, rows = options.device == "cpu", harness.peak_bytes(), options.steps * options.batch_size
-    task_rows = case.task_rows or TASK_ROWS
+def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Trainer:
+    on_cpu, rows = options.device == "cpu", options.steps * options.batch_size
     if options.pretrained:
-        inputs = pretrained_inputs(options.model, options.pretrained, rows, task_rows)
+        inputs = pretrained_inputs(options.model, options.pretrained, rows, case.task_rows or TASK_ROWS)
     else:
-        inputs = random_inputs(options.size, rows, case.tasks, task_rows)
-    clock = Clock()
-    lora = LoraConfig(**LORA, task_type="CAUSAL_LM") if case.lora else None
-    parts = {"model": inputs.model, "processing_class": inputs.tokenizer, "train_dataset": inputs.target}
-    parts |= {"peft_config": lora, "callbacks": [clock]}
+        inputs = random_inputs(options.size, options.device, rows, case.tasks, case.task_rows or TASK_ROWS)
+    model = get_peft_model(inputs.model, LoraConfig(**LORA, task_type="CAUSAL_LM")) if case.lora else inputs.model
+    parts = {"model": model, "processing_class": inputs.tokenizer, "train_dataset": inputs.target}
     shared = {"max_steps": options.steps, "per_device_train_batch_size": options.batch_size, "use_cpu": on_cpu}
     shared |= {"learning_rate": 1e-3 if options.pretrained else 0, "bf16": options.bf16 or not on_cpu}
-    # TRL turns checkpointing on by default. Transformers 5.17 knows it only by its older name.
-    is_renamed = hasattr(SFTConfig, "activation_checkpointing")
-    shared["activation_checkpointing" if is_renamed else "gradient_checkpointing"] = False
-    shared |= {"save_strategy": "no", "logging_strategy": "no"}
+    shared |= {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+    if case.trainer == STOCK:
+        collator = DataCollatorForSeq2Seq(inputs.tokenizer)
+        return Trainer(args=TrainingArguments(folder, **shared), data_collator=collator, **parts)
+    if case.trainer == TRL:
+        from trl import SFTConfig, SFTTrainer
 
-    with tempfile.TemporaryDirectory() as folder:
+        # TRL turns checkpointing on by default. Transformers 5.17 knows it only by its older name.
+        is_renamed = hasattr(SFTConfig, "activation_checkpointing")
+        shared["activation_checkpointing" if is_renamed else "gradient_checkpointing"] = False
+        return SFTTrainer(args=SFTConfig(folder, **shared), **parts)
+    shared["reference_cache_dir"] = f"{folder}/cache"
+    if case.trainer == UNPROTECTED:
+        args = RetentionConfig(folder, method="none", compared_answers=0, **shared)
+        least = {name: rows[:5] for name, rows in list(inputs.tasks.items())[:1]}  # A run needs some task.
+        return RetentionTrainer(args=args, protected_datasets=least, **parts)
+    args = RetentionConfig(folder, method=TimedAuto.name, **shared)
+    if options.scaling:
+        args.compared_answers = 0
+    protected = {name: ProtectedTask(rows, allow=case.allow) for name, rows in inputs.tasks.items()}
+    return TimedTrainer(args=args, protected_datasets=protected, **parts)
+
+
+def run(options: argparse.Namespace, case: Case) -> Cost:
+    set_seed(0)
+    on_cpu, imports = options.device == "cpu", harness.peak_bytes()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         start = now()
-        if case.allow is None:
-            SFTTrainer(args=SFTConfig(folder, **shared), **parts).train()
-            seconds = [(0.0, 0.0)] * options.steps
-        else:
-            args = RetentionConfig(folder, method=TimedAuto.name, reference_cache_dir=f"{folder}/cache", **shared)
-            if options.scaling:
-                args.compared_answers = 0
-            protected = {name: ProtectedTask(rows, allow=case.allow) for name, rows in inputs.tasks.items()}
-            trainer = TimedTrainer(args=args, protected_datasets=protected, **parts)
-            trainer.train()
-            if not options.scaling:
-                trainer.check()
-            seconds = trainer.seconds
+        trainer = make_trainer(options, case, folder)
+        trainer.add_callback(clock := Clock())
+        trainer.train()
+        if case.trainer == PROTECTED and not options.scaling:
+            trainer.check()
         end = now()
+    seconds = trainer.seconds if isinstance(trainer, TimedTrainer) else [(0.0, 0.0)] * options.steps
     half, steps = options.steps // 2, np.diff(clock.times)
     probe, repair = np.mean(seconds[half:], axis=0).tolist()
     cost = Cost(
@@ -148,7 +161,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
         whole_run=end - start,
         peak_bytes=harness.peak_bytes() - imports if on_cpu else torch.accelerator.max_memory_allocated(),
     )
-    print(case, cost, flush=True)
+    print(case, cost, file=sys.stderr)
     return cost
 
 
@@ -158,14 +171,19 @@ def ratio(cost: Cost, baseline: Cost, name: str, *parts: str) -> str:
     return f"{whole:.2f}x" + (f" ({', '.join(f'{share:.2f}' for share in shares)})" if shares else "")
 
 
-def against_trl(options: argparse.Namespace) -> str:
+def against_plain_training(options: argparse.Namespace) -> str:
     rows = []
     for weights, lora in [("LoRA", True)] if options.pretrained else [("LoRA", True), ("All", False)]:
-        plain = harness.alone(run, options, Case(lora))
+        cases = {name: Case(name, lora) for name in (STOCK, TRL, UNPROTECTED) if name != TRL or find_spec("trl")}
         for name, allow in ({options.model: 0.0} if options.pretrained else ALLOW).items():
-            of = partial(ratio, harness.alone(run, options, Case(lora, allow)), plain)
-            cells = of("early_step"), of("step", "probe", "repair"), of("whole_run", "preparation", "verdict")
-            rows.append([weights, name, *cells, of("peak_bytes")])
+            cases[name] = Case(PROTECTED, lora, allow)
+        costs = {name: harness.alone(run, options, case) for name, case in cases.items()}
+        best = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
+        for name, cost in costs.items():
+            of, is_protected = partial(ratio, cost, best), cases[name].trainer == PROTECTED
+            step = of("step", *["probe", "repair"] * is_protected)
+            whole_run = of("whole_run", *["preparation", "verdict"] * is_protected)
+            rows.append([weights, name, of("early_step"), step, whole_run, of("peak_bytes")])
     times = ["Step, first half", "Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
     return harness.table(["Weights", "Case", *times, "Peak memory"], rows)
 
@@ -186,7 +204,7 @@ def scaling(options: argparse.Namespace) -> str:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
-    parser.add_argument("--size", choices=list(SIZES), help="default: small on a CPU, 135m on a GPU")
+    parser.add_argument("--size", choices=list(SIZES), help="default: small on a CPU, 1b on a GPU")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--bf16", action="store_true", help="on a CPU too")
@@ -197,8 +215,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. Use --device cpu.")
-    options.size = options.size or ("small" if options.device == "cpu" else "135m")
-    print(scaling(options) if options.scaling else against_trl(options))
+    options.size = options.size or ("small" if options.device == "cpu" else "1b")
+    print(scaling(options) if options.scaling else against_plain_training(options))
 
 
 if __name__ == "__main__":

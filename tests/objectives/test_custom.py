@@ -39,8 +39,7 @@ def full_loss(model, some):
     return torch.stack([model.eval()(**batch).loss for batch in batches]).mean().item()
 
 
-@pytest.fixture(scope="module")
-def tagger(tmp_path_factory):
+def teach(folder):
     set_seed(0)
     labels = {"id2label": dict(enumerate(TAGS)), "label2id": {tag: i for i, tag in enumerate(TAGS)}}
     model = BertForTokenClassification(BertConfig(**SIZES, vocab_size=400, **labels))
@@ -50,9 +49,13 @@ def tagger(tmp_path_factory):
         model(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.save_pretrained(folder := tmp_path_factory.mktemp("tagger"))
+    model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
-    return str(folder)
+
+
+@pytest.fixture
+def tagger(trained_once):
+    return trained_once("tagger", teach)
 
 
 @pytest.fixture

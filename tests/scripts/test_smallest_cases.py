@@ -197,8 +197,9 @@ def test_speed(run, data, models, mode):
     flags = {"random": [], "scaling": ["--scaling"], "pretrained": ["--pretrained", data, "--model", models / "llama"]}
     short = ["--device", "cpu", "--size", "tiny", "--steps", 2, "--batch_size", 2]
     sizes = {"TASK_ROWS": 5, "MANY_ROWS": 6, "MANY_TASKS": 2, "ALLOW": {"every task violated": -100.0}}
-    _, *rows = table(run("cost.speed", *short, *flags[mode], **sizes)).values()
-    assert len(rows) == (1 if mode == "pretrained" else 2) and all(are_finite(row[-3:]) for row in rows)
+    _, _, *rows = run("cost.speed", *short, *flags[mode], **sizes).strip().splitlines()
+    assert len(rows) == {"random": 8, "scaling": 2, "pretrained": 4}[mode]
+    assert all(are_finite(row.split(" | ")[-3:]) for row in rows)
 
 
 def test_answers(run, models):

@@ -46,21 +46,24 @@ def make_model(processor, kind="clip"):
     return hf.AutoModel.from_config(config)
 
 
-@pytest.fixture(scope="module")
-def processor():
+def make_processor():
     tokenizer = spelling_tokenizer([*PROMPTS, "0123456789"])
     square = {"size": {"shortest_edge": 8}, "crop_size": {"height": 8, "width": 8}}
     return hf.CLIPProcessor(hf.CLIPImageProcessorPil(**square), tokenizer)
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return make_processor()
 
 
 def inputs(processor, some, texts=PROMPTS):
     return processor(text=texts, images=[row["image"] for row in some], padding=True, return_tensors="pt")
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory, processor):
-    """The folder of a model that has learnt the old classes, by CLIP's own loss."""
-    folder, model = tmp_path_factory.mktemp("clip"), make_model(processor)
+def teach(folder):
+    """Save a model that has learnt the old classes, by CLIP's own loss."""
+    model = make_model(processor := make_processor())
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for number in range(80):
         model(**inputs(processor, rows(OLD_CLASSES, number, 1), PROMPTS[:4]), return_loss=True).loss.backward()
@@ -68,7 +71,11 @@ def old(tmp_path_factory, processor):
         optimizer.zero_grad()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return str(folder)
+
+
+@pytest.fixture
+def old(trained_once):
+    return trained_once("clip", teach)
 
 
 @pytest.fixture

@@ -31,9 +31,8 @@ def full_loss(model, rows):
     return torch.stack([model.eval()(**batch).loss for batch in batches]).mean().item()
 
 
-@pytest.fixture(scope="module")
-def old_t5(tmp_path_factory):
-    folder, ids = tmp_path_factory.mktemp("t5"), {"pad_token_id": 2, "eos_token_id": 0, "decoder_start_token_id": 2}
+def teach(folder):
+    ids = {"pad_token_id": 2, "eos_token_id": 0, "decoder_start_token_id": 2}
     set_seed(0)
     config = T5Config(vocab_size=400, d_model=48, d_kv=12, d_ff=96, num_layers=1, num_heads=4, dropout_rate=0, **ids)
     args = TrainingArguments(folder, max_steps=300, learning_rate=5e-3, save_strategy="no", use_cpu=True)
@@ -44,7 +43,11 @@ def old_t5(tmp_path_factory):
     )
     trainer.train()
     trainer.save_model()
-    return str(folder)
+
+
+@pytest.fixture
+def old_t5(trained_once):
+    return trained_once("t5", teach)
 
 
 @pytest.fixture
