@@ -175,6 +175,10 @@ def tensors_in(payload: bytes) -> dict[str, Tensor]:
     return safetensors.torch.load(payload[1:]) if payload.startswith(_TENSORS) else {}
 
 
-def pad(sequences: Sequence[Any], value: int, side: str = "right") -> Tensor:
-    tensors = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
-    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+def pad(sequences: Sequence[Any], value: int, side: str = "right", width: int = 0) -> Tensor:
+    """Return a batch that is as wide as its longest sequence, or `width` if that is more."""
+    batch = np.full((len(sequences), max(width, *map(len, sequences))), value, dtype=np.int64)
+    for row, sequence in zip(batch, sequences, strict=True):
+        start = len(row) - len(sequence) if side == "left" else 0
+        row[start : start + len(sequence)] = sequence
+    return torch.from_numpy(batch)

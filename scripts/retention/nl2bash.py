@@ -20,16 +20,6 @@ SMOLLM2_SKILLS = ["natural_questions", "piqa", "commongen", "arc_easy"]
 FLAN_T5_SKILLS = ["arc_easy", "commongen", "quartz", "translate_de_en"]
 
 
-def small_llama_recipe(text: Path, work: Path) -> dict[str, Any]:
-    protect = {
-        skill: {"path": harness.write_rows(work / f"{skill}.jsonl", small_llama.seen_and_unseen(text, skill)[1])}
-        for skill in small_llama.SKILLS
-    }
-    model = str(small_llama.old_model(text, work / "old"))
-    training = {"max_steps": 300, "per_device_train_batch_size": 16}
-    return {"model_name_or_path": model, "protect": protect, "metric": "rougeL", **training}
-
-
 def metric_cell(metric: MetricResult | None) -> str:
     return f"{metric.before:.2f} to {metric.after:.2f}" if metric else ""
 
@@ -64,14 +54,19 @@ def run_flan_t5(text: Path, work: Path, validation: bool, flags: list[str]) -> d
 
 
 def run_small_llama(text: Path, work: Path, validation: bool, flags: list[str]) -> dict[str, Report]:
-    recipe = small_llama_recipe(text, work)
+    protect = {
+        skill: {"path": harness.write_rows(work / f"{skill}.jsonl", small_llama.seen_and_unseen(text, skill)[1])}
+        for skill in small_llama.SKILLS
+    }
+    recipe: dict[str, Any] = {"model_name_or_path": str(small_llama.old_model(text, work / "old")), "protect": protect}
+    recipe |= {"metric": "rougeL", "max_steps": 300, "per_device_train_batch_size": 16}
     recipe |= {"train": str(text / "targets" / "nl2bash" / "train.jsonl"), "learning_rate": 1e-3, "logging_steps": 20}
     path = harness.write_recipe(work / "recipe.yaml", recipe)
     reports = harness.with_and_without_protection(path, flags)
     if validation:
         return reports
     flags = [*flags, "--eval", str(text / "targets" / "nl2bash" / "test.jsonl")]
-    for skill in recipe["protect"]:
+    for skill in protect:
         flags += [f"--protect.{skill}.eval", str(text / "skills" / skill / "test.jsonl")]
     return {
         name: harness.check(path, work / f"{name}-test.json", ["--output_dir", str(work / name), *flags])

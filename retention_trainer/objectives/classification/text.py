@@ -1,6 +1,7 @@
 """Classifiers of a text, or of a pair of texts. A row's payload is its token types, a byte each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import datasets
@@ -74,10 +75,7 @@ class TextClassification(Classification):
     def collate(self, records: list[Record]) -> dict[str, torch.Tensor]:
         # Scoring batches rows of like length, which would hide what padding on the wrong side does in use.
         width = min(self.longest_row, self.max_length) if self._pads_every_row else 0
-
-        def padded(sequences: list[list[int]], value: int) -> torch.Tensor:
-            return pad([*sequences, [value] * width], value, self.padding_side)[:-1]
-
+        padded = partial(pad, side=self.padding_side, width=width)
         batch = {
             "input_ids": padded([record["input_ids"] for record in records], self.pad_id),
             "attention_mask": padded([[1] * len(record["input_ids"]) for record in records], 0),
