@@ -95,6 +95,7 @@ def make_config(tmp_path, seed):
             "save_strategy": "no",
             "disable_tqdm": True,
             "use_cpu": True,
+            "per_device_eval_batch_size": 64,
         }
         defaults |= {"reference_cache_dir": str(tmp_path / "cache"), "max_new_tokens": 8, "seed": seed}
         return RetentionConfig(str(tmp_path / name), **defaults | settings)
@@ -135,6 +136,7 @@ def make_recipe(tmp_path, old_model, seed):
             "learning_rate": 3e-3,
             "max_new_tokens": 8,
             "use_cpu": True,
+            "per_device_eval_batch_size": 64,
             "seed": None if seed == 42 else seed,
         } | keys
         path = tmp_path / "recipe.yaml"

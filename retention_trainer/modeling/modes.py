@@ -13,16 +13,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 @contextmanager
 def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterator[None]:
     """Switch dropout off. With `checkpointing`, gradient checkpointing stays on, for a backward pass in the block."""
+    modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+        stack.callback(_restore, modes)
         model.eval()
-        for layer in model.modules():
+        for layer in modes:
             if checkpointing and isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 # A layer's own checkpointing works only in training mode.
                 recomputed = partial(checkpoint, layer.forward, use_reentrant=False)
                 stack.enter_context(replaced_forward(layer, recomputed))
         yield
+
+
+def _restore(modes: dict[torch.nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        vars(module)["training"] = training  # `Module.__setattr__` is slow, and an adapted model has thousands.
 
 
 @contextmanager

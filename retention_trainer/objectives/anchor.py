@@ -1,21 +1,23 @@
 """The anchor: how far the new model's distribution on a row has moved from the old model's."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from .losses import coarsen
-from .rows import Output, ScoredRow
+from .rows import Output, ScoredRow, to_device
 
 
-def divergence(row: ScoredRow, output: Output, temperature: float = 1.0) -> Tensor:
-    """Return the row's mean `KL(old || new)`, given the new model's output."""
-    log_probs = output.log_probs
-    assert log_probs is not None
+def divergences(rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float = 1.0) -> Tensor:
+    """Return `KL(old || new)` at each position of each row, joined. The rows must store equally many classes."""
+    log_probs = torch.cat([output.log_probs for output in outputs if output.log_probs is not None])
     classes, old = (
-        torch.tensor(values, device=log_probs.device).view(len(log_probs), -1)
-        for values in (row.top_classes, row.top_log_probs)
+        to_device(np.concatenate(parts).reshape(len(log_probs), -1), log_probs.device)
+        for parts in zip(*((row.top_classes, row.top_log_probs) for row in rows), strict=True)
     )
-    return anchor_loss(log_probs, output.columns(classes.long()), old, temperature).mean()
+    return anchor_loss(log_probs, outputs[0].columns(classes.long()), old, temperature)
 
 
 def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, temperature: float = 1.0) -> Tensor:

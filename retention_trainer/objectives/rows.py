@@ -65,10 +65,9 @@ class Row:
     @property
     def answer_start(self) -> int:
         """Where the last answer begins, or the length of a prompt that has none. A plain text is all answer."""
-        positions = self.supervised
-        if not len(positions):
-            return len(self)
-        return int(positions[np.flatnonzero(np.diff(positions, prepend=-1) > 1)[-1]])
+        is_supervised = (self.labels[1:] != IGNORED).tobytes()
+        last = is_supervised.rfind(1)
+        return len(self) if last < 0 else is_supervised.rfind(0, 0, last) + 2
 
     @property
     def has_prompt(self) -> bool:
@@ -148,6 +147,17 @@ class Output:
     def of(cls, log_probs: Tensor, labels: Tensor) -> "Output":
         return cls(label_loss(log_probs, labels), log_probs)
 
+    def split(self, counts: list[int]) -> list["Output"]:
+        """Return each row's part of a batch's output, given how many positions each has."""
+        return [
+            type(self)(*parts) for parts in zip(*(part.split(counts) for part in vars(self).values()), strict=True)
+        ]
+
+    @property
+    def positions(self) -> int:
+        """How many distributions it has. A `row_loss` may give several, and one loss."""
+        return 0 if self.log_probs is None else len(self.log_probs)
+
     def entropy(self) -> float:
         return 0.0 if self.log_probs is None else entropy(self.log_probs).mean().item()
 
@@ -173,6 +183,11 @@ class Output:
 
 def tensors_in(payload: bytes) -> dict[str, Tensor]:
     return safetensors.torch.load(payload[1:]) if payload.startswith(_TENSORS) else {}
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the work that a GPU has queued."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 def pad(sequences: Sequence[Any], value: int, side: str = "right", width: int = 0) -> Tensor:

@@ -5,9 +5,10 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..objectives.rows import ScoredRow
+from ..objectives.rows import ScoredRow, to_device
 from ..optim.methods.base import TrackingMethod
 from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
@@ -97,12 +98,15 @@ class Prober:
     def _read(self, probes: list[Probe], batch_tokens: int) -> list[float]:
         """Return the constraint's value, `loss - old loss - allow`, on each probe's row. Processes share the rows."""
         scorer, accelerator = self.scorer, self.scorer.accelerator
-        values = torch.zeros(len(probes), device=accelerator.device)
+        losses = torch.zeros(len(probes), device=accelerator.device)
         rows = list(map(self.row_of, probes))
         for batch in process_batches(rows, batch_tokens, accelerator):
             with accelerator.autocast():
                 outputs = scorer.objective.forward(scorer.model, [rows[i] for i in batch] or [min(rows, key=len)])
-            for index, output in zip(batch, outputs, strict=False):
-                allow = self.constraints[probes[index].task].task.allow
-                values[index] = output.losses.mean() - rows[index].loss - allow
-        return accelerator.reduce(values, "sum").tolist()
+            if batch:
+                means = torch.stack([output.losses.mean() for output in outputs]).to(losses.device)
+                losses.index_copy_(0, to_device(np.array(batch), losses.device), means)
+        return [
+            loss - row.loss - self.constraints[probe.task].task.allow
+            for loss, row, probe in zip(accelerator.reduce(losses, "sum").tolist(), rows, probes, strict=True)
+        ]

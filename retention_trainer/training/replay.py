@@ -1,14 +1,17 @@
 """Replaying repair rows: the gradient that the constraints add to the target's."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
-from ..objectives.anchor import divergence
-from ..objectives.rows import OPENING_TOKENS, ScoredRow
+from ..objectives.anchor import divergences
+from ..objectives.rows import OPENING_TOKENS, Output, ScoredRow, to_device
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
@@ -26,9 +29,14 @@ class Repair:
     #: Whether only the answer's first `OPENING_TOKENS` tokens have labels.
     opening_only: bool = False
 
-    def label_term(self, losses: Tensor) -> Tensor:
+    def label_weights(self, positions: int) -> np.ndarray:
+        """Return the weight of the loss at each position."""
         # A mean over the row would give a short answer's first token the most weight, and so teach brevity.
-        return losses[:OPENING_TOKENS].sum() / OPENING_TOKENS if self.opening_only else losses.mean()
+        counted = OPENING_TOKENS if self.opening_only else positions
+        return (np.arange(positions) < counted) * self.label_weight / counted
+
+
+_Pair = tuple[Repair, Output]
 
 
 class Replayer:
@@ -76,11 +84,29 @@ class Replayer:
         objective, accelerator = self.scorer.objective, self.scorer.accelerator
         with accelerator.autocast():
             outputs = objective.forward(with_gradients(accelerator, self.scorer.model), [one.row for one in repairs])
-        terms = []
-        for repair, output in zip(repairs, outputs, strict=True):
-            if repair.label_weight or not repair.anchor_weight:
-                terms.append(repair.label_weight * repair.label_term(output.losses))
-            if repair.anchor_weight and output.log_probs is not None:
-                temperature = self.args.method_class.anchor_temperature or objective.temperature(output.log_probs)
-                terms.append(repair.anchor_weight * divergence(repair.row, output, temperature))
-        return torch.stack(terms).sum()
+        pairs = list(zip(repairs, outputs, strict=True))
+        weights = [repair.label_weights(len(output.losses)) for repair, output in pairs]
+        loss = _weighted_sum(torch.cat([output.losses for output in outputs]), weights)
+        return sum((self._anchor(alike, temperature) for (temperature, *_), alike in self._anchored(pairs)), loss)
+
+    def _anchored(self, pairs: list[_Pair]) -> Iterable[tuple[tuple[float, int, int], list[_Pair]]]:
+        """Group the rows that have an anchor by its temperature and shape, so that each group is one computation."""
+        groups = defaultdict(list)
+        for repair, output in pairs:
+            if repair.anchor_weight and (log_probs := output.log_probs) is not None:
+                temperature = self.args.method_class.anchor_temperature or self.scorer.objective.temperature(log_probs)
+                stored = len(repair.row.top_classes) // len(log_probs)
+                groups[temperature, stored, log_probs.shape[1]].append((repair, output))
+        return groups.items()
+
+    @staticmethod
+    def _anchor(pairs: list[_Pair], temperature: float) -> Tensor:
+        rows, outputs = [repair.row for repair, _ in pairs], [output for _, output in pairs]
+        weights = [np.full(output.positions, repair.anchor_weight / output.positions) for repair, output in pairs]
+        return _weighted_sum(divergences(rows, outputs, temperature), weights)
+
+
+def _weighted_sum(values: Tensor, weights: list[np.ndarray]) -> Tensor:
+    """A value of weight 0 does not count, even if it is infinite."""
+    joined = to_device(np.concatenate(weights, dtype=np.float32), values.device)
+    return (joined * values.where(joined != 0, 0)).sum()

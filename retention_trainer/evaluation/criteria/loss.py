@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...objectives.anchor import divergence
+from ...objectives.anchor import divergences
 from ...objectives.rows import Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
@@ -34,7 +34,11 @@ class MeanLoss(Criterion):
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float, float]:
         """Return the old and the new loss, and `KL(old || new)`."""
-        kl = np.nan if output.log_probs is None or not len(row.top_classes) else divergence(row, output).item()
+        kl = (
+            np.nan
+            if output.log_probs is None or not len(row.top_classes)
+            else divergences([row], [output]).mean().item()
+        )
         return row.loss, float(output.losses.cpu().numpy().mean()), kl
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel
 from transformers import set_seed
@@ -17,7 +18,7 @@ from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
 from ..base import Objective
 from ..capabilities import HasClasses
 from ..model_hooks import ModelHooks, incomparable
-from ..rows import Output, Row
+from ..rows import Output, Row, to_device
 from .classes import Classes, grow_head, head_modules, label_settings
 
 
@@ -66,15 +67,15 @@ class Classification(Objective, HasClasses):
         batch = self.collate([self.record(row, training=False) for row in rows])
         del batch["labels"]
         # DeepSpeed casts the weights and has no autocast, and few image models cast their own input.
-        kinds = {name: model.dtype if value.is_floating_point() else None for name, value in batch.items()}
-        return model(**{name: value.to(model.device, kinds[name]) for name, value in batch.items()}).logits
+        kinds = {name: model.dtype if value.is_floating_point() else value.dtype for name, value in batch.items()}
+        return model(**{name: to_device(value, model.device).to(kinds[name]) for name, value in batch.items()}).logits
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         logits = self.logits(model, rows).float()
         if as_old:
             logits[:, self.classes.old_count :] = -torch.inf
-        labels = torch.tensor([[int(row.labels[0])] for row in rows], device=logits.device)
-        return [Output.of(*pair) for pair in zip(logits.log_softmax(-1)[:, None], labels, strict=True)]
+        labels = to_device(np.array([row.labels[0] for row in rows], np.int64), logits.device)
+        return Output.of(logits.log_softmax(-1), labels).split([1] * len(rows))
 
     def load(self, source: ModelSource) -> Any:
         names = class_names(source.config) or self.classes.names

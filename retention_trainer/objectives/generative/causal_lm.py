@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.models.auto import modeling_auto
@@ -13,7 +12,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ...config import sharding
 from ...data.files.lines import Record
 from ..losses import TOP_CLASSES
-from ..rows import IGNORED, Output, Row, pad
+from ..rows import IGNORED, Output, Row, pad, to_device
 from .causal_encoding import CausalEncoding
 from .head import chunk_positions, has_known_logits, head_at, next_labels, read_in_chunks, text_config
 
@@ -61,8 +60,9 @@ class CausalLM(CausalEncoding):
         }
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
-        batch = {name: value.to(model.device) for name, value in self._batch(rows).items()}
-        shifted = next_labels(batch.pop("labels"))
+        batch = self._batch(rows)
+        shifted = next_labels(batch.pop("labels"))  # These stay on the host, where counting them costs no wait.
+        batch = {name: to_device(value, model.device) for name, value in batch.items()}
         keep = shifted != IGNORED
         counts = keep.sum(1).tolist()
         is_long = sum(counts) > chunk_positions(model)
@@ -72,12 +72,11 @@ class CausalLM(CausalEncoding):
             width = min(TOP_CLASSES, text_config(model).vocab_size - 1)
             own = (row.anchored_classes for row in rows)
             parts = [np.full((n, width), -1) if part is None else part for part, n in zip(own, counts, strict=True)]
-            classes = torch.tensor(np.concatenate(parts), dtype=torch.long, device=model.device)
+            classes = to_device(np.concatenate(parts, dtype=np.int64), model.device)
             return read_in_chunks(model, lambda: model(**batch, use_cache=False), shifted, classes).split(counts)
         with head_at(model, keep):
             logits = model(**batch, use_cache=False).logits[0]
-        labels = shifted[keep].to(logits.device).split(counts)
-        return list(map(Output.of, logits.float().log_softmax(-1).split(counts), labels))
+        return Output.of(logits.float().log_softmax(-1), to_device(shifted[keep], logits.device)).split(counts)
 
     def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
         return min(super().answer_room(row, max_new_tokens), self.max_length - row.answer_start)

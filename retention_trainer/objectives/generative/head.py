@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...modeling.modes import replaced_forward
 from ..losses import coarsen, entropy, label_loss, top_classes
-from ..rows import IGNORED, Output
+from ..rows import IGNORED, Output, to_device
 
 #: The most logits that are held at once: 128 MB in float32, or 220 positions of a 150,000-word vocabulary.
 MOST_LOGITS = 2**25
@@ -27,9 +27,13 @@ def next_labels(labels: Tensor) -> Tensor:
 
 def head_at(model: Any, keep: Tensor) -> RemovableHandle:
     """Have the model give logits only where `keep` is true, in one row, until the handle is removed."""
-    return model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, args: (args[0][:, -keep.shape[1] :][keep.to(args[0].device)][None],)
-    )
+    rows, positions = keep.nonzero(as_tuple=True)  # For a mask on the host, this does not wait for the device.
+
+    def select(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        hidden = args[0][:, -keep.shape[1] :]
+        return (hidden[to_device(rows, hidden.device), to_device(positions, hidden.device)][None],)
+
+    return model.get_output_embeddings().register_forward_pre_hook(select)
 
 
 def text_config(model: Any) -> Any:
@@ -50,9 +54,6 @@ class Coarse(Output):
     classes: Tensor
     choices: Tensor
     entropies: Tensor
-
-    def split(self, counts: list[int]) -> list[Output]:
-        return [Coarse(*parts) for parts in zip(*(part.split(counts) for part in vars(self).values()), strict=True)]
 
     def entropy(self) -> float:
         return self.entropies.mean().item()
@@ -104,7 +105,7 @@ def read_in_chunks(model: Any, forward: Callable[[], Any], labels: Tensor, class
         classes: Those to keep at each supervised position, or -1 for its likeliest. By default, none.
     """
     config, head, keep = text_config(model), model.get_output_embeddings(), labels != IGNORED
-    wanted = labels[keep]
+    wanted = to_device(labels[keep], getattr(model, "module", model).device)
     given = wanted.new_zeros(len(wanted), 0) if classes is None else classes
     project, describes = head.forward, not torch.is_grad_enabled()
     side: list[Tensor] = []
