@@ -25,6 +25,9 @@ constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer that is ma
 # Its own lock is shared with forks, and one that is killed while it holds that would hang the suite.
 tqdm.set_lock(threading.RLock())
 tqdm.monitor_interval = 0
+#: A tiny model's time goes by its passes, not by their size. One that never stops would write 512 tokens an answer.
+QUICK = {"max_new_tokens": 8, "max_whole_answer_tokens": 24, "per_device_eval_batch_size": 64}
+QUICK |= {"generation_batch_size": 128}
 
 
 def pytest_addoption(parser):
@@ -95,9 +98,8 @@ def make_config(tmp_path, seed):
             "save_strategy": "no",
             "disable_tqdm": True,
             "use_cpu": True,
-            "per_device_eval_batch_size": 64,
         }
-        defaults |= {"reference_cache_dir": str(tmp_path / "cache"), "max_new_tokens": 8, "seed": seed}
+        defaults |= QUICK | {"reference_cache_dir": str(tmp_path / "cache"), "seed": seed}
         return RetentionConfig(str(tmp_path / name), **defaults | settings)
 
     return make
@@ -134,9 +136,8 @@ def make_recipe(tmp_path, old_model, seed):
             "reference_cache_dir": "cache",
             "max_steps": 4,
             "learning_rate": 3e-3,
-            "max_new_tokens": 8,
             "use_cpu": True,
-            "per_device_eval_batch_size": 64,
+            **QUICK,
             "seed": None if seed == 42 else seed,
         } | keys
         path = tmp_path / "recipe.yaml"

@@ -2,10 +2,11 @@
 
 import json
 import random
+from functools import cache
 from itertools import product
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import (
     DataCollatorForSeq2Seq,
     LlamaConfig,
@@ -42,10 +43,16 @@ def unseen_rows(skill, count=None):
     return skill_rows(skill)[250:][:count]
 
 
-def make_tokenizer(chat_template=None, **kwargs):
+@cache
+def _trained_bpe():
     bpe = ByteLevelBPETokenizer()
     texts = [row["prompt"] + row["completion"] for skill in SKILLS for row in skill_rows(skill)]
     bpe.train_from_iterator(texts, vocab_size=400, special_tokens=["<|end|>", "<|start|>", "<s>"], show_progress=False)
+    return bpe.to_str()
+
+
+def make_tokenizer(chat_template=None, **kwargs):
+    bpe = Tokenizer.from_str(_trained_bpe())
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token="<|end|>", bos_token="<s>", chat_template=chat_template, **kwargs
     )

@@ -30,7 +30,8 @@ def on_a_tiny_qwen(recipe, folder):
     tiny.write_jsonl(folder / "data" / "train.jsonl", tiny.skill_rows("new")[:32])
     prompts = [{"prompt": row["prompt"], "skill": s} for s in ("first", "last") for row in tiny.unseen_rows(s, 15)]
     tiny.write_jsonl(folder / "data" / "prompts.jsonl", prompts)
-    return command(Path("chat-7b") / recipe, folder, folder / "old", "--max_new_tokens", 3, "--learning_rate", 0.01)
+    flags = ["--max_new_tokens", 3, "--max_whole_answer_tokens", 5, "--learning_rate", 0.01]
+    return command(Path("chat-7b") / recipe, folder, folder / "old", *flags)
 
 
 def test_the_qlora_recipe(tmp_path, device):

@@ -20,6 +20,7 @@ from retention_trainer.cli import main
 
 from .. import tiny, tiny_classifiers, tiny_sight
 from ..cli.test_large_recipes import on_a_tiny_qwen
+from ..objectives.contrastive import test_clip
 
 pytestmark = pytest.mark.slow
 CONFIGS = Path(__file__).parents[2] / "recipes" / "accelerate"
@@ -29,7 +30,7 @@ DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
 LEFT_OUT = {"ddp": (), "fsdp2": DDP_ONLY, "zero2": (*DDP_ONLY, "streamed", "vit"), "zero3": DDP_ONLY}
 # SGD, because Adam would hide a gradient of the wrong size.
 SHARED = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 6, "save_steps": 3, "compared_answers": 0}
-SHARED |= {"max_new_tokens": 6, "per_device_train_batch_size": 4, "disable_tqdm": True}
+SHARED |= {"max_new_tokens": 6, "max_whole_answer_tokens": 8, "per_device_train_batch_size": 4, "disable_tqdm": True}
 
 
 def write_recipes(folder, old_model, old_classifier, seeing_model):
@@ -119,8 +120,31 @@ def assert_same(expected, actual):
         assert (new.verdict, new.answers) == (old.verdict, old.answers)
 
 
+def clip_commands(folder, model):
+    """Train CLIP in one process, and return the commands that do the same in two."""
+    commands, settings = (
+        {},
+        {"class_head_rank": 2, "optim": "sgd", "max_grad_norm": 0, "max_steps": 6, "save_steps": 3},
+    )
+    for name, lora in (("clip", None), ("clip-lora", test_clip.LORA)):
+        recipe = shutil.copy(test_clip.write_recipe(folder, model, lora=lora, **settings), folder / f"{name}.yaml")
+        assert main(train(recipe, folder / f"one-{name}", "--per_device_train_batch_size", 8)) == 0
+        commands[name] = train(recipe, folder / name, "--per_device_train_batch_size", 4)
+    resume = ["--per_device_train_batch_size", 4, "--resume_from_checkpoint", folder / "clip-lora" / "checkpoint-3"]
+    return commands | {"clip-resumed": train(recipe, folder / "clip-resumed", *resume)}
+
+
+def assert_same_clip(folder):
+    def files(name):
+        return {file.name: load_file(file) for file in (folder / name / "checkpoint-6").glob("*.safetensors")}
+
+    for two, one in (("clip", "one-clip"), ("clip-lora", "one-clip-lora"), ("clip-resumed", "one-clip-lora")):
+        assert len(files(one)) == 3
+        assert_close(files(two), files(one), atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
-def test_two_processes_match_one(engine, device, alone, tmp_path, subtests):
+def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trained_once):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     alone = {name: recipe for name, recipe in alone.items() if name not in LEFT_OUT[engine]}
@@ -135,6 +159,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests):
     if engine == "ddp":
         reentrant = ["--gradient_checkpointing_kwargs", "{use_reentrant: true}"]
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
+        commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
     commands["check"] = ["check", *commands["auto"][1:]]
     if engine == "fsdp2":
         commands["chat"] = on_a_tiny_qwen("recipe-all-weights.yaml", tmp_path / "chat")
@@ -156,6 +181,8 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests):
         written = {path for path in (tmp_path / "auto").rglob("*") if path.is_file()}
         assert written - set(FileRecord(tmp_path / "auto").owned()) == {tmp_path / "auto" / RECORD_NAME}
     if engine == "ddp":
+        with subtests.test("CLIP"):
+            assert_same_clip(tmp_path)
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):

@@ -20,7 +20,7 @@ from scripts.verdict import smollm2
 SCRIPTS = Path(harness.__file__).parent
 #: For the scripts that pass their flags on to a recipe's runs.
 SHORT = ["--max_steps", 2, "--max_new_tokens", 2, "--bf16", "false", "--use_cpu", "--save_strategy", "no"]
-SHORT += ["--reference_cache_dir", "cache"]
+SHORT += ["--reference_cache_dir", "cache", "--max_whole_answer_tokens", 4]
 slow = pytest.mark.slow
 
 

@@ -33,12 +33,13 @@ def rows(skill):
 def staged(make_recipe, tmp_path):
     """Write a recipe of stages, each given by its name or as a dict, and return its path."""
 
-    def make(*stages, **keys):
+    def make(*stages, train_rows=40, **keys):
+        tiny.write_jsonl(tmp_path / "few.jsonl", tiny.unseen_rows("first", 40))
         for skill in SKILLS:
-            tiny.write_jsonl(tmp_path / f"stage_{skill}.jsonl", rows(skill)[:250])
+            tiny.write_jsonl(tmp_path / f"stage_{skill}.jsonl", rows(skill)[250 - train_rows : 250])
             tiny.write_jsonl(tmp_path / f"stage_{skill}_eval.jsonl", rows(skill)[250:290])
         stages = [stage(given) if isinstance(given, str) else given for given in stages]
-        defaults = {"train": None, "protect": {"first": "first.jsonl"}, "save_strategy": "no", "compared_answers": 10}
+        defaults = {"train": None, "protect": {"first": "few.jsonl"}, "save_strategy": "no", "compared_answers": 10}
         return str(make_recipe(stages=stages, disable_tqdm=True, **defaults | keys))
 
     return make
@@ -59,7 +60,8 @@ def tasks(folder):
 
 @pytest.mark.outcome
 def test_each_stage_is_kept_at_the_level_it_was_learnt(staged, tmp_path, tokenizer):
-    recipe, tables = staged(*SKILLS, max_steps=60, learning_rate=5e-3, per_device_train_batch_size=16), {}
+    training = {"max_steps": 60, "learning_rate": 5e-3, "per_device_train_batch_size": 16}
+    recipe, tables = staged(*SKILLS, train_rows=250, protect={"first": "first.jsonl"}, **training), {}
     for method in ("none", "auto"):
         run = tmp_path / method
         assert main(["train", recipe, "--method", method, "--output_dir", str(run)]) == 0
@@ -92,7 +94,7 @@ def test_a_moved_folder_goes_on_without_its_old_data_or_cache(staged, tmp_path, 
     recipe = staged({"name": "new"}, {"name": "back"}, "sun", output_dir=moved.name, lora=lora)
     for gone in (tmp_path / "cache", moved / "stage-1"):
         shutil.rmtree(gone)
-    for name in ("first", "stage_new", "stage_new_eval", "stage_back", "stage_back_eval"):
+    for name in ("few", "stage_new", "stage_new_eval", "stage_back", "stage_back_eval"):
         (tmp_path / f"{name}.jsonl").unlink()
 
     assert main(["train", recipe]) == 0
@@ -113,7 +115,9 @@ def test_a_task_can_be_retired_or_given_a_new_baseline(staged, tmp_path, tokeniz
 
 
 def test_a_stage_never_trains_on_its_watch_or_held_out_rows(staged, capsys):
-    assert main(["train", staged({"name": "new", "train": "stage_new.jsonl"}, "back"), "--dry_run"]) == 0
+    assert (
+        main(["train", staged({"name": "new", "train": "stage_new.jsonl"}, "back", train_rows=250), "--dry_run"]) == 0
+    )
     output = capsys.readouterr().out
     assert "Target: 150 rows" in output
     assert "new: 150 repair, 50 watch, 50 held-out rows" in output

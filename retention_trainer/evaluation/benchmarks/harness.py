@@ -170,8 +170,10 @@ def _load(settings: BenchmarkSettings) -> list[Any]:
             raise InputError(f"{path}: no such file or folder. Correct the path.")
     is_alone = is_file and not re.search(rb"(?m)^group\s*:", Path(name).read_bytes())
     folders += [str(Path(name).parent)] * (is_file and not is_alone)
-    # Listing the tasks that come with the harness takes seconds, and a task file needs none of them.
-    manager = TaskManager(include_path=folders, include_defaults=not is_alone)
+    # Listing the tasks that come with the harness takes seconds, and a task of the user's own needs none of them.
+    manager = TaskManager(include_path=folders, include_defaults=False)
+    if not is_alone and name not in manager.all_subtasks:
+        manager = TaskManager(include_path=folders)
     if not is_file and name not in manager.all_tasks:
         raise InputError(f'lm_eval has no task "{name}". {suggest(name, manager.all_tasks)}')
     try:

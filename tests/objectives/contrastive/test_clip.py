@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +20,6 @@ from retention_trainer.objectives.registry import make_objective
 from scripts.retention.clip_signs import spelling_tokenizer
 
 from ... import tiny
-from ...modeling.test_distributed import launch
 from ...tiny_classifiers import NEW_CLASSES, OLD_CLASSES, PATCHES, SIZES, picture
 
 CLASSES = OLD_CLASSES + NEW_CLASSES
@@ -95,23 +95,24 @@ def make(old, make_config):
     return make
 
 
-@pytest.fixture
-def recipe(old, tmp_path):
+def write_recipe(folder, old, **keys):
     def write(name, some):
         for number, row in enumerate(some):
-            row["image"].save(tmp_path / f"{name}{number}.png")
+            row["image"].save(folder / f"{name}{number}.png")
             row["image"] = f"{name}{number}.png"
-        return tiny.write_jsonl(tmp_path / f"{name}.jsonl", some).name
+        return tiny.write_jsonl(folder / f"{name}.jsonl", some).name
 
-    def recipe(**keys):
-        data = {"train": write("new", rows(NEW_CLASSES, 0, 4) + captioned(NEW_CLASSES, 4, 4))}
-        data["protect"] = {"old": {"path": write("old", rows(OLD_CLASSES, 100, 15)), "split_by": "label"}}
-        run = {"model_name_or_path": old, "output_dir": "run", "reference_cache_dir": "cache", "use_cpu": True}
-        given = data | run | {"max_steps": 4, "learning_rate": 1e-2} | keys
-        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({k: v for k, v in given.items() if v is not None}))
-        return str(tmp_path / "recipe.yaml")
+    data = {"train": write("new", rows(NEW_CLASSES, 0, 4) + captioned(NEW_CLASSES, 4, 4))}
+    data["protect"] = {"old": {"path": write("old", rows(OLD_CLASSES, 100, 15)), "split_by": "label"}}
+    run = {"model_name_or_path": old, "output_dir": "run", "reference_cache_dir": "cache", "use_cpu": True}
+    given = data | run | {"max_steps": 4, "learning_rate": 1e-2} | keys
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({k: v for k, v in given.items() if v is not None}))
+    return str(folder / "recipe.yaml")
 
-    return recipe
+
+@pytest.fixture
+def recipe(old, tmp_path):
+    return partial(write_recipe, tmp_path, old)
 
 
 def reload(old, folder):
@@ -357,24 +358,3 @@ def test_stages_are_refused_before_the_weights_load(recipe, weightless, capsys):
     path = recipe(model_name_or_path=weightless, train=None, stages=[{"name": "pets", "train": "new.jsonl"}])
     assert main(["train", path]) == 2
     assert "the contrastive objective has none" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_two_processes_match_one(recipe, tmp_path):
-    commands = {}
-    for name, lora in (("whole", None), ("lora", LORA)):
-        # SGD, because Adam would hide a gradient of the wrong size.
-        path = recipe(lora=lora, class_head_rank=2, optim="sgd", max_grad_norm=0, max_steps=6, save_steps=3)
-        train = ["train", shutil.copy(path, str(tmp_path / f"{name}.yaml")), "--per_device_train_batch_size"]
-        assert main([*train, "8", "--output_dir", str(tmp_path / f"one-{name}")]) == 0
-        commands[name] = [*train, "4", "--output_dir", str(tmp_path / name)]
-    resume = ["--resume_from_checkpoint", str(tmp_path / "lora" / "checkpoint-3")]
-    commands["resumed"] = [*train, "4", "--output_dir", str(tmp_path / "resumed"), *resume]
-    launch("ddp", "cpu", commands, tmp_path).check_returncode()
-
-    def outcome(name):
-        return {file.name: load_file(file) for file in (tmp_path / name / "checkpoint-6").glob("*.safetensors")}
-
-    for two, one in (("whole", "one-whole"), ("lora", "one-lora"), ("resumed", "one-lora")):
-        assert len(outcome(one)) == 3
-        assert_close(outcome(two), outcome(one), atol=1e-4, rtol=1e-3)
