@@ -12,13 +12,13 @@ test: .venv/installed
 	$(BIN)/ruff check $(CODE)
 	$(BIN)/ruff format --check $(CODE) docs *.md
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(FLAGS)
 
-test-gpu: .venv/installed
-	$(BIN)/python -c 'import torch; print(torch.cuda.get_device_name(), "x", torch.cuda.device_count())'
-	$(BIN)/pip install --quiet --editable '.[benchmarks]'
-	$(BIN)/pytest -m gpu -rs
-	$(BIN)/python -m scripts.cost.speed --device cuda $(FLAGS)
+# With GPU_PYTHON=python3, it uses that Python as it is, and needs no network.
+test-gpu: $(if $(GPU_PYTHON),,.venv/installed)
+	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import torch; print(torch.cuda.get_device_name(), "x", torch.cuda.device_count())'
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -m gpu -rs --numprocesses 4
+	$(or $(GPU_PYTHON),$(BIN)/python) -m scripts.cost.speed --device cuda $(FLAGS)
 
 # torch goes first, at the version that the tests and the published figures use.
 .venv/installed: pyproject.toml

@@ -251,8 +251,8 @@ class RetentionConfig(TrainingArguments):
     )
     max_whole_answer_tokens: int | None = _setting(
         None,
-        "How far the verdict follows a few of the old model's answers that max_new_tokens cuts. By default 512, or "
-        "twice max_new_tokens if that is more. 0 turns it off.",
+        "How far training and the verdict follow some of the old model's answers that max_new_tokens cuts. By default "
+        "512, or twice max_new_tokens if that is more. 0 turns it off.",
     )
 
     def __post_init__(self) -> None:

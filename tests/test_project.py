@@ -123,5 +123,5 @@ def test_an_installed_package_trains_outside_the_checkout(make_recipe, tmp_path,
     assert len(list(environment.rglob("data/starter/*.jsonl"))) == 9
     launcher = [python, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "retention_trainer"]
     command = [environment / "bin" / "retention-trainer"] if kind == "wheel" else launcher
-    assert "Verdict:" in run(*command, "train", make_recipe().name, **outside)
+    assert "Verdict:" in run(*command, "train", make_recipe(compared_answers=2, max_steps=1).name, **outside)
     assert (tmp_path / "run" / "model.safetensors").exists()

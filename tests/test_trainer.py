@@ -57,6 +57,7 @@ def test_callbacks_evaluation_and_logged_losses_are_the_stock_trainers(make_trai
     # At a rate of 0 both have the same weights throughout, so any difference is the constraints leaking in.
     settings = {"max_steps": 4, "learning_rate": 0, "gradient_accumulation_steps": 2, "logging_steps": 1}
     settings |= {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    settings |= {"per_device_eval_batch_size": 8}
     rows, events = tiny.skill_rows("new")[:256], [Events(), Events()]
     stock = tiny.stock_trainer(AutoModelForCausalLM.from_pretrained(old_model), rows, tmp_path / "stock", **settings)
     stock.compute_metrics = accuracy

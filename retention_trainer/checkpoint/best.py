@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
+import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 from ..modeling.distributed import engine_name
-from ..objectives.rows import ScoredRow
+from ..objectives.anchor import divergences
+from ..objectives.rows import Output, ScoredRow
 from ..reference.scorer import Scorer
 from ..tasks.roles import LEAST_ROWS_KEPT, MOST_ROWS_CUT
 from ..tasks.task import Task
@@ -21,18 +22,25 @@ ROWS_READ = 4096
 
 
 def over_tolerance(watched: list[tuple[Task, Sequence[ScoredRow]]], scorer: Scorer) -> list[str]:
-    """Return the tasks and pools whose loss on their probe rows has risen past the limit.
+    """Return the tasks and pools that are past their limit on their probe rows, in loss or in distance.
 
     Held-out rows are not used, because choosing a checkpoint by them would bias the verdict.
     """
     most = min(max(ROWS_READ // len(watched), LEAST_ROWS_KEPT), MOST_ROWS_CUT)
     rows = [(task, scores[index]) for task, scores in watched for index in range(min(len(scores), most))]
     quiet = scorer.progress("", 0)
-    losses = scorer.score([row for _, row in rows], lambda _, output: output.losses.mean().item(), quiet)
-    excess: dict[str, list[float]] = defaultdict(list)
-    for (task, row), loss in zip(rows, losses, strict=True):
-        excess[task.pool or task.name].append(loss - row.loss - task.allow - task.tolerance)
-    return [name for name, values in excess.items() if not fmean(values) <= 0]
+
+    def past_the_limits(number: int, output: Output) -> tuple[float, float]:
+        task, row = rows[number]
+        has_distance = task.are_own_words and row.anchored_classes is not None
+        distance = divergences([row], [output]).mean().item() if has_distance else 0
+        rise = output.losses.mean().item() - row.loss
+        return rise - task.allow - task.tolerance, distance - max(task.allow, 0) - task.tolerance
+
+    excess: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for (task, _), pair in zip(rows, scorer.score([row for _, row in rows], past_the_limits, quiet), strict=True):
+        excess[task.pool or task.name].append(pair)
+    return [name for name, pairs in excess.items() if not (np.mean(pairs, axis=0) <= 0).all()]
 
 
 def advice_on_earlier_checkpoint(folder: Path, accelerator: Accelerator) -> str | None:

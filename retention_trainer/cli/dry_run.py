@@ -7,11 +7,12 @@ import torch
 
 from ..evaluation.benchmarks.suite import Benchmarks
 from ..optim.methods.base import StepRows
+from ..reference.whole_answers import FOLLOWED_EVERY
 from ..tasks.inputs import Inputs
 from ..tasks.task import ROLES, Item, Task, distinct_prompts
 from ..text import printable
 from ..training.budget import Budget
-from ..training.constraints import Draws
+from ..training.constraints import AnswerRules, Draws
 
 SHOWN_TASKS = 200
 SHOWN_CHARACTERS = 400
@@ -48,7 +49,8 @@ def _cost(inputs: Inputs, draws: Draws) -> list[str]:
     args, objective = draws.args, inputs.objective
 
     def length(task: Task) -> float:
-        unwritten = args.max_new_tokens if task.own_answers and not task.repair[0].is_scored else 0
+        past_the_cut = max(AnswerRules.of(args).whole_answer_tokens - args.max_new_tokens, 0) / FOLLOWED_EVERY
+        unwritten = args.max_new_tokens + past_the_cut if task.own_answers and not task.repair[0].is_scored else 0
         return fmean(len(item.row) for item in task.repair) + unwritten
 
     scored = answered = 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .losses import coarsen
-from .rows import Output, ScoredRow, to_device
+from .rows import SURE, Output, ScoredRow, to_device
 
 
 def divergences(rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float = 1.0) -> Tensor:
@@ -30,3 +30,15 @@ def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, t
         old_log_probs, new_log_probs = ((own / temperature).log_softmax(-1) for own in (old_log_probs, new_log_probs))
     old = old_log_probs.exp()
     return temperature * (old * torch.where(old > 0, old_log_probs - new_log_probs, 0)).sum(-1)
+
+
+def slips(rows: Sequence[ScoredRow], outputs: Sequence[Output]) -> Tensor:
+    """Return, for each answer, how many nats its worst token is past halfway to a flip, or 0.
+
+    Only the tokens count that the old model was sure of. One that keeps a probability above 1/2 cannot have flipped.
+    """
+    losses = torch.cat([output.losses for output in outputs])
+    old = np.exp(-np.concatenate([row.token_losses for row in rows]))
+    limits = to_device(np.where(old >= SURE, -np.log((old + 0.5) / 2), np.inf).astype(np.float32), losses.device)
+    owners = to_device(np.repeat(np.arange(len(rows)), [len(row.token_losses) for row in rows]), losses.device)
+    return losses.new_zeros(len(rows)).scatter_reduce(0, owners, (losses - limits).relu(), "amax")

@@ -18,6 +18,8 @@ _TENSORS = b"T"
 ORDINARY_ROW = 1024
 #: The length of an answer's opening: its first tokens, which decide how the rest goes.
 OPENING_TOKENS = 4
+#: The old model is sure of a prediction that it gives this probability. Harmless changes flip less certain ones.
+SURE = 0.7
 #: The remark on a row that is too long.
 CUT = "the end is cut off at max_length, and is not learnt. Raise max_length to keep it"
 

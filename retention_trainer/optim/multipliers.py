@@ -8,11 +8,13 @@ from torch import Tensor
 # Bounds on `m * rho_k`. Without a cap, a task that cannot be held would take over the gradient.
 PENALTY_FLOOR = 0.02
 PENALTY_CAP = 6.0
+# Where an estimate is held, as a share of its tolerance. Any learning adds to a distance, so that gets more room.
+LOSS_AIM, DISTANCE_AIM = 0.2, 0.5
 
 
-def constraint_error(u: Tensor, width: Tensor) -> Tensor:
-    """`e_k = clip((u_k - width / 5) / width, -1, 1)`: how far each estimate is from where training holds it."""
-    return ((u - width / 5) / width).clamp(-1, 1)
+def constraint_error(u: Tensor, width: Tensor, aim: Tensor | float = LOSS_AIM) -> Tensor:
+    """`e_k = clip((u_k - aim width) / width, -1, 1)`: how far each estimate is from where training holds it."""
+    return ((u - aim * width) / width).clamp(-1, 1)
 
 
 def floored_multipliers(rho: Tensor, error: Tensor) -> Tensor:

@@ -114,25 +114,24 @@ class Reference:
 
     def whole_answers(self, tasks: list[Task], held_out: Sequence[Sequence[ScoredRow]]) -> list[list[Item]]:
         """Have the old model finish a few of each task's held-out answers that `max_new_tokens` cut short."""
-        writer, most = self.scorer.objective.writer, self.args.whole_answer_tokens
-        if writer is None:
-            return [[] for _ in tasks]
-        stops, waiting = writer.stop_ids(self.scorer.model), []
-        settings = generation_settings(self.scorer.model.generation_config)
+        waiting = []
         for task, rows in zip(tasks, held_out, strict=True):
-            cut = [
-                item
-                for item, row in (zip(task.eval, rows, strict=True) if task.own_answers else ())
-                if not item.is_scored
-                and is_cut(row.answer_ids, writer.answer_room(row), stops, settings)
-                and writer.answer_room(row, most or 1) > len(row.answer_ids)
-            ]
+            pairs = zip(task.eval, rows, strict=True) if task.own_answers else ()
+            cut = [item for item, row in pairs if self.can_go_on(item, row, self.args.whole_answer_tokens)]
             waiting.append([cut[index] for index in distinct_prompts(cut, self.args.compared_answers)])
         first = self._finished([items[:WHOLE_ANSWERS] for items in waiting])
         more = self._finished(
             [items[WHOLE_ANSWERS : _affordable(done)] for items, done in zip(waiting, first, strict=True)]
         )
         return [task.whole_answers or one + other for task, one, other in zip(tasks, first, more, strict=True)]
+
+    def can_go_on(self, item: Item, row: ScoredRow, most: int) -> bool:
+        """Whether the old model's answer in `row` was cut, and a limit of `most` tokens would let it write more."""
+        writer, model = self.scorer.objective.writer, self.scorer.model
+        if writer is None or item.is_scored or writer.answer_room(row, most or 1) <= len(row.answer_ids):
+            return False
+        settings = generation_settings(model.generation_config)
+        return is_cut(row.answer_ids, writer.answer_room(row), writer.stop_ids(model), settings)
 
     def _finished(self, prompts: list[list[Item]]) -> list[list[Item]]:
         requests = [Request(items, True, True, max_new_tokens=self.args.whole_answer_tokens) for items in prompts]

@@ -15,7 +15,9 @@ from ..reference import cache
 from ..reference.batches import chunks
 from ..reference.cache import ScoredRows
 from ..reference.scores import CHUNK_ROWS, Reference, Request
+from ..reference.whole_answers import with_whole_answers
 from ..tasks.task import ROLES, Item, Task
+from ..training.constraints import AnswerRules
 from .table import Reading
 
 FORMAT_VERSION = 1
@@ -43,13 +45,16 @@ def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> 
         for task in tasks
         for request in (
             Request(task.repair, task.own_answers, distributions=True),
-            Request(task.watch, task.own_answers),
+            Request(task.watch, task.own_answers, distributions=task.are_own_words),
             reference.held_out_request(task),
         )
     ]
     scores = reference.scores(requests, description)
     for task, items in zip(tasks, reference.whole_answers(tasks, scores[2::3]), strict=True):
         task.whole_answers = items
+    most = AnswerRules.of(reference.args).whole_answer_tokens
+    for role in (slice(0, None, 3), slice(1, None, 3)):
+        scores[role] = with_whole_answers(reference, requests[role], scores[role], most)
     for request, rows in zip(requests, scores, strict=True):
         for item, row in zip(request.items, rows, strict=True):
             item.row = row

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from ..config import RetentionConfig
-from ..objectives.capabilities import WritesAnswers
+from ..objectives.base import Objective
 from ..objectives.rows import ScoredRow
 from ..optim.methods.base import Method, TaskLimits
 from ..reference.scores import Reference, Request
+from ..reference.whole_answers import FOLLOWED_EVERY, with_whole_answers
 from ..run_warnings import RunWarnings
 from ..tasks.task import Item, Task
 
@@ -49,8 +49,24 @@ class Draws:
 
 
 @dataclass
+class AnswerRules:
+    """How the old model's own answers are protected. A resumed run keeps its own, or has these defaults."""
+
+    probes_distance: bool = False
+    #: How far some of the answers that `max_new_tokens` cuts are followed. 0 follows none.
+    whole_answer_tokens: int = 0
+
+    @classmethod
+    def of(cls, args: RetentionConfig) -> "AnswerRules":
+        method = args.method_class
+        return cls(
+            method.probes_distance and args.anchor_weight > 0, args.whole_answer_tokens * method.protects_whole_answers
+        )
+
+
+@dataclass
 class Constraint:
-    """`g = L(w) - L(w_old) - allow <= 0`, for one task or for its control tokens."""
+    """`g = L(w) - L(w_old) - allow <= 0`, for one task."""
 
     task: Task
     repair_rows: Sequence[ScoredRow]
@@ -58,57 +74,30 @@ class Constraint:
     probe_rows: Sequence[ScoredRow]
     #: The mean of `len(row)` over the repair rows.
     row_length: float
-    #: For a constraint on control tokens, the number of the task that they are in.
-    parent: int | None = None
+    #: Whether `KL(old || new)` takes the place of `L(w) - L(w_old)`.
+    is_distance: bool = False
 
 
-def task_constraints(reference: Reference, draws: Draws) -> list[Constraint]:
+def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> list[Constraint]:
     """Return a constraint for each task, having had the old model score its rows."""
     tasks, method = reference.inputs.tasks, draws.args.method_class
+
+    def by_distance(task: Task) -> bool:
+        return rules.probes_distance and task.are_own_words and task.allow >= 0  # No distance is below 0.
+
     is_anchored = method.uses_anchor and draws.args.anchor_weight > 0
     requests = [Request(draws.repair_items(task), task.own_answers, is_anchored) for task in tasks]
     if method.uses_watch_rows:
-        requests += [Request(draws.watch_items(task), task.own_answers) for task in tasks]
+        requests += [Request(draws.watch_items(task), task.own_answers, by_distance(task)) for task in tasks]
     scores = reference.scores(requests, "Old model, repair and watch rows")
+    scores = with_whole_answers(reference, requests, scores, rules.whole_answer_tokens)
     constraints = []
     for task, repair, watch in zip(tasks, scores[: len(tasks)], scores[-len(tasks) :], strict=True):
         length = _sampled_length(repair) if task.own_answers else fmean(len(item.row) for item in task.repair)
-        constraints.append(Constraint(task, repair, watch or repair, length))
+        # An earlier stage may have stored its watch rows without their distributions.
+        is_distance = by_distance(task) and (watch or repair)[0].anchored_classes is not None
+        constraints.append(Constraint(task, repair, watch or repair, length, is_distance))
     return constraints
-
-
-class _ControlTokenRows(Sequence[ScoredRow]):
-    """The rows that have control tokens, with nothing else supervised."""
-
-    def __init__(self, rows: Sequence[ScoredRow], writer: WritesAnswers) -> None:
-        self.rows, self.writer = rows, writer
-        self.numbers = [number for number, row in enumerate(rows) if len(writer.control_positions(row))]
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        row = self.rows[self.numbers[index]]
-        return row.only(self.writer.control_positions(row))
-
-
-def control_token_constraints(
-    constraints: list[Constraint], writer: WritesAnswers, saved: list[int] | None
-) -> list[Constraint]:
-    """Return a second constraint for each task with control tokens, which a long answer's mean loss hardly sees.
-
-    A resumed run passes the numbers of the tasks that had one as `saved`, and gets those.
-    """
-    added, suffix = [], " (deciding tokens)"
-    for number in range(len(constraints)) if saved is None else saved:
-        parent, task = constraints[number], constraints[number].task
-        repair, probe = (_ControlTokenRows(rows, writer) for rows in (parent.repair_rows, parent.probe_rows))
-        if (repair and probe) or saved:
-            names: dict[str, Any] = {"name": task.name + suffix, "pool": task.pool and task.pool + suffix}
-            own = replace(task, allow=max(task.allow, 0), own_answers=False, is_imported=False, **names)
-            rows = repair or parent.repair_rows
-            added.append(Constraint(own, rows, probe or parent.probe_rows, _sampled_length(rows), number))
-    return added
 
 
 def _sampled_length(rows: Sequence[ScoredRow]) -> float:
@@ -121,8 +110,17 @@ def build_method(constraints: list[Constraint], args: RetentionConfig) -> Method
         allow=torch.tensor([task.allow for task in tasks], dtype=torch.float64),
         tolerance=torch.tensor([task.tolerance for task in tasks], dtype=torch.float64),
         distinct_watch_rows=torch.tensor([len({item.group for item in task.watch}) for task in tasks]),
+        is_distance=torch.tensor([constraint.is_distance for constraint in constraints]),
     )
     return args.method_class(**args.method_class.arguments(args, limits))
+
+
+def worst_token_weight(task: Task, row: ScoredRow, objective: Objective) -> float:
+    """An answer that was followed past the cut stands for those that were not, and so weighs as much as they all."""
+    if objective.writer is None:
+        return 0.0
+    was_followed = task.own_answers and len(row.token_losses) > objective.args.max_new_tokens
+    return objective.args.method_class.worst_token_weight * (FOLLOWED_EVERY if was_followed else 1)
 
 
 def warn_not_finite(constraint: Constraint, warnings: RunWarnings) -> None:

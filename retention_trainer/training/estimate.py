@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..objectives.rows import ScoredRow, to_device
+from ..objectives.anchor import divergences, slips
+from ..objectives.rows import Output, ScoredRow, to_device
 from ..optim.methods.base import TrackingMethod
 from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
 from .budget import Budget
-from .constraints import Constraint, warn_not_finite
+from .constraints import Constraint, warn_not_finite, worst_token_weight
 
 
 @dataclass
@@ -96,17 +98,27 @@ class Prober:
 
     @torch.no_grad()
     def _read(self, probes: list[Probe], batch_tokens: int) -> list[float]:
-        """Return the constraint's value, `loss - old loss - allow`, on each probe's row. Processes share the rows."""
+        """Return the constraint's value on each probe's row. Processes share the rows."""
         scorer, accelerator = self.scorer, self.scorer.accelerator
-        losses = torch.zeros(len(probes), device=accelerator.device)
-        rows = list(map(self.row_of, probes))
+        changes = torch.zeros(len(probes), device=accelerator.device)
+        rows, constraints = list(map(self.row_of, probes)), [self.constraints[probe.task] for probe in probes]
         for batch in process_batches(rows, batch_tokens, accelerator):
             with accelerator.autocast():
                 outputs = scorer.objective.forward(scorer.model, [rows[i] for i in batch] or [min(rows, key=len)])
             if batch:
-                means = torch.stack([output.losses.mean() for output in outputs]).to(losses.device)
-                losses.index_copy_(0, to_device(np.array(batch), losses.device), means)
-        return [
-            loss - row.loss - self.constraints[probe.task].task.allow
-            for loss, row, probe in zip(accelerator.reduce(losses, "sum").tolist(), rows, probes, strict=True)
+                own = self._changes([constraints[i] for i in batch], [rows[i] for i in batch], outputs)
+                changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))
+        values = accelerator.reduce(changes, "sum").tolist()
+        return [value - constraint.task.allow for value, constraint in zip(values, constraints, strict=True)]
+
+    def _changes(self, constraints: list[Constraint], rows: list[ScoredRow], outputs: list[Output]) -> Tensor:
+        """Return each row's change in loss or its distance, and what its worst token adds."""
+        changes = [
+            divergences([row], [output]).mean() if constraint.is_distance else output.losses.mean() - row.loss
+            for constraint, row, output in zip(constraints, rows, outputs, strict=True)
         ]
+        tasks, objective, values = (one.task for one in constraints), self.scorer.objective, torch.stack(changes)
+        weights = np.array(
+            [worst_token_weight(*pair, objective) for pair in zip(tasks, rows, strict=True)], np.float32
+        )
+        return values + to_device(weights, values.device) * slips(rows, outputs) if weights.any() else values

@@ -17,9 +17,9 @@ def try_longest_row(replayer: Replayer, batch_tokens: int, optimizer: Any) -> No
     longest, model = None, replayer.scorer.model
     for constraint in replayer.constraints:
         task = constraint.task
-        unwritten = replayer.args.max_new_tokens * task.own_answers
+        unwritten = max(replayer.args.max_new_tokens, replayer.args.whole_answer_tokens) * task.own_answers
         may_be_longer = max(len(item.row) for item in task.repair + task.watch) + unwritten > batch_tokens
-        if constraint.parent is None and may_be_longer:
+        if may_be_longer:
             row = max(chain(constraint.repair_rows, constraint.probe_rows), key=len)
             if len(row) > batch_tokens:
                 longest, batch_tokens = (task.name, row), len(row)

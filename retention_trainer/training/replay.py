@@ -10,30 +10,35 @@ import torch
 from torch import Tensor
 
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
-from ..objectives.anchor import divergences
+from ..objectives.anchor import divergences, slips
 from ..objectives.rows import OPENING_TOKENS, Output, ScoredRow, to_device
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
-from .constraints import Constraint, warn_not_finite
+from .constraints import Constraint, warn_not_finite, worst_token_weight
+
+#: In the old model's own answers, the opening and the rise in loss get these parts of the labels' weight.
+OPENING_SHARE, RISE_SHARE = 0.5, 0.25
 
 
 @dataclass
 class Repair:
-    """A row, and the weights of its labels' loss and of its anchor, `KL(old || new)`."""
+    """A row, and the weight of each term of its loss."""
 
     row: ScoredRow
+    #: Of its labels' mean loss, and of the part of that which is above the old model's.
     label_weight: float = 0.0
+    rise_weight: float = 0.0
+    #: Of the anchor, `KL(old || new)`: its mean over the row, and over the first `OPENING_TOKENS` tokens.
     anchor_weight: float = 0.0
-    #: Whether only the answer's first `OPENING_TOKENS` tokens have labels.
-    opening_only: bool = False
+    opening_weight: float = 0.0
+    worst_token_weight: float = 0.0
 
-    def label_weights(self, positions: int) -> np.ndarray:
-        """Return the weight of the loss at each position."""
-        # A mean over the row would give a short answer's first token the most weight, and so teach brevity.
-        counted = OPENING_TOKENS if self.opening_only else positions
-        return (np.arange(positions) < counted) * self.label_weight / counted
+    def anchor_weights(self, positions: int) -> np.ndarray:
+        # A mean over a short answer's opening would give its first token more weight, and so teach brevity.
+        is_opening = np.arange(positions) < OPENING_TOKENS
+        return self.anchor_weight / positions + is_opening * self.opening_weight / OPENING_TOKENS
 
 
 _Pair = tuple[Repair, Output]
@@ -56,13 +61,16 @@ class Replayer:
             warn_not_finite(constraint, self.warnings)
             return []
         is_anchored = self.args.method_class.uses_anchor and len(row.top_classes)
-        anchor, opening_only = self.args.anchor_weight if is_anchored else 0.0, False
-        if anchor > 0 and constraint.task.allow >= 0:  # A negative `allow` demands a gain, which needs every label.
-            if constraint.task.are_own_words:
-                opening_only = True  # With no labels at all, the model begins to echo its prompts.
+        anchor, task = self.args.anchor_weight if is_anchored else 0.0, constraint.task
+        shares = {"label_weight": 1 - anchor, "anchor_weight": anchor}
+        if anchor > 0 and task.allow >= 0:  # A negative `allow` demands a gain, which needs every label.
+            if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
+                opening, rise = OPENING_SHARE * (1 - anchor), RISE_SHARE * (1 - anchor)
+                shares = {"anchor_weight": 1 - opening, "opening_weight": opening, "rise_weight": rise}
             elif draw >= len(rows):
-                anchor = 1.0  # A label that is trained on twice gets memorised.
-        return [Repair(row, weight * (1 - anchor), weight * anchor, opening_only)]
+                shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
+        shares["worst_token_weight"] = worst_token_weight(task, row, self.scorer.objective)
+        return [Repair(row, **{term: weight * share for term, share in shares.items()})]
 
     def backward(self, repairs: list[Repair], batch_tokens: int) -> None:
         rows = [repair.row for repair in repairs]
@@ -81,13 +89,18 @@ class Replayer:
         self.warnings.warn("a repair batch had a loss that is not finite, and was skipped. Lower the learning rate.")
 
     def _loss(self, repairs: list[Repair]) -> Tensor:
-        objective, accelerator = self.scorer.objective, self.scorer.accelerator
+        accelerator, rows = self.scorer.accelerator, [repair.row for repair in repairs]
         with accelerator.autocast():
-            outputs = objective.forward(with_gradients(accelerator, self.scorer.model), [one.row for one in repairs])
-        pairs = list(zip(repairs, outputs, strict=True))
-        weights = [repair.label_weights(len(output.losses)) for repair, output in pairs]
-        loss = _weighted_sum(torch.cat([output.losses for output in outputs]), weights)
-        return sum((self._anchor(alike, temperature) for (temperature, *_), alike in self._anchored(pairs)), loss)
+            outputs = self.scorer.objective.forward(with_gradients(accelerator, self.scorer.model), rows)
+        losses = torch.stack([output.losses.mean() for output in outputs])
+        terms = [_weighted_sum(losses, [repair.label_weight for repair in repairs])]
+        if any(weights := [repair.rise_weight for repair in repairs]):
+            old = to_device(np.array([row.loss for row in rows], np.float32), losses.device)
+            terms.append(_weighted_sum((losses - old).relu(), weights))
+        if any(weights := [repair.worst_token_weight for repair in repairs]):
+            terms.append(_weighted_sum(slips(rows, outputs), weights))
+        groups = self._anchored(list(zip(repairs, outputs, strict=True)))
+        return torch.stack(terms + [self._anchor(pairs, temperature) for (temperature, _, _), pairs in groups]).sum()
 
     def _anchored(self, pairs: list[_Pair]) -> Iterable[tuple[tuple[float, int, int], list[_Pair]]]:
         """Group the rows that have an anchor by its temperature and shape, so that each group is one computation."""
@@ -102,11 +115,11 @@ class Replayer:
     @staticmethod
     def _anchor(pairs: list[_Pair], temperature: float) -> Tensor:
         rows, outputs = [repair.row for repair, _ in pairs], [output for _, output in pairs]
-        weights = [np.full(output.positions, repair.anchor_weight / output.positions) for repair, output in pairs]
-        return _weighted_sum(divergences(rows, outputs, temperature), weights)
+        weights = [repair.anchor_weights(output.positions) for repair, output in pairs]
+        return _weighted_sum(divergences(rows, outputs, temperature), np.concatenate(weights))
 
 
-def _weighted_sum(values: Tensor, weights: list[np.ndarray]) -> Tensor:
+def _weighted_sum(values: Tensor, weights: np.ndarray | list[float]) -> Tensor:
     """A value of weight 0 does not count, even if it is infinite."""
-    joined = to_device(np.concatenate(weights, dtype=np.float32), values.device)
+    joined = to_device(np.array(weights, np.float32), values.device)
     return (joined * values.where(joined != 0, 0)).sum()

@@ -1,17 +1,19 @@
 """The protected part of an optimizer step: probe some constraints, then add the gradient of their penalty."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from ..checkpoint.state import without_control_tokens
 from ..modeling.distributed import is_sharded
 from ..modeling.modes import eval_mode
 from ..optim.methods.base import TrackingMethod
 from ..reference.review import warn_of_memorised_rows
 from ..reference.scores import HeldOut, Reference
 from .budget import Budget
-from .constraints import Draws, build_method, control_token_constraints, task_constraints
+from .constraints import AnswerRules, Draws, build_method, task_constraints
 from .estimate import Probe, Prober
 from .history import History
 from .memory import try_longest_row
@@ -38,13 +40,11 @@ class ProtectedStep:
     ) -> None:
         inputs, args, self.scorer = reference.inputs, draws.args, reference.scorer
         self.batch_size, self.warnings = draws.batch_size, inputs.warnings
-        self.constraints = task_constraints(reference, draws)
+        self.rules = AnswerRules(**progress.get("answer_rules", {})) if progress else AnswerRules.of(args)
+        self.constraints = task_constraints(reference, draws, self.rules)
         if args.method_class.uses_watch_rows:
             watched = [constraint.probe_rows for constraint in self.constraints]
             warn_of_memorised_rows(inputs.tasks, watched, held_out.tasks, self.warnings)
-        if args.method_class.constrains_control_tokens and (writer := inputs.objective.writer) and writer.chat:
-            saved = progress.get("deciding", []) if progress else None
-            self.constraints += control_token_constraints(self.constraints, writer, saved)
         self.method = build_method(self.constraints, args)
         self.prober = Prober(self.constraints, self.scorer, draws.rows_per_probe, self.warnings)
         self.replayer = Replayer(self.constraints, self.scorer, self.warnings)
@@ -66,12 +66,12 @@ class ProtectedStep:
             **self.prober.state_dict(),
             "repairs_read": list(self.replayer.rows_drawn),
             "history": dict(vars(self.history)),
-            "deciding": [constraint.parent for constraint in self.constraints if constraint.parent is not None],
+            "answer_rules": asdict(self.rules),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Go on from a saved state, or from the start."""
-        state = state or self._first_state
+        state = without_control_tokens(state or self._first_state)
         self.method.load_state_dict(state["method"])
         self.prober.load_state_dict(state)
         self.replayer.rows_drawn = list(state["repairs_read"])
@@ -96,7 +96,7 @@ class ProtectedStep:
                 probed = self.prober.probe(method, self.replayer.rows_drawn, batch_tokens)
             self.replayer.backward(list(self._repairs(step, probed)), batch_tokens)
         self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
-        self.warnings.advise(self._task_names(method.overpowered.tolist()), AT_CAP)
+        self.warnings.advise([self.constraints[number].task.name for number in method.overpowered.tolist()], AT_CAP)
 
     def _repairs(self, step: int, probed: list[Probe]) -> Iterator[Repair]:
         numbers, weights = self.method.draws(step, self.budget.repair_rows(self.method.multipliers, self.batch_size))
@@ -106,8 +106,3 @@ class ProtectedStep:
                 yield from (Repair(row, weight / len(rows)) for row in rows)
             else:
                 yield from self.replayer.draw(number, weight)
-
-    def _task_names(self, numbers: list[int]) -> list[str]:
-        """Return the task names of the numbered constraints. A control-token constraint gives its parent's name."""
-        owners = (number if (parent := self.constraints[number].parent) is None else parent for number in numbers)
-        return list({self.constraints[number].task.name: None for number in owners})

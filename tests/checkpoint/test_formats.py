@@ -64,6 +64,25 @@ def test_the_checkpoint_trains_on_from_its_counters(stored):
     assert after["history"]["estimates"][:3] == before["history"]["estimates"]
 
 
+def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored):
+    path = stored / "run" / "checkpoint-3" / "trainer_state.json"
+    saved = (state := read(path))["stateful_callbacks"]["RetentionTrainer"]["constraints"]
+    rho, history = list(saved["method"]["rho"]), saved["history"]
+    for values in (*saved["method"].values(), *history["estimates"], *history["multipliers"]):
+        values.append(1.0)
+    for name in ("probes_read", "repairs_read"):
+        saved[name].append(3)
+    saved |= {"deciding": [1], "next_probes": [*saved["next_probes"], {"task": 2, "row": 0, "previous": 0.0}]}
+    path.write_text(json.dumps(state))
+
+    assert main(["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint", "--max_steps", "4"]) == 0
+    after = read(stored / "run" / "checkpoint-4" / "trainer_state.json")["stateful_callbacks"]["RetentionTrainer"]
+    assert after["constraints"]["method"]["rho"] == pytest.approx(
+        [rho[0], rho[1] + 1], rel=0.06
+    )  # One probe's change.
+    assert after["constraints"]["answer_rules"] == {"probes_distance": False, "whole_answer_tokens": 0}
+
+
 @pytest.mark.parametrize("is_elsewhere", [False, True])
 def test_a_checkpoint_with_no_encoding_version_resumes_on_the_rows_that_it_had(make_trainer, tmp_path, is_elsewhere):
     # That encoding left out an Alpaca row's system prompt.

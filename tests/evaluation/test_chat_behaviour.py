@@ -1,6 +1,7 @@
 """Thinking and tool calls, on a model that was taught them."""
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer
@@ -20,7 +21,7 @@ def thinker(trained_once):
 @pytest.fixture
 def make(thinker, make_config):
     def make(task=PROMPTS, name="run", model=thinker, **settings):
-        defaults = {"max_new_tokens": 300, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 32}
+        defaults = {"max_new_tokens": 300, "per_device_train_batch_size": 2}
         args = make_config(name, **defaults | settings)
         return RetentionTrainer(model, args, None, TARGET[4:], TARGET[:4], protected_datasets={"calls": task})
 
@@ -38,7 +39,6 @@ def test_a_lost_call_that_the_mean_loss_misses_is_caught_and_prevented(make, tmp
         trainer = make(name=method, method=method, replay_weight=0.3, max_steps=80, learning_rate=1e-3)
         trainer.train()
         reports[method] = trainer.check()
-        print(reports[method])
     lost, kept = (report.tasks[0] for report in reports.values())
 
     assert max(lost.upper, lost.opening.change) < lost.tolerance and lost.answers.collapsed == 0
@@ -82,11 +82,28 @@ def test_a_rows_tools_reasoning_and_template_arguments_reach_the_template(make):
     assert endings == {"", "<think></think>"}
 
 
-def test_a_resumed_run_holds_the_deciding_tokens_as_an_unbroken_one_does(make, tmp_path):
-    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "logging_steps": 1, "compared_answers": 0}
-    (unbroken := make(CALLS[:12], "unbroken", **settings)).train()
-    (resumed := make(CALLS[:12], "resumed", **settings)).train(str(tmp_path / "unbroken" / "checkpoint-2"))
-    assert unbroken.state.log_history[-2]["retention/multiplier/calls__deciding_tokens_"] > 0
+@pytest.mark.outcome
+def test_a_call_that_comes_after_the_cut_is_kept_by_the_answers_that_are_followed(make):
+    def calls(most):
+        task = ProtectedTask(PROMPTS[:32], watch=PROMPTS[32:40], eval=PROMPTS[40:41])
+        settings = {"max_new_tokens": 16, "max_whole_answer_tokens": most, "compared_answers": 0}
+        (trainer := make(task, str(most), max_steps=80, learning_rate=1e-3, **settings)).train()
+        unseen = [tiny_chat.tokenise(trainer.processing_class, row)["input_ids"] for row in CALLS[-8:]]
+        call = trainer.processing_class.convert_tokens_to_ids("<tool_call>")
+        return sum(
+            trainer.model(torch.tensor([ids[: ids.index(call)]])).logits[0, -1].argmax() == call for ids in unseen
+        )
+
+    assert (calls(0), calls(300)) == (0, 8)
+
+
+def test_a_resumed_run_follows_answers_as_far_as_it_began_to(make, tmp_path):
+    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "max_new_tokens": 4, "compared_answers": 0}
+    (unbroken := make(PROMPTS[:12], "unbroken", max_whole_answer_tokens=12, **settings)).train()
+    (resumed := make(PROMPTS[:12], "resumed", max_whole_answer_tokens=0, **settings)).train(
+        str(tmp_path / "unbroken" / "checkpoint-2")
+    )
+    assert [len(row.answer_ids) for row in resumed._run.step.constraints[0].repair_rows][:3] == [12, 4, 4]
     assert (resumed.model.lm_head.weight == unbroken.model.lm_head.weight).all()
 
 

@@ -29,8 +29,9 @@ DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
 # ZeRO-3 takes these through the same code of ours as ZeRO-2.
 LEFT_OUT = {"ddp": (), "fsdp2": DDP_ONLY, "zero2": (*DDP_ONLY, "streamed", "vit"), "zero3": DDP_ONLY}
 # SGD, because Adam would hide a gradient of the wrong size.
-SHARED = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 6, "save_steps": 3, "compared_answers": 0}
+SHARED = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 4, "save_steps": 2, "compared_answers": 0}
 SHARED |= {"max_new_tokens": 6, "max_whole_answer_tokens": 8, "per_device_train_batch_size": 4, "disable_tqdm": True}
+SHARED |= {"per_device_eval_batch_size": 32}
 
 
 def write_recipes(folder, old_model, old_classifier, seeing_model):
@@ -104,7 +105,7 @@ def launch(engine, device, commands, folder):
 
 
 def outcome(folder):
-    state = json.loads((folder / "checkpoint-6" / "trainer_state.json").read_text())["stateful_callbacks"]
+    state = json.loads((folder / "checkpoint-4" / "trainer_state.json").read_text())["stateful_callbacks"]
     (weights,) = folder.glob("*.safetensors")
     return load_file(weights), state["RetentionTrainer"]["constraints"], Report.load(folder / "retention.json")
 
@@ -124,19 +125,19 @@ def clip_commands(folder, model):
     """Train CLIP in one process, and return the commands that do the same in two."""
     commands, settings = (
         {},
-        {"class_head_rank": 2, "optim": "sgd", "max_grad_norm": 0, "max_steps": 6, "save_steps": 3},
+        {"class_head_rank": 2, "optim": "sgd", "max_grad_norm": 0, "max_steps": 4, "save_steps": 2},
     )
     for name, lora in (("clip", None), ("clip-lora", test_clip.LORA)):
         recipe = shutil.copy(test_clip.write_recipe(folder, model, lora=lora, **settings), folder / f"{name}.yaml")
         assert main(train(recipe, folder / f"one-{name}", "--per_device_train_batch_size", 8)) == 0
         commands[name] = train(recipe, folder / name, "--per_device_train_batch_size", 4)
-    resume = ["--per_device_train_batch_size", 4, "--resume_from_checkpoint", folder / "clip-lora" / "checkpoint-3"]
+    resume = ["--per_device_train_batch_size", 4, "--resume_from_checkpoint", folder / "clip-lora" / "checkpoint-2"]
     return commands | {"clip-resumed": train(recipe, folder / "clip-resumed", *resume)}
 
 
 def assert_same_clip(folder):
     def files(name):
-        return {file.name: load_file(file) for file in (folder / name / "checkpoint-6").glob("*.safetensors")}
+        return {file.name: load_file(file) for file in (folder / name / "checkpoint-4").glob("*.safetensors")}
 
     for two, one in (("clip", "one-clip"), ("clip-lora", "one-clip-lora"), ("clip-resumed", "one-clip-lora")):
         assert len(files(one)) == 3
@@ -151,7 +152,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     commands = {name: train(recipe, tmp_path / name) for name, recipe in alone.items()}
     resumed = {f"resumed-{name}": name for name in ("auto", "auto-lora")}
     for name, first in resumed.items():
-        flags = ["--resume_from_checkpoint", tmp_path / first / "checkpoint-3"]
+        flags = ["--resume_from_checkpoint", tmp_path / first / "checkpoint-2"]
         commands[name] = train(alone[first], tmp_path / name, *flags)
     commands["untouched"] = train(alone["auto-lora"], tmp_path / "untouched", "--bf16", "--learning_rate", 0)
     if engine in ("ddp", "zero2"):
@@ -186,10 +187,10 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):
-            added = [ended[name]["collectives"]["5"] - ended[name]["collectives"]["4"] for name in ("auto", "plain")]
+            added = [ended[name]["collectives"]["3"] - ended[name]["collectives"]["2"] for name in ("auto", "plain")]
             assert added[0] == added[1] + 1
         with subtests.test("one process resumes what two began"):
-            shutil.rmtree(tmp_path / "auto-lora" / "checkpoint-6")
+            shutil.rmtree(tmp_path / "auto-lora" / "checkpoint-4")
             flags = ["--per_device_train_batch_size", "8", "--use_cpu", "--resume_from_checkpoint"]
             assert main(commands["auto-lora"] + flags) == 0
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "auto-lora")

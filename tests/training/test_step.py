@@ -75,6 +75,7 @@ def test_the_mean_sampled_gradient_is_the_full_penaltys(make_trainer, tokenizer,
     model, recorder = tiny.make_model(tokenizer), Gradients()
     arguments = {"model": model, "processing_class": tokenizer, "train_dataset": TARGET, "callbacks": [recorder]}
     settings = {"anchor_weight": 0, "learning_rate": 0, "max_grad_norm": 0, "logging_steps": 1, "max_steps": 200}
+    settings |= {"compared_answers": 0}
     trainer = make_trainer(
         "run", arguments | {"protected_datasets": protected}, method=method, replay_weight=0.4, **settings
     )
@@ -103,23 +104,55 @@ def test_a_label_counts_half_on_its_first_draw_and_later_only_where_needed(make_
     assert sum(shares) == pytest.approx(0.5 + later * (drawn - 1), abs=0.01)
 
 
-@pytest.mark.parametrize("length", [2, 5])
-def test_own_answers_keep_the_labels_of_their_opening_at_one_weight_for_any_length(make_trainer, tokenizer, length):
+class Move(TrainerCallback):
+    """Scales the head once the old model has been scored, so that the first step meets another model."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def on_train_begin(self, args, state, control, model, **_):
+        model.lm_head.weight.data *= self.factor
+
+
+@pytest.mark.parametrize(
+    ("factor", "length", "whole_length"),
+    [(0.3, 2, 0), (0.3, 8, 0), (0.3, 2, 8), (1.5, 8, 0)],
+    ids=["shorter than the opening", "less sure", "followed past the cut", "surer"],
+)
+def test_own_answers_are_held_by_their_distance_and_their_worst_token(
+    make_trainer, old_model, tokenizer, factor, length, whole_length
+):
     rows, recorder = tiny.unseen_rows("last", 1), Gradients()
     protected = {"t": task(rows, answers="model")}
-    arguments = {"train_dataset": TARGET, "protected_datasets": protected, "callbacks": [recorder]}
-    settings = {"learning_rate": 0, "max_grad_norm": 0, "per_device_train_batch_size": 1, "max_new_tokens": length}
-    trainer = make_trainer("run", arguments, **settings)
-    trainer.train()
+    arguments = {"train_dataset": TARGET, "protected_datasets": protected, "callbacks": [Move(factor), recorder]}
+    settings = {"learning_rate": 0, "max_grad_norm": 0, "per_device_train_batch_size": 4, "max_steps": 1}
+    settings |= {"max_new_tokens": length, "max_whole_answer_tokens": whole_length, "logging_steps": 1}
+    (trainer := make_trainer("run", arguments, **settings)).train()
 
     model, prompt = trainer.model, tokenizer.encode(rows[0]["prompt"])
-    opening = tokenizer.encode(rows[0]["completion"])[: min(length, 4)]
-    loss = model(torch.tensor([prompt + opening]), labels=torch.tensor([[-100] * len(prompt) + opening])).loss
-    label = gradient(loss * len(opening) / 4, model)
-    target = gradient(tiny.full_loss(model, tokenizer, TARGET), model)
-    drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"][0]
-    assert drawn >= 2
-    assert (sum(step - target for step in recorder.steps) - 0.5 * drawn * label).norm() < 0.01 * label.norm()
+    answer = [*tokenizer.encode(rows[0]["completion"]), tokenizer.eos_token_id][: whole_length or length]
+    old, new = (
+        one(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        for one in (AutoModelForCausalLM.from_pretrained(old_model).requires_grad_(False), model)
+    )
+    top = old.topk(64).indices
+    old_top, new_top = (
+        torch.cat([p.gather(1, top), p.scatter(1, top, -math.inf).logsumexp(1, True)], 1) for p in (old, new)
+    )
+    distance = (old_top.exp() * (old_top - new_top)).sum(1)
+    before, after = (log_probs[range(len(answer)), answer] for log_probs in (old, new))
+    worst = (((before.exp() + 0.5) / 2).log() - after)[before.exp() >= 0.7].max().relu() * (
+        0.8 if whole_length else 0.1
+    )
+    assert (worst > 0) == (after.mean() < before.mean()) == (factor < 1)
+
+    # The first probe has the old weights as its previous ones, so it enters with the weight gamma + gamma'.
+    log = trainer.state.log_history[0]
+    assert log["retention/worst_estimate"] == pytest.approx(0.4 * (distance.mean() + worst).item(), rel=1e-3)
+    loss = 0.75 * distance.mean() + 0.25 * distance[:4].sum() / 4 + 0.125 * (before - after).mean().relu() + worst
+    expected = log["retention/multiplier/t"] * gradient(loss, model)
+    added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
+    assert (added - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("distinct_rows", [29, 30])
@@ -139,14 +172,14 @@ def test_a_classifiers_anchor_is_softened(make_config):
         logits = model(torch.ones(len(rows), 1))
         return 0 * logits[:, 0], logits
 
-    class Move(TrainerCallback):
+    class Erase(TrainerCallback):
         def on_train_begin(self, args, state, control, model, **_):
             model.weight.data.zero_()
 
     model, recorder = torch.nn.Linear(1, 2, bias=False), Gradients()
     model.weight.data = torch.tensor([[math.log(9)], [0]])
     args = make_config(max_steps=1, anchor_weight=1, max_grad_norm=0)
-    parts = {"protected_datasets": {"t": [{"id": n} for n in range(1, 6)]}, "callbacks": [Move(), recorder]}
+    parts = {"protected_datasets": {"t": [{"id": n} for n in range(1, 6)]}, "callbacks": [Erase(), recorder]}
     trainer = RetentionTrainer(model, args, train_dataset=[{"id": 0}], row_loss=row_loss, **parts)
     trainer.train()
     # The old 9 : 1 is softened to 3 : 1, and the new model is at 1 : 1.

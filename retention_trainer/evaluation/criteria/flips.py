@@ -10,15 +10,13 @@ from os.path import commonprefix
 import numpy as np
 
 from ...objectives.capabilities import AS_SHIPPED
-from ...objectives.rows import Output, ScoredRow
+from ...objectives.rows import SURE, Output, ScoredRow
 from ...report.results import Column, Flips, Results
 from ...tasks.task import Task
 from ..bounds import ALPHA, group_means, share_lower_bound, share_upper_bound
 from ..outputs import ComparedAnswer, HeldOutOutputs
 from .base import Criterion, Evidence, Finding
 
-#: The old model is sure of a prediction that it gives this probability. Harmless changes flip less certain ones.
-SURE = 0.7
 #: A task is not kept until its rows rule out a share of flips this far above its limit. 30 rows with none do.
 MARGIN = 0.1
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...objectives.anchor import divergences
-from ...objectives.rows import Output, ScoredRow
+from ...objectives.rows import SURE, Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
 from ...tasks.roles import LEAST_ROWS_FORGOT, LEAST_ROWS_KEPT
 from ..bounds import Sample, finite_mean, grouped_sample
 from ..outputs import HeldOutOutputs
 from .base import Criterion, Evidence, Finding, unzip
-from .flips import SURE
 from .metric import TaskMetric
 
 MOST_ROWS_SUGGESTED = 100_000

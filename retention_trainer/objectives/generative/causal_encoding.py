@@ -20,7 +20,7 @@ from .base import Generative, require_answer
 
 #: TRL's names for the columns that mark the supervised tokens of a tokenised row.
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")
-#: An answer of up to this many tokens needs no constraint on its control tokens: each token shows in the mean loss.
+#: An answer of up to this many tokens gets no figure for its control tokens: each token shows in the mean loss.
 SHORT_ANSWER = 32
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..multipliers import PENALTY_CAP, adapt_penalties, constraint_error, floored_multipliers
+from ..multipliers import DISTANCE_AIM, LOSS_AIM, PENALTY_CAP, adapt_penalties, constraint_error, floored_multipliers
 from ..sampling import cyclic_block
 from .base import FORWARD_COST, StepRows, TaskLimits, TrackingMethod
 
@@ -23,22 +23,28 @@ class Auto(TrackingMethod):
     Args:
         thinly_watched: Which constraints have too few watch rows to show that they hold, shape (m,). Those rows miss
             what goes wrong, so such a constraint's multiplier is never below the mean.
+        aim: Where each estimate is held, as a share of its width.
     """
 
     thinly_watched: Tensor | None = None
+    aim: Tensor | float = LOSS_AIM
 
     name: ClassVar[str] = "auto"
     settings: ClassVar[tuple[str, ...]] = (*TrackingMethod.settings, "anchor_weight")
     tracked: ClassVar[tuple[str, ...]] = ("estimates", "rho")
     uses_watch_rows: ClassVar[bool] = True
     uses_anchor: ClassVar[bool] = True
-    constrains_control_tokens: ClassVar[bool] = True
+    worst_token_weight: ClassVar[float] = 0.1
+    probes_distance: ClassVar[bool] = True
+    protects_whole_answers: ClassVar[bool] = True
     #: A constraint with fewer distinct watch rows than this is `thinly_watched`.
     enough_watch_rows: ClassVar[int] = 30
 
     @classmethod
     def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
-        return super().arguments(args, tasks) | {"thinly_watched": tasks.distinct_watch_rows < cls.enough_watch_rows}
+        thinly_watched = tasks.distinct_watch_rows < cls.enough_watch_rows
+        aim = torch.full_like(tasks.tolerance, LOSS_AIM).masked_fill(tasks.is_distance, DISTANCE_AIM)
+        return super().arguments(args, tasks) | {"thinly_watched": thinly_watched, "aim": aim}
 
     @classmethod
     def cost(cls, args: Any, rows: StepRows) -> float:
@@ -50,7 +56,7 @@ class Auto(TrackingMethod):
 
     @property
     def multipliers(self) -> Tensor:
-        own = floored_multipliers(self.rho, constraint_error(self.estimates, self.width))
+        own = floored_multipliers(self.rho, constraint_error(self.estimates, self.width, self.aim))
         return own if self.thinly_watched is None else own.maximum(own.mean() * self.thinly_watched)
 
     @property
@@ -67,5 +73,5 @@ class Auto(TrackingMethod):
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
-        error = constraint_error(self.estimates, self.width)
+        error = constraint_error(self.estimates, self.width, self.aim)
         self.rho = adapt_penalties(self.rho, sampled, error, block_size=self.block_size)

@@ -22,6 +22,8 @@ class TaskLimits:
     allow: Tensor
     tolerance: Tensor
     distinct_watch_rows: Tensor
+    #: Which constraints are on a distance from the old model, and not on a change in loss.
+    is_distance: Tensor
 
 
 @dataclass
@@ -71,8 +73,12 @@ class Method(ABC):
     uses_anchor: ClassVar[bool] = False
     #: The anchor's temperature, if it is not to be the one that suits the kind of model.
     anchor_temperature: ClassVar[float | None] = None
-    #: Whether a chat model's control tokens get constraints of their own.
-    constrains_control_tokens: ClassVar[bool] = False
+    #: The weight of a written answer's worst token, against 1 for the mean over its tokens.
+    worst_token_weight: ClassVar[float] = 0.0
+    #: Whether probes of the old model's own answers read `KL(old || new)`. Their loss can fall by mere confidence.
+    probes_distance: ClassVar[bool] = False
+    #: Whether some of the old model's answers that `max_new_tokens` cuts are protected to their end.
+    protects_whole_answers: ClassVar[bool] = False
 
     #: The optimizer that it brings in place of `Trainer`'s, and whether one that the user passes may stand in for it.
     optimizer_class: ClassVar[type[torch.optim.Optimizer] | None] = None

@@ -1,0 +1,43 @@
+"""Following some repair and watch rows past `max_new_tokens`, since a model can break where nothing holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..objectives.rows import ScoredRow
+from .scores import Reference, Request
+
+#: One row in this many is followed. At the default lengths, that doubles what the old model writes at most.
+FOLLOWED_EVERY = 8
+
+
+@dataclass
+class _Lengthened(Sequence[ScoredRow]):
+    rows: Sequence[ScoredRow]
+    whole: Sequence[ScoredRow]
+    #: From a row's number to that of its longer form in `whole`.
+    places: dict[int, int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
+        return self.whole[self.places[index]] if index in self.places else self.rows[index]
+
+
+def with_whole_answers(
+    reference: Reference, requests: list[Request], scores: list[Sequence[ScoredRow]], most: int
+) -> list[Sequence[ScoredRow]]:
+    """Return `scores`, with some of the old model's cut answers written again, to at most `most` tokens."""
+    chosen = {}
+    for number, (request, rows) in enumerate(zip(requests, scores, strict=True)):
+        candidates = range(0, len(rows), FOLLOWED_EVERY) if request.own_answers else ()
+        if cut := [index for index in candidates if reference.can_go_on(request.items[index], rows[index], most)]:
+            chosen[number] = cut
+    longer = [
+        replace(requests[number], items=[requests[number].items[index] for index in cut], max_new_tokens=most)
+        for number, cut in chosen.items()
+    ]
+    scores = list(scores)
+    for (number, cut), whole in zip(chosen.items(), reference.scores(longer, "Old model, whole answers"), strict=True):
+        scores[number] = _Lengthened(scores[number], whole, {index: place for place, index in enumerate(cut)})
+    return scores
