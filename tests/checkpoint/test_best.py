@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from retention_trainer import ProtectedTask
 
@@ -65,3 +65,14 @@ def test_held_out_rows_have_no_say_in_which_checkpoint_holds(run):
     tasks = {"t": ProtectedTask(tiny.unseen_rows("last", 40), eval=tiny.unseen_rows("new")[40:60])}
     trainer, _ = run("auto", 3, protected_datasets=tasks)
     assert trainer.state.best_global_step == 2
+
+
+def test_weights_that_are_only_surer_of_their_own_answers_do_not_hold(make_trainer, old_model):
+    surer = AutoModelForCausalLM.from_pretrained(old_model)
+    surer.lm_head.weight.data *= 20
+    tasks = {"t": ProtectedTask(tiny.unseen_rows("last", 40), answers="model")}
+    arguments = {"callbacks": [Overfit(surer.state_dict(), 2)], "protected_datasets": tasks}
+    trainer = make_trainer(trainer=arguments, learning_rate=0, save_strategy="steps", save_steps=1, max_steps=2)
+    trainer.train()
+    report = trainer.check()
+    assert report.tasks[0].change < 0 and any("checkpoint-1 holds" in warning for warning in report.warnings)
