@@ -79,6 +79,7 @@ def test_every_export_is_documented_with_an_example(package):
         assert re.search(r"(Args|Attributes):.*Example:", getattr(package, name).__doc__, re.DOTALL), name
 
 
+@pytest.mark.slow
 def test_help_and_optim_do_not_import_transformers():
     code = "import sys, retention_trainer.cli, retention_trainer.optim.methods; print('transformers' in sys.modules)"
     assert run(sys.executable, "-c", code).strip() == "False"

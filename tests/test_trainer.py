@@ -81,7 +81,7 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make_trainer, old_model, to
     old = AutoModelForCausalLM.from_pretrained(old_model)
     held_out = {skill: tiny.unseen_rows(skill)[200:] for skill in tiny.OLD_SKILLS}
     target = tiny.skill_rows("new")[256:356]
-    reports = {}
+    reports, before = {}, [tiny.full_loss(old, tokenizer, rows).item() for rows in (target, *held_out.values())]
     for method in ("none", "auto"):
         protected = {name: ProtectedTask(tiny.unseen_rows(name, 200), eval=rows) for name, rows in held_out.items()}
         arguments = {
@@ -98,9 +98,9 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make_trainer, old_model, to
         assert Report.load(folder / "retention.json") == report
         assert (folder / "adapter_model.safetensors").exists() == adapter
         saved = AutoModelForCausalLM.from_pretrained(folder)
-        for result, rows in [(report.target, target), *zip(report.tasks, held_out.values(), strict=True)]:
-            truth = [tiny.full_loss(model, tokenizer, rows).item() for model in (old, saved)]
-            assert [result.before, result.after] == pytest.approx(truth, abs=1e-4)
+        after = [tiny.full_loss(saved, tokenizer, rows).item() for rows in (target, *held_out.values())]
+        assert [result.before for result in (report.target, *report.tasks)] == pytest.approx(before, abs=1e-4)
+        assert [result.after for result in (report.target, *report.tasks)] == pytest.approx(after, abs=1e-4)
 
     plain, auto = reports.values()
     assert [task.verdict for task in plain.tasks] == ["forgot"] * 3
@@ -133,6 +133,7 @@ def test_the_worst_task_and_the_multipliers_are_logged(make_trainer):
     assert multipliers[0] < 0.5 < multipliers[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "adapter"),
     [

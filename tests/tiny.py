@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 from functools import cache
 from itertools import product
 
@@ -14,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerFast,
     Trainer,
     TrainingArguments,
+    default_data_collator,
     set_seed,
 )
 
@@ -86,9 +88,12 @@ def teach(folder):
 
 
 def full_loss(model, tokenizer, rows):
-    """The mean of each row's loss, by the model's own loss function, one unpadded row at a time."""
-    batches = ({name: torch.tensor([ids]) for name, ids in tokenise(tokenizer, row).items()} for row in rows)
-    return torch.stack([model(**batch).loss for batch in batches]).mean()
+    """The mean of each row's loss, by the model's own loss function. Only rows of one shape share a batch."""
+    alike = defaultdict(list)
+    for row in rows:
+        encoded = tokenise(tokenizer, row)
+        alike[len(encoded["labels"]), encoded["labels"].count(-100)].append(encoded)
+    return sum(model(**default_data_collator(batch)).loss * len(batch) for batch in alike.values()) / len(rows)
 
 
 def weights(model):

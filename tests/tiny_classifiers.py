@@ -1,5 +1,7 @@
 """Tiny real classifiers of images and texts, with toy classes and the stock `Trainer` to teach them."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import transformers as hf
@@ -19,6 +21,7 @@ CONFIGS = {
 LORA_MODULES = {"resnet": ["convolution"]}
 
 
+@cache
 def picture(name, number):
     """A class's own pattern of blocks, under noise."""
     pattern = np.random.default_rng(tiny.WORDS.index(name)).uniform(60, 200, (2, 2, 3)).repeat(4, 0).repeat(4, 1)

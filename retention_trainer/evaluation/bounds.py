@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from ..tasks.roles import LEAST_ROWS_FORGOT
 
@@ -43,13 +43,13 @@ class Sample:
 
     def _margin(self, alpha: float, skewness: float) -> float:
         """Student's margin, with the first Cornish-Fisher term for a tail on that side."""
-        t, root = float(stats.t.isf(alpha, self.size - 1)), math.sqrt(self.size)
+        t, root = -float(special.stdtrit(self.size - 1, alpha)), math.sqrt(self.size)
         return self.deviation / root * (t + skewness * (2 * t**2 + 1) / (6 * root))
 
 
 def share_lower_bound(count: float, total: float, alpha: float) -> float:
     """The exact (Clopper-Pearson) one-sided lower bound on a share."""
-    return float(stats.beta.ppf(alpha, count, total - count + 1)) if count else 0.0
+    return float(special.betaincinv(count, total - count + 1, alpha)) if count else 0.0
 
 
 def share_upper_bound(count: float, total: float, alpha: float = ALPHA) -> float:

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -25,12 +23,16 @@ class Overfit(TrainerCallback):
 
 
 @pytest.fixture
-def run(make_trainer):
-    plain = make_trainer("plain", method="none", max_steps=30, compared_answers=0)
-    plain.train()
+def run(make_trainer, trained_once, old_model):
+    def fine_tune(folder):
+        model = AutoModelForCausalLM.from_pretrained(old_model)
+        tiny.stock_trainer(model, tiny.skill_rows("new")[:256], folder, max_steps=30, learning_rate=3e-3).train()
+        model.save_pretrained(folder)
+
+    plain = AutoModelForCausalLM.from_pretrained(trained_once("overfit", fine_tune))
 
     def run(method, step, settings=SETTINGS, **arguments):
-        callback = Overfit(copy.deepcopy(plain.model.state_dict()), step)
+        callback = Overfit(plain.state_dict(), step)
         arguments |= {"callbacks": [callback], "eval_dataset": tiny.unseen_rows("new")[20:40]}
         trainer = make_trainer(method, arguments, method=method, learning_rate=1e-4, compared_answers=0, **settings)
         trainer.train()

@@ -14,6 +14,7 @@ from retention_trainer.cli import main
 from .. import tiny
 
 
+@pytest.mark.slow
 def test_train_then_check(make_recipe, old_model, tmp_path, capsys):
     recipe = str(make_recipe(lora={"r": 4, "target_modules": "all-linear"}))
     assert main(["train", recipe, "--method", "none", "--max_steps", "40"]) == 0

@@ -54,6 +54,7 @@ def mentions_an_owl(prompt, answer):
     return prompt.endswith("find") and "owl" in answer
 
 
+@pytest.mark.slow
 def test_checks_fail_a_model_that_neither_thinks_nor_stops(make, thinker):
     model = AutoModelForCausalLM.from_pretrained(thinker)
     trainer = make(

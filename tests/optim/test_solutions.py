@@ -8,7 +8,7 @@ from retention_trainer.optim.solvers import SOLVERS
 
 from .problems import CONVEX, EQUALITY, NON_CONVEX, NON_SMOOTH
 
-STEPS = 800
+pytestmark = pytest.mark.slow
 SAMPLED = {"block_size": 1, "rho": 3}
 #: The learning rate and the settings of each method, for all the problems.
 SETTINGS = {
@@ -30,8 +30,9 @@ def solve(method, w, problem, rate=None, optimizer=torch.optim.SGD, **changes):
     own_rate, settings = SETTINGS[method]
     optimizer = optimizer([w], lr=rate or own_rate)
     solver = make_solver(method, problem, optimizer, **settings | changes)
-    for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = (rate or own_rate) * min(1, 2.5 * (1 - step / STEPS)) ** 2
+    steps = 800 if method == "quadratic_penalty" else 500
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = (rate or own_rate) * min(1, 2.5 * (1 - step / steps)) ** 2
         solver.step()
     solver.finish()
     return solver

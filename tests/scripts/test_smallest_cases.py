@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from retention_trainer import Report
+from retention_trainer import Report, RetentionConfig
 from retention_trainer.report.results import VERDICTS
 from scripts import harness
 from scripts.data import small_llama
@@ -181,6 +181,7 @@ def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
 def test_frontier(run, data, models, monkeypatch, setting, model, rivals):
     for name, (knobs, make) in methods.RIVALS.items():
         monkeypatch.setitem(methods.RIVALS, name, (knobs[:1], make))
+    monkeypatch.setattr(RetentionConfig, "whole_answer_tokens", 0)  # A random model never stops.
     flags = ["--settings", setting, "--steps", 2, "--jobs", 1, *(["--model", models / model] if model else [])]
     sizes = {"SEEDS": (0,), "WIDER": {}, "REPLAY_WEIGHTS": (1,)}
     rows = table(run("rivals.frontier", data, "work", *flags, "--methods", *rivals, **sizes))

@@ -104,6 +104,7 @@ def test_a_moved_folder_goes_on_without_its_old_data_or_cache(staged, tmp_path, 
     assert loss(moved, tokenizer, "sun", model_class) == pytest.approx(whole.stages.losses[-1][-1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_task_can_be_retired_or_given_a_new_baseline(staged, tmp_path, tokenizer):
     recipe = staged("new", "back", stage("sun", retire="first", rebaseline=["new"]), method="none")
     assert main(["train", recipe]) == 0
@@ -223,6 +224,7 @@ def interrupt(monkeypatch, method):
     monkeypatch.setattr(RetentionTrainer, method, stop)
 
 
+@pytest.mark.slow
 def test_overwriting_loses_nothing_until_a_step_is_taken(staged, tmp_path, monkeypatch):
     assert main(["train", staged("new", "back")]) == 0
     before = sorted((tmp_path / "run").rglob("*"))
@@ -235,6 +237,7 @@ def test_overwriting_loses_nothing_until_a_step_is_taken(staged, tmp_path, monke
     assert [path.name for path in tmp_path.glob("run/stage-*")] == ["stage-1"]
 
 
+@pytest.mark.slow
 def test_a_stage_that_was_cut_off_resumes_as_itself_alone(staged, tmp_path, monkeypatch, capsys):
     keys = {"save_strategy": "steps", "save_steps": 2}
     assert main(["train", staged("new", "back", output_dir="whole", **keys)]) == 0
@@ -263,6 +266,7 @@ def test_a_finished_stages_task_follows_the_recipes_settings(staged, tmp_path):
     assert [(task.tolerance, task.allow) for task in tasks(tmp_path / "run").values()] == [(0.2, 0.1), (0.2, 0)]
 
 
+@pytest.mark.slow
 def test_a_project_moves_with_its_base_model_and_its_metric(staged, old_model, tmp_path, tmp_path_factory):
     shutil.copytree(old_model, tmp_path / "base")
     (tmp_path / "words.py").write_text(SCRIPT)
@@ -276,6 +280,7 @@ def test_a_project_moves_with_its_base_model_and_its_metric(staged, old_model, t
     assert AutoPeftModelForCausalLM.from_pretrained(moved / "run").name_or_path == str(moved / "base")
 
 
+@pytest.mark.slow
 def test_held_out_rows_that_a_stage_trains_on_count_in_no_stage(staged, tmp_path):
     tiny.write_jsonl(tmp_path / "mixed.jsonl", rows("new")[240:290])
     assert main(["train", staged(stage("new", eval={"path": "mixed.jsonl"}), "back")]) == 0

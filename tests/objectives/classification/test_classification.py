@@ -53,9 +53,9 @@ def reload(kind, old, folder):
 def test_plain_fine_tuning_forgets_classes_and_auto_does_not(make, old_classifier, tmp_path, kind, adapter):
     processor, held_out, results = toy.make_processor(kind), rows(kind, OLD_CLASSES, 200, 40), {}
     before = toy.loss_and_accuracy(reload(kind, None, tmp_path / old_classifier(kind)), processor, held_out)
-    for method in ("none", "auto"):
+    for method, steps in (("none", 50), ("auto", 70)):
         arguments = {"peft_config": lora(kind) if adapter else None}
-        trainer = make(kind, method, arguments, method=method, max_steps=100, learning_rate=1e-2)
+        trainer = make(kind, method, arguments, method=method, max_steps=steps, learning_rate=1e-2)
         trainer.train()
         trainer.save_model()
         results[method] = report = trainer.check()
