@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import pytest
 from transformers import TrainingArguments
+
+pytest.importorskip("trl")  # A machine set up for `make test-gpu` may lack it.
 from trl import GRPOConfig, SFTConfig
 
 from retention_trainer import RetentionConfig, RetentionTrainer

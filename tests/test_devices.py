@@ -1,6 +1,7 @@
 """Every objective and the mixin in bf16, on each device, against float32 on the CPU."""
 
 import pytest
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from torch.testing import assert_close
@@ -38,6 +39,13 @@ KINDS = {
         test_custom.rows("first", 99, 139),
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def one_gpu(monkeypatch):
+    """With several, `Trainer` would take a batch on each, and so other steps than a CPU does."""
+    count = min(torch.cuda.device_count(), 1)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
 
 
 def on_gpu(*values):

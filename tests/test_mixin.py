@@ -5,6 +5,8 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, set_seed
+
+pytest.importorskip("trl")  # A machine set up for `make test-gpu` may lack it.
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from retention_trainer import InputError, RetentionMixin

@@ -153,13 +153,13 @@ def test_a_resumed_run_ends_as_an_unbroken_one(make_trainer, tmp_path, method, a
         # 40 rows make an epoch of five steps, so the checkpoint is inside the second.
         arguments = {"train_dataset": tiny.skill_rows("new")[:40], "peft_config": lora() if adapter else None}
         saving = {"save_strategy": "steps", "save_steps": 7}
-        trainer = make_trainer("run", arguments, method=method, max_steps=10, compared_answers=4, **saving)
+        trainer = make_trainer("run", arguments, method=method, max_steps=11, compared_answers=4, **saving)
         trainer.train(resume)
         return tiny.weights(trainer.model), trainer.state.stateful_callbacks["RetentionTrainer"], trainer.check()
 
     unbroken = run(None)
     assert run(True)[2] == unbroken[2], "with no step left to take"
-    shutil.rmtree(tmp_path / "run" / "checkpoint-10")
+    shutil.rmtree(tmp_path / "run" / "checkpoint-11")
     shutil.rmtree(tmp_path / "cache")
     resumed = run(True)
     assert torch.equal(resumed[0], unbroken[0])

@@ -30,13 +30,16 @@ def is_legacy_run(folder: Path) -> bool:
 
 
 def resumes_legacy_run(args: TrainingArguments) -> bool:
-    """Whether a trainer with `args` will resume a legacy run.
+    return (checkpoint := checkpoint_to_resume(args)) is not None and is_legacy_checkpoint(checkpoint)
+
+
+def checkpoint_to_resume(args: TrainingArguments) -> Path | None:
+    """Return the checkpoint that a trainer with `args` will resume, if any.
 
     `train(resume_from_checkpoint=...)` is not known yet. But a trainer that may not overwrite the checkpoints in its
     `output_dir` can only resume them.
     """
     if isinstance(resume := args.resume_from_checkpoint, str):
-        return is_legacy_checkpoint(Path(resume))
-    latest = next(filter(is_complete, checkpoints_in(Path(args.output_dir))), None)
+        return Path(resume)
     starts_afresh = getattr(args, "overwrite_output_dir", False) and not resume
-    return latest is not None and not starts_afresh and is_legacy_checkpoint(latest)
+    return None if starts_afresh else next(filter(is_complete, checkpoints_in(Path(args.output_dir))), None)

@@ -27,7 +27,7 @@ def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterato
 
 def _restore(modes: dict[torch.nn.Module, bool]) -> None:
     for module, training in modes.items():
-        vars(module)["training"] = training  # `Module.__setattr__` is slow, and an adapted model has thousands.
+        module.training = training
 
 
 @contextmanager

@@ -49,8 +49,10 @@ class Request:
     answered: int = 0
     #: Whether a head that has grown is read without its new classes. The target's rows need them.
     as_old: bool = True
-    #: If given, the old model's own answers are greedy and may be this long, whatever the run's settings.
+    #: If given, the old model's own answers may be this long, whatever the run's settings.
     max_new_tokens: int | None = None
+    #: Whether they are greedy, whatever the run's `generation_kwargs`.
+    greedy: bool = False
 
     @property
     def stored(self) -> list[ScoredRow] | None:
@@ -134,7 +136,8 @@ class Reference:
         return is_cut(row.answer_ids, writer.answer_room(row), writer.stop_ids(model), settings)
 
     def _finished(self, prompts: list[list[Item]]) -> list[list[Item]]:
-        requests = [Request(items, True, True, max_new_tokens=self.args.whole_answer_tokens) for items in prompts]
+        most = self.args.whole_answer_tokens
+        requests = [Request(items, True, True, max_new_tokens=most, greedy=True) for items in prompts]
         return [
             [replace(item, row=row) for item, row in zip(items, rows, strict=True)]
             for items, rows in zip(prompts, self.scores(requests, "Old model, whole answers"), strict=True)
@@ -197,6 +200,8 @@ class Reference:
             key.append([self.args.generation_kwargs, sorted(self._to_answer(request))])
         if request.max_new_tokens:
             key.append(request.max_new_tokens)
+            if self.args.generation_kwargs and not request.greedy:
+                key.append("by generation_kwargs")
         return f"v{cache.FORMAT_VERSION}-{digest(key):016x}.arrow"
 
     @property
@@ -210,6 +215,12 @@ class Reference:
         device = [self.scorer.accelerator.mixed_precision, self.scorer.accelerator.device.type]
         return AnswerStore(self.folder, self.write_folder, [self.old_model, view, device, self._generation, decoding])
 
+    def _decoding(self, request: Request) -> dict[str, Any] | None:
+        settings = {} if request.greedy else dict(self.args.generation_kwargs or {})
+        if request.max_new_tokens:
+            settings["max_new_tokens"] = request.max_new_tokens
+        return settings or None
+
     def _to_answer(self, request: Request) -> set[int]:
         return set(distinct_prompts(request.items, request.answered))
 
@@ -221,7 +232,7 @@ class Reference:
             for to_answer in [self._to_answer(request)]
             for indices in list(chunks(list(range(len(request.items))), CHUNK_ROWS)) or [[]]
         )
-        for _, alike in groupby(pieces, lambda piece: (piece.request.as_old, piece.request.max_new_tokens)):
+        for _, alike in groupby(pieces, lambda piece: (piece.request.as_old, self._decoding(piece.request))):
             for bundle in self.scorer.bundles(alike, lambda piece: len(piece.indices)):
                 scored = iter(self._score_bundle(bundle, view, bar))
                 yield from ((piece.number, list(islice(scored, len(piece.indices)))) for piece in bundle)
@@ -239,9 +250,7 @@ class Reference:
 
         answers = answer([i for i, (owner, index) in enumerate(places) if index in bundle[owner].to_answer], None)
         unanswered = [position for position, request in enumerate(requests) if request.own_answers]
-        most = bundle[0].request.max_new_tokens
-        decoding = {"max_new_tokens": most} if most else self.args.generation_kwargs or None
-        for position, ids in answer(unanswered, decoding).items():
+        for position, ids in answer(unanswered, self._decoding(bundle[0].request)).items():
             rows[position] = rows[position].with_answer(ids)
 
         def measure(position: int, output: Output) -> _Numbers:

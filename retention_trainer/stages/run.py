@@ -9,9 +9,10 @@ from pathlib import Path
 
 from accelerate.utils import gather_object
 
-from ..checkpoint.encoding import resumes_legacy_run
+from ..checkpoint.encoding import checkpoint_to_resume, resumes_legacy_run
 from ..checkpoint.lock import FolderLock, shared_refusal
 from ..checkpoint.results import add_to_card, draft_report, remove_results, writing
+from ..checkpoint.state import read as read_state
 from ..config import RetentionConfig
 from ..errors import InputError, located
 from ..evaluation.evaluate import Evaluator
@@ -25,6 +26,7 @@ from ..reference.scores import Reference
 from ..report.results import REPORT_NAME
 from ..tasks.inputs import Inputs
 from ..trainer import RetentionTrainer
+from ..training.constraints import AnswerRules
 from .continuation import stages_done, starting_point
 from .folders import check_folders, publish
 from .stage_state import FOLDER_NAME, StageState, freeze_scores, stage_folder
@@ -39,7 +41,11 @@ class _StageTrainer(RetentionTrainer):
         self._output.on_replace = partial(remove_results, output_dir, with_stages=starts_over)
         if done := len(earlier.readings):
             self._evaluator.benchmarks.take_over(stage_folder(output_dir, done) / FOLDER_NAME)
-        freeze_scores(inputs.digested_tasks, self._run.reference(self._scorer), "Old model, newly protected rows")
+        # A checkpoint hashes the answers that were written for it, so they have to be written by its rules again.
+        checkpoint = checkpoint_to_resume(self.args)
+        rules = AnswerRules.of(self.args, checkpoint and read_state(checkpoint)["constraints"])
+        reference = self._run.reference(self._scorer)
+        freeze_scores(inputs.digested_tasks, reference, rules, "Old model, newly protected rows")
         self.train(not whole_run.overwrite_output_dir)
         self.save_model()
         report = self._report()
@@ -50,7 +56,7 @@ class _StageTrainer(RetentionTrainer):
         with tempfile.TemporaryDirectory() as own:
             scratch = gather_object([own])[self.args.process_index - self.args.local_process_index]
             reference = Reference(self._scorer, inputs, fingerprint(self.model), Path(scratch))
-            freeze_scores(inputs.learnt, reference, "New model, the rows that it learnt")
+            freeze_scores(inputs.learnt, reference, rules, "New model, the rows that it learnt")
             for task in inputs.learnt:
                 rows = reference.held_out_request(task).stored or []
                 readings.append(Reading.of(task.family, self._evaluator.result(self._scorer, task, rows)))

@@ -38,7 +38,7 @@ def finished_stages(output_dir: Path) -> int:
     return max((int(number) for number in numbers if number.isdigit()), default=0)
 
 
-def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> None:
+def freeze_scores(tasks: list[Task], reference: Reference, rules: AnswerRules, description: str) -> None:
     """Score all the tasks' rows that have no scores yet, and keep the scores with the rows."""
     requests = [
         request
@@ -52,9 +52,8 @@ def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> 
     scores = reference.scores(requests, description)
     for task, items in zip(tasks, reference.whole_answers(tasks, scores[2::3]), strict=True):
         task.whole_answers = items
-    most = AnswerRules.of(reference.args).whole_answer_tokens
     for role in (slice(0, None, 3), slice(1, None, 3)):
-        scores[role] = with_whole_answers(reference, requests[role], scores[role], most)
+        scores[role] = with_whole_answers(reference, requests[role], scores[role], rules.whole_answer_tokens)
     for request, rows in zip(requests, scores, strict=True):
         for item, row in zip(request.items, rows, strict=True):
             item.row = row

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -57,7 +58,10 @@ class AnswerRules:
     whole_answer_tokens: int = 0
 
     @classmethod
-    def of(cls, args: RetentionConfig) -> "AnswerRules":
+    def of(cls, args: RetentionConfig, progress: dict[str, Any] | None = None) -> "AnswerRules":
+        """`progress` is the constraints' state in the checkpoint that the run resumes."""
+        if progress:
+            return cls(**progress.get("answer_rules", {}))
         method = args.method_class
         return cls(
             method.probes_distance and args.anchor_weight > 0, args.whole_answer_tokens * method.protects_whole_answers

@@ -12,12 +12,12 @@ from ..objectives.rows import ScoredRow
 from .replay import Repair, Replayer
 
 
-def try_longest_row(replayer: Replayer, batch_tokens: int, optimizer: Any) -> None:
+def try_longest_row(replayer: Replayer, batch_tokens: int, optimizer: Any, longest_answer: int) -> None:
     """Take the gradient of the longest row, if it is longer than a batch of `batch_tokens`, and discard it."""
     longest, model = None, replayer.scorer.model
     for constraint in replayer.constraints:
         task = constraint.task
-        unwritten = max(replayer.args.max_new_tokens, replayer.args.whole_answer_tokens) * task.own_answers
+        unwritten = longest_answer * task.own_answers
         may_be_longer = max(len(item.row) for item in task.repair + task.watch) + unwritten > batch_tokens
         if may_be_longer:
             row = max(chain(constraint.repair_rows, constraint.probe_rows), key=len)
@@ -44,5 +44,5 @@ def _try_row(name: str, row: ScoredRow, replayer: Replayer, optimizer: Any) -> N
             raise
         raise InputError(
             f'task "{name}": its longest row, of {len(row):,} tokens, does not fit in memory. Set '
-            "gradient_checkpointing, use lora, or lower max_length or max_new_tokens."
+            "gradient_checkpointing, use lora, or lower max_length, max_new_tokens or max_whole_answer_tokens."
         ) from error

@@ -40,7 +40,7 @@ class ProtectedStep:
     ) -> None:
         inputs, args, self.scorer = reference.inputs, draws.args, reference.scorer
         self.batch_size, self.warnings = draws.batch_size, inputs.warnings
-        self.rules = AnswerRules(**progress.get("answer_rules", {})) if progress else AnswerRules.of(args)
+        self.rules = AnswerRules.of(args, progress)
         self.constraints = task_constraints(reference, draws, self.rules)
         if args.method_class.uses_watch_rows:
             watched = [constraint.probe_rows for constraint in self.constraints]
@@ -81,7 +81,8 @@ class ProtectedStep:
         """Refuse, before the first step, a run whose longest protected row does not fit."""
         if not self._has_checked_memory:
             self._has_checked_memory = True
-            try_longest_row(self.replayer, self.shared_batch_tokens or batch_tokens, optimizer)
+            longest_answer = max(self.replayer.args.max_new_tokens, self.rules.whole_answer_tokens)
+            try_longest_row(self.replayer, self.shared_batch_tokens or batch_tokens, optimizer, longest_answer)
 
     def backward(self, step: int, batch_tokens: int) -> None:
         """Add the penalty's gradient for optimizer step `step`, in batches of at most `batch_tokens` tokens.

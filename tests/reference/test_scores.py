@@ -115,3 +115,16 @@ def test_no_tensor_or_array_is_kept_from_one_batch_to_the_next(make_trainer, mon
     make_trainer(compared_answers=0).check()
     assert len(kept) >= 2  # The old model's scores, and the check's.
     assert [library for library in (b"numpy", b"torch") if library in pickle.dumps(kept)] == []
+
+
+def test_answers_followed_for_training_obey_generation_kwargs_and_the_verdicts_are_greedy(make_trainer, tokenizer):
+    rows = tiny.unseen_rows("last", 40)
+    sampling = {"do_sample": True, "temperature": 100.0}
+    settings = {"max_new_tokens": 2, "max_whole_answer_tokens": 3, "generation_kwargs": sampling}
+    trainer = make_trainer(trainer={"protected_datasets": {"last": ProtectedTask(rows, answers="model")}}, **settings)
+    trainer.train()
+    (constraint,), (judged,) = trainer._run.step.constraints, trainer._run.held_out(None).whole_answers
+    followed = [row.answer_ids for row in constraint.repair_rows if len(row.answer_ids) == 3]
+    greedy = tokenizer.encode(rows[0]["completion"])[:3]  # Every answer of this skill begins alike.
+    assert followed and greedy not in followed
+    assert judged and all(item.row.answer_ids == greedy for item in judged)
