@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
-from ..objectives.anchor import divergences, slips
+from ..objectives.anchor import divergences, ranking_divergences, slips
 from ..objectives.rows import OPENING_TOKENS, Output, ScoredRow, to_device
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
@@ -20,6 +20,8 @@ from .constraints import Constraint, warn_not_finite, worst_token_weight
 
 #: In the old model's own answers, the opening and the rise in loss get these parts of the labels' weight.
 OPENING_SHARE, RISE_SHARE = 0.5, 0.25
+#: A classifier's label counts at every draw of its row, with this part of the labels' weight.
+CLASS_LABEL_SHARE = 0.5
 
 
 @dataclass
@@ -67,6 +69,9 @@ class Replayer:
             if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
                 opening, rise = OPENING_SHARE * (1 - anchor), RISE_SHARE * (1 - anchor)
                 shares = {"anchor_weight": 1 - opening, "opening_weight": opening, "rise_weight": rise}
+            elif self.scorer.objective.classifier:  # Only the label keeps a row from going to a new class.
+                label = CLASS_LABEL_SHARE * (1 - anchor)
+                shares = {"label_weight": label, "anchor_weight": 1 - label}
             elif draw >= len(rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
         shares["worst_token_weight"] = worst_token_weight(task, row, self.scorer.objective)
@@ -112,11 +117,11 @@ class Replayer:
                 groups[temperature, stored, log_probs.shape[1]].append((repair, output))
         return groups.items()
 
-    @staticmethod
-    def _anchor(pairs: list[_Pair], temperature: float) -> Tensor:
+    def _anchor(self, pairs: list[_Pair], temperature: float) -> Tensor:
         rows, outputs = [repair.row for repair, _ in pairs], [output for _, output in pairs]
         weights = [repair.anchor_weights(output.positions) for repair, output in pairs]
-        return _weighted_sum(divergences(rows, outputs, temperature), np.concatenate(weights))
+        distance = ranking_divergences if self.scorer.objective.classifier else divergences
+        return _weighted_sum(distance(rows, outputs, temperature), np.concatenate(weights))
 
 
 def _weighted_sum(values: Tensor, weights: np.ndarray | list[float]) -> Tensor:

@@ -1,10 +1,11 @@
 import json
+from functools import partial
 
 import datasets
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import AutoModel, DataCollatorWithPadding
+from transformers import AutoModel, DataCollatorWithPadding, TrainerCallback
 
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer
 from retention_trainer.modeling.loading import ModelSource, class_names
@@ -13,6 +14,7 @@ from retention_trainer.objectives.classification.classes import Classes
 from ... import tiny
 from ... import tiny_classifiers as toy
 from ...tiny_classifiers import NEW_CLASSES, OLD_CLASSES, rows
+from ...training.test_step import Gradients, gradient
 
 ALL_CLASSES = OLD_CLASSES + sorted(NEW_CLASSES)
 
@@ -53,9 +55,9 @@ def reload(kind, old, folder):
 def test_plain_fine_tuning_forgets_classes_and_auto_does_not(make, old_classifier, tmp_path, kind, adapter):
     processor, held_out, results = toy.make_processor(kind), rows(kind, OLD_CLASSES, 200, 40), {}
     before = toy.loss_and_accuracy(reload(kind, None, tmp_path / old_classifier(kind)), processor, held_out)
-    for method, steps in (("none", 50), ("auto", 70)):
+    for method in ("none", "auto"):
         arguments = {"peft_config": lora(kind) if adapter else None}
-        trainer = make(kind, method, arguments, method=method, max_steps=steps, learning_rate=1e-2)
+        trainer = make(kind, method, arguments, method=method, max_steps=100, learning_rate=1e-2)
         trainer.train()
         trainer.save_model()
         results[method] = report = trainer.check()
@@ -103,6 +105,31 @@ def test_accumulation_gives_the_same_update(make):
         return tiny.weights(trainer.model)
 
     torch.testing.assert_close(weights(8, 1), weights(2, 4))
+
+
+@pytest.mark.parametrize("target_classes", [NEW_CLASSES[:1], NEW_CLASSES, OLD_CLASSES], ids=["one new", "two", "none"])
+def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(make, old_classifier, target_classes):
+    class Shake(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            model.classifier.bias.data += torch.arange(model.config.num_labels)
+
+    target, (row,), recorder = rows("vit", target_classes, 0, 2), rows("vit", OLD_CLASSES[:1], 100, 1), Gradients()
+    task = ProtectedTask([row], watch=[row], eval=rows("vit", OLD_CLASSES[:1], 200, 2))
+    parts = {"train_dataset": target, "eval_dataset": None, "protected_datasets": {"t": task}}
+    parts["callbacks"] = [Shake(), recorder]
+    trainer = make("vit", trainer=parts, learning_rate=0, max_grad_norm=0, max_steps=1, logging_steps=1)
+    trainer.train()  # It draws the one row eight times.
+
+    model, old_model = trainer.model, toy.model_class("vit").from_pretrained(old_classifier("vit"))
+    batch = partial(toy.batch, toy.make_processor("vit"), model.config.label2id)
+    old, new = (one(**batch([row])) for one in (old_model, model))
+    before, after = (
+        (logits[0, : len(OLD_CLASSES)] / 2).log_softmax(0) for logits in (old.logits.detach(), new.logits)
+    )
+    loss = 0.25 * new.loss + 0.75 * 2 * (before.exp() * (before - after)).sum()
+    expected = trainer.state.log_history[0]["retention/multiplier/t"] * gradient(loss, model)
+    added = recorder.steps[0] - gradient(model(**batch(target)).loss, model)
+    assert (added - expected).norm() < 0.01 * expected.norm()
 
 
 def test_the_head_grows_and_keeps_its_rows(make, old_classifier):
