@@ -8,7 +8,7 @@ weights of each kind of replay. WORK gets `frontier.md` and `frontier.png`.
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -18,15 +18,26 @@ import torch
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
-from retention_trainer.objectives.rows import ScoredRow
+from retention_trainer import ProtectedTask, RetentionConfig
 from scripts import harness
-from scripts.rivals.methods import ABLATIONS, DEFAULTS, READ_NO_PROTECTED_ROWS, RIVALS, UNTUNED, WIDER, variant
+from scripts.rivals.methods import (
+    ABLATIONS,
+    DEFAULTS,
+    EQUAL_TIME,
+    FOR_CLASSIFIERS,
+    READ_NO_PROTECTED_ROWS,
+    RIVALS,
+    UNTUNED,
+    WIDER,
+    variant,
+)
 from scripts.rivals.pretrained import PRETRAINED, REPLAY_WEIGHTS
-from scripts.rivals.results import Result, best, noise_floor, plot, tables
+from scripts.rivals.results import Result, best, plot, tables
 from scripts.rivals.settings import SETTINGS, Setting
 
 SEEDS = (0, 1, 2)
+#: How many held-out rows of the target, and of each task, a language model answers for their ROUGE-L.
+COMPARED_ANSWERS = 150
 
 
 @dataclass
@@ -36,6 +47,7 @@ class Job:
     method: str
     knob: float | None
     seed: int
+    steps_factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -67,17 +79,6 @@ def load(name: str, sources: Sources) -> Setting:
     return replace(setting, steps=sources.steps or setting.steps)
 
 
-def row_changes(trainer: RetentionTrainer) -> list[list[float]]:
-    """Return the change in loss on each held-out row of each task."""
-    scorer = trainer._scorer
-
-    def changes(rows: Sequence[ScoredRow]) -> list[float]:
-        losses = scorer.score(rows, lambda _, output: output.losses.mean().item(), scorer.progress("", 0))
-        return [after - row.loss for after, row in zip(losses, rows, strict=True)]
-
-    return list(map(changes, trainer._run.held_out(scorer).tasks))
-
-
 def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result:
     chosen, (target_held_out, held_out) = variant(job.method, job.knob), setting.held_out[job.split]
     batches: dict[str, Any] = {"per_device_train_batch_size": 16, "per_device_eval_batch_size": 64}
@@ -85,9 +86,10 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
     args = RetentionConfig(
         folder,
         learning_rate=setting.learning_rate * chosen.rate_factor,
-        max_steps=setting.steps,
+        max_steps=round(setting.steps * job.steps_factor),
         seed=job.seed,
-        compared_answers=0,
+        compared_answers=COMPARED_ANSWERS,
+        metric=None if setting.is_classifier else "rougeL",
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
@@ -96,18 +98,17 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
     )
     tasks = ProtectedTask(setting.protected, eval=held_out, **task)
     trainer = chosen.trainer(
-        model=setting.model(),
+        model=(model := setting.model()),
+        processing_class=getattr(model, "tokenizer", None),
         args=args,
         train_dataset=setting.target,
         eval_dataset=target_held_out,
         protected_datasets={"old": tasks},
-        row_loss=setting.row_loss,
         **({"peft_config": LoraConfig(**setting.lora)} if setting.lora else {}),
     )
     trainer.add_callback(clock := Clock())
     trainer.train()
-    floor = noise_floor(row_changes(trainer)) if job.method == "auto" else None
-    return Result.of(trainer.check(), job.method, job.knob, clock.seconds, floor)
+    return Result.of(trainer.check(), job.method, job.knob, clock.seconds, setting.is_classifier)
 
 
 def run(sources: Sources, job: Job) -> Result:
@@ -126,18 +127,18 @@ def run(sources: Sources, job: Job) -> Result:
 
 
 def applies(method: str, name: str, setting: Setting) -> bool:
-    if method == "OSF" and setting.row_loss is not None:
+    if method == "OSF" and setting.is_classifier:
         return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.
-    if method in ("unsoftened anchored replay", "no softening", "no shared floor") and setting.row_loss is None:
-        return False  # The small Llama's anchor is not softened, and most of its settings have watch rows enough.
+    if method in FOR_CLASSIFIERS and not setting.is_classifier:
+        return False
     # Only this setting has so few tasks that `auto` settles and probes less, and it is there for that alone.
     return (method == "always probes") == (name == "four-skills")
 
 
-def best_knobs(name: str, rivals: list[str], run_all: RunAll) -> dict[str, float | None]:
+def best_knobs(name: str, is_classifier: bool, rivals: list[str], run_all: RunAll) -> dict[str, float | None]:
     def sweep(knobs: dict[str, list[float]]) -> dict[str, float | None]:
         swept = list(run_all([Job(name, "validation", r, knob, SEEDS[0]) for r in rivals for knob in knobs[r]]))
-        return {rival: best([result for result in swept if result.method == rival]).knob for rival in rivals}
+        return {rival: best([one for one in swept if one.method == rival], is_classifier).knob for rival in rivals}
 
     knobs = {rival: list(RIVALS[rival][0]) for rival in rivals}
     for rival, knob in sweep(knobs).items():
@@ -146,19 +147,25 @@ def best_knobs(name: str, rivals: list[str], run_all: RunAll) -> dict[str, float
     return sweep(knobs)
 
 
-def small_runs(name: str, split: str, methods: list[str], run_all: RunAll) -> list[Result]:
+def small_runs(name: str, is_classifier: bool, split: str, methods: list[str], run_all: RunAll) -> list[Result]:
     runs: list[tuple[str, float | None]] = [(method, None) for method in UNTUNED]
-    for rival, knob in best_knobs(name, [method for method in methods if method in RIVALS], run_all).items():
+    knobs = best_knobs(name, is_classifier, [method for method in methods if method in RIVALS], run_all)
+    for rival, knob in knobs.items():
         runs.append((rival, knob))
         # The closest rival also gets its next weight, which gives up some gain to forget less, as `auto` does.
         if rival.endswith("anchored replay") and knob is not None:
             runs += [(rival, weight) for weight in RIVALS[rival][0] if weight > knob][:1]
     runs += [(method, None) for method in methods if method in ABLATIONS | DEFAULTS]
-    return list(run_all([Job(name, split, *run, seed) for run in runs for seed in SEEDS]))
+    results = list(run_all([Job(name, split, *run, seed) for run in runs for seed in SEEDS]))
+    if "replay" in knobs:
+        auto, replay = (sum(one.seconds for one in results if one.method == method) for method in ("auto", "replay"))
+        results += run_all([Job(name, split, EQUAL_TIME, knobs["replay"], seed, auto / replay) for seed in SEEDS])
+    return results
 
 
 def pretrained_runs(name: str, methods: list[str], run_all: RunAll) -> list[Result]:
     replays = [(method, weight) for weight in REPLAY_WEIGHTS for method in methods if method.endswith("replay")]
+    replays += [(method, 1) for method in methods if method in ("everything together", "kernel LDA")]
     return list(run_all([Job(name, "test", *run, SEEDS[0]) for run in [*dict.fromkeys(UNTUNED).items(), *replays]]))
 
 
@@ -187,7 +194,7 @@ def main() -> None:
             if name in PRETRAINED:
                 results[name] = pretrained_runs(name, methods, run_all)
             else:
-                results[name] = small_runs(name, split, methods, run_all)
+                results[name] = small_runs(name, setting.is_classifier, split, methods, run_all)
     harness.publish(options.work / "frontier", tables(results), partial(plot, results), dpi=100)
 
 

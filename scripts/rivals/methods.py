@@ -22,6 +22,8 @@ from retention_trainer.optim.methods.auto import Auto
 from retention_trainer.optim.methods.base import TrackingMethod
 from retention_trainer.optim.methods.baselines import Replay, Unprotected
 from retention_trainer.optim.sampling import proportional_draws, seeded
+from retention_trainer.reference.batches import chunks
+from scripts.rivals.kernel_lda import KernelLDA
 
 FISHER_ROWS = 1000
 
@@ -91,6 +93,34 @@ class AGEM(Rival):
             for weight, memory in pairs:
                 weight.grad -= share * memory
         return loss
+
+
+class Together(Rival):
+    """Shuffles every protected row in with the target's, and takes `knob` times the steps."""
+
+    def __init__(self, knob: float, **parts: Any) -> None:
+        super().__init__(knob, **parts)
+        self.train_dataset = [*self.train_dataset, *(self._objective.record(row, True) for row in self.rows)]
+        self.args.max_steps = round(self.args.max_steps * knob)
+
+
+class FrozenKernelLDA(Rival):
+    """Trains nothing, and replaces the head with a `KernelLDA` of width `knob`, fitted on all the rows."""
+
+    def __init__(self, knob: float, **parts: Any) -> None:
+        super().__init__(knob, **parts)
+        self.args.max_steps = 1  # The fit takes the place of one step, so that it is timed as training is.
+
+    @torch.no_grad()
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        records = [*self.train_dataset, *(self._objective.record(row, False) for row in self.rows)]
+        features: list[Tensor] = []
+        with self.model.classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+            for batch in chunks(records, 256):
+                self.model.eval()(**self._objective.collate(batch))
+        labels = torch.tensor([record["labels"] for record in records])
+        self.model.classifier = KernelLDA(torch.cat(features), labels, self.model.config.num_labels, self.knob)
+        return torch.zeros(())
 
 
 @register_method
@@ -190,13 +220,16 @@ RIVALS: dict[str, tuple[tuple[float, ...], Callable[[float], Variant]]] = {
     "EWC": ((10, 100, 1000, 10_000), _plain(EWC)),
     "A-GEM": ((16, 64), _plain(AGEM)),
     "OSF": ((0.2, 0.5, 0.8), _osf),
+    "everything together": ((1, 2, 4), _plain(Together)),
+    "kernel LDA": ((0.5, 1, 2), _plain(FrozenKernelLDA)),
 }
-#: A further value at each end, tried if the best is at that end. A-GEM always gains from more rows, and pays for them.
+#: A further value at each end, tried if the best is at that end. A-GEM and training together gain from more work.
 WIDER = dict.fromkeys(("replay", "anchored replay", "unsoftened anchored replay", "sonex"), (0.1, 100)) | {
     "lower rate": (0.01, 0.6),
     "interpolation": (0.2, 0.9),
     "EWC": (1, 100_000),
     "OSF": (0.05, 0.95),
+    "kernel LDA": (0.25, 4),
 }
 UNTUNED = {"none": Variant({"method": Plain.name}), "auto": Variant()}
 #: The other published methods, at their defaults.
@@ -214,5 +247,12 @@ ABLATIONS = {
 }
 
 
+FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
+#: Replay at its best weight, with as many more steps as fit in `auto`'s time.
+EQUAL_TIME = "replay, equal time"
+
+
 def variant(method: str, knob: float | None) -> Variant:
-    return (UNTUNED | ABLATIONS | DEFAULTS)[method] if knob is None else RIVALS[method][1](knob)
+    if knob is None:
+        return (UNTUNED | ABLATIONS | DEFAULTS)[method]
+    return RIVALS["replay" if method == EQUAL_TIME else method][1](knob)

@@ -70,6 +70,7 @@ def resnet(data: Path, work: Path, model: str | None) -> Setting:
         steps=100,
         learning_rate=1e-4,
         task={"split_by": "label", "group_by": "track"},
+        is_classifier=True,
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,37 +15,47 @@ from scripts.rivals.methods import ABLATIONS, RIVALS, UNTUNED
 
 @dataclass
 class Result:
+    """Figures on held-out rows. A metric is in percent, and NaN for the old model's own answers, which have none."""
+
     method: str
     knob: float | None
-    #: The target's held-out loss.
-    before: float
-    after: float
-    #: The largest rise in a task's held-out loss, and the number of tasks judged forgot.
-    worst: float
-    forgot: int
+    target_metric: float
+    #: The mean over the protected tasks, under the old model and the new, and the largest fall in one of them.
+    old_metric_before: float
+    old_metric: float
+    worst_fall: float
+    #: The percentage of protected rows that flip: for a classifier, from right to wrong.
+    flips: float
+    target_loss: float
+    worst_rise: float
     seconds: float
-    floor: float | None = None
 
     @classmethod
-    def of(cls, report: Report, method: str, knob: float | None, seconds: float, floor: float | None) -> "Result":
-        assert report.target.before is not None and report.target.after is not None
-        worst = max(math.inf if task.change is None else task.change for task in report.tasks)
-        forgot = sum(task.verdict == "forgot" for task in report.tasks)
-        return cls(method, knob, report.target.before, report.target.after, worst, forgot, seconds, floor)
+    def of(cls, report: Report, method: str, knob: float | None, seconds: float, is_classifier: bool) -> "Result":
+        assert report.target.after is not None and report.target.metric is not None
+        metrics = [(task.metric.before, task.metric.after) for task in report.tasks if task.metric]
+        before, after = 100 * np.array(metrics or [(math.nan, math.nan)]).T
+        flips = [task.flips for task in report.tasks if task.flips]
+        flipped = sum((own.lost if is_classifier else own.sure) or 0 for own in flips)
+        return cls(
+            method,
+            knob,
+            target_metric=100 * report.target.metric.after,
+            old_metric_before=before.mean(),
+            old_metric=after.mean(),
+            worst_fall=(before - after).max(),
+            flips=100 * flipped / sum(own.rows for own in flips),
+            target_loss=report.target.after,
+            worst_rise=max(math.inf if task.change is None else task.change for task in report.tasks),
+            seconds=seconds,
+        )
 
 
-def best(sweep: list[Result]) -> Result:
-    """A nat of forgetting counts as much as a nat of the target's loss."""
-    return min(sweep, key=lambda result: result.after + result.worst)
-
-
-def noise_floor(changes: Sequence[Sequence[float]], samples: int = 2000) -> float:
-    """Return what the worst task would read, on average, if rows varied as these do and no task's mean had risen."""
-    generator, means = np.random.default_rng(0), []
-    for rows in changes:
-        has_fallen = np.mean(rows) < -3 * stats.sem(rows)  # Its noise then has no chance to make it the worst.
-        means.append(generator.choice(rows, (samples, len(rows))).mean(1) - (0 if has_fallen else np.mean(rows)))
-    return float(np.max(means, axis=0).mean())
+def best(sweep: list[Result], is_classifier: bool) -> Result:
+    """What is forgotten counts as much as what is learnt: in accuracy, or in loss, which is steadier than ROUGE."""
+    if is_classifier:
+        return max(sweep, key=lambda result: result.target_metric + result.old_metric)
+    return min(sweep, key=lambda result: result.target_loss + result.worst_rise)
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
@@ -57,33 +66,35 @@ def interval(values: np.ndarray) -> tuple[float, float]:
 
 
 def by_method(results: list[Result]) -> dict[tuple[str, float | None], dict[str, np.ndarray]]:
-    """Return the figures of each method and knob, with a value for each seed. Gain and time are ratios to `none`'s."""
+    """Return the figures of each method and knob, with a value for each seed. Time is a ratio to `none`'s."""
     runs = defaultdict(list)
     for result in results:
         runs[result.method, result.knob].append(vars(result))
     figures = {method: {key: np.array([run[key] for run in own]) for key in own[0]} for method, own in runs.items()}
-    plain = figures["none", None]
     for own in figures.values():
-        own["gain"] = (own["before"] - own["after"]) / (plain["before"] - plain["after"])
-        own["time"] = own["seconds"] / plain["seconds"]
+        own["time"] = own["seconds"] / figures["none", None]["seconds"]
     return figures
 
 
+def _cell(values: np.ndarray, digits: int, with_interval: bool = False) -> str:
+    mean, error = interval(values)
+    shown = f" ± {error:.{digits}f}" if with_interval and not math.isnan(error) else ""
+    return "" if math.isnan(mean) else f"{mean:.{digits}f}{shown}"
+
+
 def tables(results: dict[str, list[Result]]) -> str:
-    headings = ["Method", "Knob", "Target's loss", "Gain", "Worst task", "Against `auto`", "Tasks forgot", "Time"]
+    headings = ["Method", "Knob", "Target", "Old tasks", "Flips", "Worst fall", "Target's loss", "Worst rise", "Time"]
     parts = []
     for setting, runs in results.items():
-        figures, rows = by_method(runs), []
-        auto = figures["auto", None]
-        for (method, value), own in figures.items():
-            mean = {key: own[key].mean() for key in ("after", "gain", "worst", "forgot", "time")}
-            difference, error = interval(own["worst"] - auto["worst"])
-            paired = "" if own is auto else f"{difference:+.3f}" + ("" if math.isnan(error) else f" ± {error:.3f}")
-            cells = ["`auto`, " * (method in ABLATIONS) + method, "" if value is None else f"{value:g}"]
-            cells += [f"{mean['after']:.3f}", f"{mean['gain']:.1%}", f"{mean['worst']:+.3f}", paired]
-            rows.append([*cells, f"{mean['forgot']:.1f}", f"{mean['time']:.1f}x"])
-        start = f"The target's loss starts at {auto['before'][0]:.2f}. The floor is {auto['floor'].mean():+.3f}."
-        parts += [f"### {setting}", start, harness.table(headings, rows)]
+        rows = []
+        for (method, knob), own in by_method(runs).items():
+            name = f"`{method}`" if method in UNTUNED else "`auto`, " * (method in ABLATIONS) + method
+            cells = [_cell(own["target_metric"], 1, True), _cell(own["old_metric"], 1), _cell(own["flips"], 2, True)]
+            cells += [_cell(own["worst_fall"], 0), _cell(own["target_loss"], 3), _cell(own["worst_rise"], 3)]
+            cells.append(_cell(own["time"], 1) + "x")
+            rows.append([name, "" if knob is None else f"{knob:g}", *cells])
+        start = [] if math.isnan(before := runs[0].old_metric_before) else [f"The old tasks start at {before:.1f}."]
+        parts += [f"### {setting}", *start, harness.table(headings, rows)]
     return "\n\n".join(parts)
 
 
@@ -93,17 +104,15 @@ def plot(results: dict[str, list[Result]], figure: Any) -> None:
     figure.set_size_inches(4 * columns, 3.3 * rows + 0.6)
     legend: dict[str, Any] = {}
     for number, (setting, runs) in enumerate(results.items(), start=1):
-        axes, figures = figure.add_subplot(rows, columns, number, title=setting), by_method(runs)
-        floor = figures["auto", None]["floor"].mean()
-        legend["row noise alone"] = axes.axvline(floor, color="grey", linestyle=":")
-        for (method, _), own in figures.items():
+        axes = figure.add_subplot(rows, columns, number, title=setting)
+        for (method, _), own in by_method(runs).items():
             if method not in UNTUNED | RIVALS:
                 continue
-            (x, x_error), (y, y_error) = interval(own["worst"]), interval(100 * own["gain"])
+            (x, x_error), (y, y_error) = interval(own["flips"]), interval(own["target_metric"])
             index = [*UNTUNED, *RIVALS].index(method)
             style = {"fmt": "k*", "markersize": 13} if method == "auto" else {"fmt": f"C{index}{'osD^v'[index % 5]}"}
             legend[method] = axes.errorbar(x, y, y_error, x_error, elinewidth=0.8, **style)
-        axes.set_xscale("symlog", linthresh=0.1)
+        axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlabel="Worst task's rise in loss (nats)", ylabel="Target's gain (% of plain)")
+        axes.set(xlabel="Old rows that flip (%)", ylabel="Target's metric (%)")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=2 * columns, frameon=False)

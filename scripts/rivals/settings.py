@@ -1,7 +1,8 @@
 """The small settings of `frontier.py`: an old model, a target, and the tasks to keep."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,30 @@ import datasets
 import numpy as np
 import torch
 from safetensors.torch import load_file, load_model, save_file, save_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModel,
+    AutoTokenizer,
+    BertConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+from transformers.modeling_outputs import SequenceClassifierOutput
 
+from retention_trainer.objectives.classification.classes import label_settings
 from scripts import harness
 from scripts.data import public, small_llama
 from scripts.harness import Rows
 from scripts.retention.new_classes import MINILM, NEW_DOMAIN, NEW_SIGNS
 
 VALIDATION_ROWS = 150
+#: From the number of classes to a backbone and a head.
+Network = Callable[[int], tuple[nn.Module, nn.Module]]
 
 
 @dataclass
@@ -32,14 +48,13 @@ class Setting:
     held_out: dict[str, tuple[Rows, Rows]]
     steps: int
     learning_rate: float
-    #: `None` for a model with a built-in objective.
-    row_loss: Callable[..., Any] | None = None
     #: Further arguments of `ProtectedTask`, `RetentionConfig` and `LoraConfig`.
     task: dict[str, Any] = field(default_factory=dict)
     args: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = None
     #: A setting with the same model, target and held-out rows. Runs that read no protected row are shared with it.
     twin: str | None = None
+    is_classifier: bool = False
 
 
 def skills(data: Path, work: Path, _: str | None, rows: int = 450, seen: bool = False, tasks: int = 12) -> Setting:
@@ -58,39 +73,53 @@ def skills(data: Path, work: Path, _: str | None, rows: int = 450, seen: bool = 
     return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3, twin=twin)
 
 
-class Classifier(nn.Module):
-    """A network over a table of inputs. A row gives its number in the table, so a run spends no time decoding."""
+class Classifier(PreTrainedModel):
+    """A network over a table of inputs. A row's text is its number there, so a run spends no time decoding."""
 
-    def __init__(self, network: nn.Sequential, inputs: Tensor) -> None:
-        super().__init__()
-        self.network, self.inputs = network, inputs
+    base_model_prefix = "backbone"
 
-    def forward(self, number: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        logits = self.network(self.inputs[number])
-        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
-        return {"loss": losses.mean(), "losses": losses, "logits": logits}
+    def __init__(self, names: list[str], network: Network, inputs: Tensor) -> None:
+        # Any config that `text_classification` knows would do: only its classes and its vocabulary are read.
+        super().__init__(BertConfig(vocab_size=len(inputs), **label_settings(names)))
+        (self.backbone, self.classifier), self.inputs = network(len(names)), inputs
+
+    @property
+    def tokenizer(self) -> Any:
+        numbers = WordLevel({str(number): number for number in range(len(self.inputs))}, unk_token="0")
+        return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(numbers))
+
+    def forward(self, input_ids: Tensor, attention_mask: Any = None, labels: Any = None) -> SequenceClassifierOutput:
+        logits = self.classifier(self.backbone(self.inputs[input_ids[:, 0]]))
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return SequenceClassifierOutput(loss=loss, logits=logits)
 
 
-def row_loss(model: Classifier, rows: Rows, _: None) -> tuple[Tensor, Tensor]:
-    outputs = model(*(torch.tensor([row[name] for row in rows]) for name in ("number", "labels")))
-    return outputs["losses"], outputs["logits"]
-
-
-def old_classifier(network: Callable[[], nn.Sequential], inputs: Tensor, rows: Rows, path: Path) -> Classifier:
-    """Return a classifier trained on `rows` with the stock `Trainer`, with outputs for the new classes too."""
+def old_classifier(network: Network, inputs: Tensor, rows: Rows, path: Path) -> Classifier:
+    """Return a classifier trained on `rows` with the stock `Trainer`."""
     set_seed(0)
-    model = Classifier(network(), inputs)
+    names = sorted({row["label"] for row in rows})
+    model = Classifier(names, network, inputs)
     if path.exists():
         load_model(model, path)
         return model
     training = {"learning_rate": 3e-3, "num_train_epochs": 10, "per_device_train_batch_size": 64}
     args = TrainingArguments(path.parent, save_strategy="no", use_cpu=True, **training)
+    rows = [{"input_ids": [int(row["text"])], "labels": names.index(row["label"])} for row in rows]
     Trainer(model, args, train_dataset=rows).train()
-    for weight in model.network[-1].parameters():  # A new class starts as the mean of the old, as in a grown head.
-        is_old = torch.isin(torch.arange(len(weight)), torch.tensor([row["labels"] for row in rows]))
-        weight.data[~is_old] = weight.data[is_old].mean(0)
     save_model(model, str(path))
     return model
+
+
+def classifier_setting(setting: Setting, rows_per_class: int | None, twin: str | None) -> Setting:
+    """Make each class a task, and leave it `rows_per_class` evenly spaced rows."""
+    by_class = defaultdict(list)
+    for row in setting.protected:
+        by_class[row["label"]].append(row)
+    if rows_per_class:
+        spaced = (rows[:: max(len(rows) // rows_per_class, 1)][:rows_per_class] for rows in by_class.values())
+        setting.protected = [row for rows in spaced for row in rows]
+    task, args = setting.task | {"split_by": "label"}, {"objective": "text_classification"}
+    return replace(setting, task=task, args=args, is_classifier=True, twin=twin)
 
 
 @torch.no_grad()
@@ -106,35 +135,37 @@ def embeddings(texts: list[str], model: str, path: Path) -> Tensor:
     return load_file(path)["embeddings"]
 
 
-def intents(data: Path, work: Path, embedder: str | None, conflicts: int | None = None) -> Setting:
+def intents(
+    data: Path, work: Path, embedder: str | None, conflicts: int | None = None, rows: int | None = None
+) -> Setting:
     """An MLP on frozen embeddings learns a domain. With `conflicts`, the target covers all but so many old intents."""
     read = [row | {"split": split} for split in ("train", "val", "test") for row in public.read_intents(data, split)]
-    names = sorted({row["label"] for row in read})
     inputs = embeddings([row["text"] for row in read], embedder or MINILM, work / "embeddings.safetensors")
 
     def part(split: str, new: bool) -> Rows:
         return [
-            {"number": number, "labels": names.index(row["label"]), "task": row["label"]}
+            {"text": str(number), "label": row["label"]}
             for number, row in enumerate(read)
             if row["split"] == split and (row["domain"] == NEW_DOMAIN) == new
         ]
 
-    def network() -> nn.Sequential:
-        return nn.Sequential(nn.Linear(inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, len(names)))
+    def network(classes: int) -> tuple[nn.Module, nn.Module]:
+        return nn.Identity(), nn.Sequential(nn.Linear(inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, classes))
 
-    old, target = sorted(part("train", new=False), key=lambda row: row["task"]), part("train", new=True)
+    old, target = sorted(part("train", new=False), key=lambda row: row["label"]), part("train", new=True)
     seen, protected = old[::2], old[1::2]
     if conflicts:
-        tasks = sorted({row["task"] for row in old})
+        tasks = sorted({row["label"] for row in old})
         left_out = tasks[:: len(tasks) // conflicts]
-        target += [row for row in seen if row["task"] not in left_out]
+        target += [row for row in seen if row["label"] not in left_out]
     splits = {"validation": "val", "test": "test"}
     held_out = {name: (part(split, new=True), part(split, new=False)) for name, split in splits.items()}
     model = partial(old_classifier, network, inputs, seen, work / "intents.safetensors")
-    return Setting(model, target, protected, held_out, steps=600, learning_rate=3e-3, row_loss=row_loss)
+    setting = Setting(model, target, protected, held_out, steps=600, learning_rate=3e-3)
+    return classifier_setting(setting, rows, twin=None if conflicts else "intents")
 
 
-def signs(data: Path, work: Path, _: str | None) -> Setting:
+def signs(data: Path, work: Path, _: str | None, rows: int | None = None) -> Setting:
     """A CNN of three layers learns six more traffic signs."""
     train, test = public.read_signs(data, "train"), public.read_signs(data, "test")
     images = np.stack([np.array(datasets.Image().decode_example(row["image"])) for row in train + test])
@@ -142,22 +173,26 @@ def signs(data: Path, work: Path, _: str | None) -> Setting:
     for number, row in enumerate(train + test):
         row["number"] = number
 
-    def new_and_old(rows: Rows) -> tuple[Rows, Rows]:
+    def numbered(row: dict[str, Any]) -> dict[str, Any]:
         # The test set does not give its tracks, so each image there has its own.
-        rows = [{"number": r["number"], "labels": r["label"], "task": r["name"], "track": r["track"]} for r in rows]
-        return [r for r in rows if r["labels"] in NEW_SIGNS], [r for r in rows if r["labels"] not in NEW_SIGNS]
+        return {"text": str(row["number"]), "label": row["name"], "track": row["track"]}
 
-    def network() -> nn.Sequential:
+    def new_and_old(rows: Rows) -> tuple[Rows, Rows]:
+        new, old = ([row for row in rows if (row["label"] in NEW_SIGNS) == is_new] for is_new in (True, False))
+        return list(map(numbered, new)), list(map(numbered, old))
+
+    def network(classes: int) -> tuple[nn.Module, nn.Module]:
         layers: list[nn.Module] = []
         for channels, next_channels in ((3, 16), (16, 32), (32, 64)):
             layers += [nn.Conv2d(channels, next_channels, 3, stride=2, padding=1), nn.ReLU()]
-        return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), nn.Linear(1024, NEW_SIGNS.stop))
+        return nn.Sequential(*layers, nn.Flatten()), nn.Sequential(nn.Dropout(0.5), nn.Linear(1024, classes))
 
     validation, train = public.divide_tracks(train, slice(None, None, 5))
-    protected, seen = (new_and_old(rows)[1] for rows in public.divide_tracks(train, slice(None, None, 2)))
+    protected, seen = (new_and_old(half)[1] for half in public.divide_tracks(train, slice(None, None, 2)))
     held_out = {"validation": new_and_old(validation), "test": new_and_old(test)}
     model = partial(old_classifier, network, inputs, seen, work / "signs.safetensors")
-    return Setting(model, new_and_old(train)[0], protected, held_out, 600, 1e-3, row_loss, {"group_by": "track"})
+    setting = Setting(model, new_and_old(train)[0], protected, held_out, 600, 1e-3, {"group_by": "track"})
+    return classifier_setting(setting, rows, twin="signs")
 
 
 #: From DATA, WORK and the pretrained model to use in place of the setting's own, if it has one.
@@ -167,7 +202,11 @@ SETTINGS: dict[str, Builder] = {
     "few-rows": partial(skills, rows=40),
     "seen-rows": partial(skills, seen=True),
     "intents": intents,
+    "intents-10": partial(intents, rows=10),
+    "intents-5": partial(intents, rows=5),
     "signs": signs,
+    "signs-10": partial(signs, rows=10),
+    "signs-5": partial(signs, rows=5),
     "few-conflicts": partial(intents, conflicts=3),
     "four-skills": partial(skills, tasks=4),
 }

@@ -8,8 +8,9 @@ import torch
 
 from retention_trainer import ProtectedTask, RetentionConfig
 from retention_trainer.optim.methods.auto import Auto
+from scripts.rivals.kernel_lda import KernelLDA
 from scripts.rivals.methods import ABLATIONS, AlwaysProbes, FixedPenalties, NoWatchRows, UniformDraws, variant
-from scripts.rivals.results import interval, noise_floor
+from scripts.rivals.results import interval
 
 
 def linear_loss(model, rows, _):
@@ -93,10 +94,15 @@ def test_fixed_penalties_track_and_do_not_adapt():
     assert (rule.estimates.tolist(), rule.rho.tolist()) == (pytest.approx([0.3, 0]), [0.5, 0.5])
 
 
-def test_the_floor_is_the_expected_largest_of_the_tasks_noise():
-    # Each mean has a standard error of 0.1, and the larger of two standard normals averages 1 / sqrt(pi).
-    assert noise_floor([[4, 6] * 50, [-1, 1] * 50]) == pytest.approx(0.1 / np.sqrt(np.pi), abs=0.005)
-    assert noise_floor([[-4, -6] * 50, [-1, 1] * 50]) == pytest.approx(0, abs=0.005)
+def test_kernel_lda_separates_what_no_line_can():
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 2)
+    labels = (inputs.prod(1) > 0).long()
+    head = KernelLDA(inputs[:300], labels[:300], classes=2, width=1)
+    assert (head(inputs[300:]).argmax(1) == labels[300:]).float().mean() > 0.9
+    # Its features' mean product is the kernel: unit vectors at a right angle are sqrt(2) apart.
+    one, other = head.features(torch.eye(2))
+    assert [(one * one).mean(), (one * other).mean()] == pytest.approx([1, np.exp(-1)], abs=0.05)
 
 
 def test_three_seeds_get_students_interval():

@@ -1,10 +1,12 @@
 """Every script runs to its end on tiny data. The figures mean nothing at that size, so these look at what is shown."""
 
 import math
+import gzip
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -13,8 +15,8 @@ from retention_trainer.report.results import VERDICTS
 from scripts import harness
 from scripts.data import small_llama
 from scripts.retention import clip_signs, stages
-from scripts.rivals import frontier, methods, settings
-from scripts.solvers import many, signs
+from scripts.rivals import frontier, kernel_lda, methods, settings
+from scripts.solvers import fashion, many, signs
 from scripts.verdict import smollm2
 
 SCRIPTS = Path(harness.__file__).parent
@@ -172,7 +174,7 @@ def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
     [
         ("skills", None, ["OSF"]),
         ("intents", "bert", ["anchored replay", "always probes", "no anchor", "sox"]),
-        ("signs", None, []),
+        ("signs-5", None, ["replay", "everything together", "kernel LDA"]),
         ("smollm2", "llama", []),
         ("flan-t5", "t5", []),
         ("resnet", "resnet", ["replay"]),
@@ -182,14 +184,31 @@ def test_frontier(run, data, models, monkeypatch, setting, model, rivals):
     for name, (knobs, make) in methods.RIVALS.items():
         monkeypatch.setitem(methods.RIVALS, name, (knobs[:1], make))
     monkeypatch.setattr(RetentionConfig, "whole_answer_tokens", 0)  # A random model never stops.
+    monkeypatch.setattr(kernel_lda, "FOURIER_FEATURES", 50)
     flags = ["--settings", setting, "--steps", 2, "--jobs", 1, *(["--model", models / model] if model else [])]
-    sizes = {"SEEDS": (0,), "WIDER": {}, "REPLAY_WEIGHTS": (1,)}
+    sizes = {"SEEDS": (0,), "WIDER": {}, "REPLAY_WEIGHTS": (1,), "COMPARED_ANSWERS": 1}
     rows = table(run("rivals.frontier", data, "work", *flags, "--methods", *rivals, **sizes))
-    shown = {name.removeprefix("`auto`, "): cells for name, cells in rows.items() if name != "Method"}
-    assert shown.keys() == {"none", "auto", *rivals} - {"always probes"}
-    assert all(are_finite(cells[1:4]) for cells in shown.values()) and shown["none"][2] == "100.0%"
+    shown = {name.removeprefix("`auto`, ").strip("`"): cells for name, cells in rows.items() if name != "Method"}
+    equal_time = [methods.EQUAL_TIME] if setting == "signs-5" else []
+    assert shown.keys() == {"none", "auto", *rivals, *equal_time} - {"always probes"}
+    assert (
+        all(are_finite([cells[1], cells[3], *cells[5:]]) for cells in shown.values()) and shown["none"][-1] == "1.0x"
+    )
     assert Path("work/frontier.png").exists() == bool(find_spec("matplotlib"))
     frontier.load.cache_clear()
+
+
+@slow
+def test_fashion(run, tmp_path):
+    generator = np.random.default_rng(0)
+    for part, count in (("train", 80), ("t10k", 20)):
+        images, labels = generator.bytes(16 + count * 28 * 28), bytes(8) + bytes(range(10)) * (count // 10)
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    tried = {name: (own | {"max_steps": 1}, knob, values[:1]) for name, (own, knob, values) in fashion.METHODS.items()}
+    sizes = {"OLD_ROWS": 1, "VALIDATION_ROWS": 2, "PROTECTED_ROWS": (5,), "SEEDS": (0, 1), "METHODS": tried}
+    rows = [line.split(" | ") for line in run("solvers.fashion", tmp_path, "work", **sizes).splitlines()[-5:]]
+    assert [row[1] for row in rows] == list(tried) and all(are_finite(row[3:]) for row in rows)
 
 
 @slow
