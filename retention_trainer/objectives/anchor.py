@@ -25,8 +25,8 @@ def ranking_divergences(rows: Sequence[ScoredRow], outputs: Sequence[Output], te
     is_counted = old.exp() > 0
     if classes.shape[1] < log_probs.shape[1] - 1:  # The remainder is several classes, and some may be new.
         is_counted[:, -1] = False
-    pair = (own.masked_fill(~is_counted, -1e9) for own in (old, coarsen(log_probs, classes)))
-    return _softened_kl(*((own / temperature).log_softmax(-1) for own in pair), temperature)
+    old, new = (own.masked_fill(~is_counted, -1e9) / temperature for own in (old, coarsen(log_probs, classes)))
+    return _softened_kl(old.log_softmax(-1), new.log_softmax(-1), temperature)
 
 
 def _joined(rows: Sequence[ScoredRow], outputs: Sequence[Output]) -> tuple[Tensor, Tensor, Tensor]:

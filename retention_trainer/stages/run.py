@@ -43,7 +43,7 @@ class _StageTrainer(RetentionTrainer):
             self._evaluator.benchmarks.take_over(stage_folder(output_dir, done) / FOLDER_NAME)
         # A checkpoint hashes the answers that were written for it, so they have to be written by its rules again.
         checkpoint = checkpoint_to_resume(self.args)
-        rules = AnswerRules.of(self.args, checkpoint and read_state(checkpoint)["constraints"])
+        rules = AnswerRules.of(self.args, read_state(checkpoint)["constraints"] if checkpoint else None)
         reference = self._run.reference(self._scorer)
         freeze_scores(inputs.digested_tasks, reference, rules, "Old model, newly protected rows")
         self.train(not whole_run.overwrite_output_dir)

@@ -115,12 +115,12 @@ def main() -> None:
     experiment = lay_out(options.data, options.work)
     for rows in PROTECTED_ROWS:
         for name, (settings, knob, values) in METHODS.items():
-            run_on = partial(run, experiment, options.work, rows, **settings)
-            tried = {value: run_on("validation", seed=TUNING_SEED, **{knob: value}) for value in values}
+            run_on = partial(run, experiment, options.work, rows)
+            tried = {value: run_on("validation", **settings, seed=TUNING_SEED, **{knob: value}) for value in values}
             # The aim is to hurt no class, and after that to gain.
             chosen = {knob: min(tried, key=lambda value: (tried[value][-1], -tried[value][1]))} if tried else {}
             split = "validation" if options.validation else "test"
-            start, *changes, hurt = np.array([run_on(split, seed=seed, **chosen) for seed in SEEDS]).T
+            start, *changes, hurt = np.array([run_on(split, **settings, seed=seed, **chosen) for seed in SEEDS]).T
             cells = [f"{part.mean():+.1f} ± {part.std(ddof=1):.1f}" for part in changes]
             counts = [f"{hurt.mean():.1f}", f"{(hurt == 0).sum()} of {len(hurt)}"]
             table.append([f"{rows:,}", name, f"{chosen[knob]:g}" if chosen else "", *cells, *counts])

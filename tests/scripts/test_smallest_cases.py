@@ -1,7 +1,7 @@
 """Every script runs to its end on tiny data. The figures mean nothing at that size, so these look at what is shown."""
 
-import math
 import gzip
+import math
 import re
 from importlib.util import find_spec
 from pathlib import Path
