@@ -1,7 +1,10 @@
 """The command line: running a command, and its exit code."""
 
+import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..errors import InputError, is_out_of_space
 from ..text import printable
@@ -15,9 +18,24 @@ _NO_SPACE = (
 )
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """For the first import of torch and transformers, a third of which goes to tracing objects that never die."""
+    if "transformers" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def main(argv: list[str] | None = None) -> int:
     options, flags = build_parser().parse_known_args(argv)
-    from . import commands  # This import takes seconds, which --help should not wait for.
+    with _without_garbage_collection():
+        from . import commands  # This import takes seconds, which --help should not wait for.
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.

@@ -26,7 +26,9 @@ DATASET = {
 }
 # The libraries read the hub's address when they are imported, so this needs a process of its own.
 PROGRAM = """
-import sys
+import gc, sys
+
+gc.set_threshold(100_000)  # As in `tests/__init__.py`.
 
 def stay_on_this_machine(event, args):
     if event == "socket.getaddrinfo" and args[0] != "127.0.0.1":

@@ -23,7 +23,8 @@ from ..cli.test_large_recipes import on_a_tiny_qwen
 from ..objectives.contrastive import test_clip
 
 pytestmark = pytest.mark.slow
-CONFIGS = Path(__file__).parents[2] / "recipes" / "accelerate"
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "recipes" / "accelerate"
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear"}
 DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
 # ZeRO-3 takes these through the same code of ours as ZeRO-2.
@@ -95,13 +96,13 @@ def alone(tmp_path_factory, old_model, old_classifier, seeing_model):
 
 def launch(engine, device, commands, folder):
     (folder / "commands.json").write_text(json.dumps(commands))
-    arguments = [Path(__file__).with_name("launched.py"), folder / "commands.json"]
+    arguments = ["--module", f"{__package__}.launched", folder / "commands.json"]
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     options = ["--config_file", CONFIGS / f"{engine}.yaml", "--num_processes", "2", "--main_process_port", port]
     command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, env=os.environ | hidden)
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, env=os.environ | hidden, cwd=ROOT)
 
 
 def outcome(folder):
