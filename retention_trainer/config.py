@@ -176,7 +176,9 @@ class RetentionConfig(TrainingArguments):
         "also the smoothed hinge's width. Lower it to accept less forgetting, at the price of more held-out rows.",
     )
     anchor_weight: float = _setting(
-        0.5, "auto: share of a repair row's loss that is KL(old || new) rather than its label's. 0 turns it off."
+        0.5,
+        "auto: share of a repair row's loss that is KL(old || new) rather than its label's. Classes and a model's own "
+        "answers get more. 0 turns it off.",
     )
     replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
     rho: float | None = _setting(

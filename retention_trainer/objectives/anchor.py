@@ -10,32 +10,22 @@ from .losses import coarsen
 from .rows import SURE, Output, ScoredRow, to_device
 
 
-def divergences(rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float = 1.0) -> Tensor:
-    """Return `KL(old || new)` at each position of each row, joined. The rows must store equally many classes."""
-    return anchor_loss(*_joined(rows, outputs), temperature)
+def divergences(
+    rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float = 1.0, class_count: int | None = None
+) -> Tensor:
+    """Return `KL(old || new)` at each position of each row, joined. The rows must store equally many classes.
 
-
-def ranking_divergences(rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float) -> Tensor:
-    """As `divergences`, but with both distributions held to the stored classes that the old model has.
-
-    The old model gives a new class no probability at all. A softened anchor would go on pushing that class down long
-    after the row is safe, and so cost it its own rows.
+    With `class_count`, the new model is read as if it had only that many classes.
     """
-    log_probs, classes, old = _joined(rows, outputs)
-    is_counted = old.exp() > 0
-    if classes.shape[1] < log_probs.shape[1] - 1:  # The remainder is several classes, and some may be new.
-        is_counted[:, -1] = False
-    old, new = (own.masked_fill(~is_counted, -1e9) / temperature for own in (old, coarsen(log_probs, classes)))
-    return _softened_kl(old.log_softmax(-1), new.log_softmax(-1), temperature)
-
-
-def _joined(rows: Sequence[ScoredRow], outputs: Sequence[Output]) -> tuple[Tensor, Tensor, Tensor]:
     log_probs = torch.cat([output.log_probs for output in outputs if output.log_probs is not None])
+    if class_count is not None:
+        is_new = torch.arange(log_probs.shape[1], device=log_probs.device) >= class_count
+        log_probs = log_probs.masked_fill(is_new, -1e9).log_softmax(-1)  # Not -inf, whose gradient would be NaN.
     classes, old = (
         to_device(np.concatenate(parts).reshape(len(log_probs), -1), log_probs.device)
         for parts in zip(*((row.top_classes, row.top_log_probs) for row in rows), strict=True)
     )
-    return log_probs, outputs[0].columns(classes.long()), old
+    return anchor_loss(log_probs, outputs[0].columns(classes.long()), old, temperature)
 
 
 def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, temperature: float = 1.0) -> Tensor:
@@ -46,10 +36,6 @@ def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, t
     new_log_probs = coarsen(log_probs, old_classes)
     if temperature != 1:
         old_log_probs, new_log_probs = ((own / temperature).log_softmax(-1) for own in (old_log_probs, new_log_probs))
-    return _softened_kl(old_log_probs, new_log_probs, temperature)
-
-
-def _softened_kl(old_log_probs: Tensor, new_log_probs: Tensor, temperature: float) -> Tensor:
     old = old_log_probs.exp()
     return temperature * (old * torch.where(old > 0, old_log_probs - new_log_probs, 0)).sum(-1)
 

@@ -76,6 +76,10 @@ class HasClasses(ABC):
     @abstractmethod
     def class_names(self) -> list[str]: ...
 
+    def scored_class_count(self, row: ScoredRow) -> int | None:
+        """For a head that can grow, return how many classes the model had that scored the row. They come first."""
+        return None
+
     def predictions(self, row: ScoredRow, output: Output) -> tuple[Any, Any, Any]:
         """Return the row's own class, the old model's and the new model's, in the form that a metric takes."""
         return int(row.labels[0]), row.likeliest(0), output.likeliest(0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
-from ..objectives.anchor import divergences, ranking_divergences, slips
+from ..objectives.anchor import divergences, slips
 from ..objectives.rows import OPENING_TOKENS, Output, ScoredRow, to_device
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
@@ -22,6 +22,8 @@ from .constraints import Constraint, warn_not_finite, worst_token_weight
 OPENING_SHARE, RISE_SHARE = 0.5, 0.25
 #: A classifier's label counts at every draw of its row, with this part of the labels' weight.
 CLASS_LABEL_SHARE = 0.5
+#: Only its label keeps a row from going to a new class, so that has this weight even at an `anchor_weight` of 1.
+LEAST_CLASS_LABEL = 0.125
 
 
 @dataclass
@@ -65,13 +67,14 @@ class Replayer:
         is_anchored = self.args.method_class.uses_anchor and len(row.top_classes)
         anchor, task = self.args.anchor_weight if is_anchored else 0.0, constraint.task
         shares = {"label_weight": 1 - anchor, "anchor_weight": anchor}
-        if anchor > 0 and task.allow >= 0:  # A negative `allow` demands a gain, which needs every label.
+        needs_every_label = anchor == 0 or task.allow < 0  # A negative `allow` demands a gain.
+        if self.scorer.objective.classifier:
+            label = max((1 - anchor) * (1 if needs_every_label else CLASS_LABEL_SHARE), LEAST_CLASS_LABEL)
+            shares = {"label_weight": label, "anchor_weight": 1 - label}
+        elif not needs_every_label:
             if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
                 opening, rise = OPENING_SHARE * (1 - anchor), RISE_SHARE * (1 - anchor)
                 shares = {"anchor_weight": 1 - opening, "opening_weight": opening, "rise_weight": rise}
-            elif self.scorer.objective.classifier:  # Only the label keeps a row from going to a new class.
-                label = CLASS_LABEL_SHARE * (1 - anchor)
-                shares = {"label_weight": label, "anchor_weight": 1 - label}
             elif draw >= len(rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
         shares["worst_token_weight"] = worst_token_weight(task, row, self.scorer.objective)
@@ -120,8 +123,11 @@ class Replayer:
     def _anchor(self, pairs: list[_Pair], temperature: float) -> Tensor:
         rows, outputs = [repair.row for repair, _ in pairs], [output for _, output in pairs]
         weights = [repair.anchor_weights(output.positions) for repair, output in pairs]
-        distance = ranking_divergences if self.scorer.objective.classifier else divergences
-        return _weighted_sum(distance(rows, outputs, temperature), np.concatenate(weights))
+        # The old model gives a new class no probability. A softened anchor would go on pushing that class down long
+        # after the row is safe, and so cost it its own rows.
+        classifier = self.scorer.objective.classifier
+        class_count = classifier.scored_class_count(rows[0]) if classifier else None
+        return _weighted_sum(divergences(rows, outputs, temperature, class_count), np.concatenate(weights))
 
 
 def _weighted_sum(values: Tensor, weights: np.ndarray | list[float]) -> Tensor:

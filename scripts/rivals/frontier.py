@@ -2,7 +2,7 @@
 
 DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Each rival's knob is swept on validation
 rows, and its best value is then run with three seeds on test rows. A pretrained setting has one seed, and shows three
-weights of each kind of replay. WORK gets `frontier.md` and `frontier.png`.
+values of a few rivals' knobs. WORK gets `frontier.md` and `frontier.png`.
 """
 
 import json
@@ -129,6 +129,8 @@ def run(sources: Sources, job: Job) -> Result:
 def applies(method: str, name: str, setting: Setting) -> bool:
     if method == "OSF" and setting.is_classifier:
         return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.
+    if method == "everything together" and setting.task.get("answers") == "model":
+        return False  # Those rows are prompts alone until a protected run has had them answered.
     if method in FOR_CLASSIFIERS and not setting.is_classifier:
         return False
     # Only this setting has so few tasks that `auto` settles and probes less, and it is there for that alone.
@@ -165,7 +167,8 @@ def small_runs(name: str, is_classifier: bool, split: str, methods: list[str], r
 
 def pretrained_runs(name: str, methods: list[str], run_all: RunAll) -> list[Result]:
     replays = [(method, weight) for weight in REPLAY_WEIGHTS for method in methods if method.endswith("replay")]
-    replays += [(method, 1) for method in methods if method in ("everything together", "kernel LDA")]
+    refits = [method for method in methods if method in ("everything together", "kernel LDA")]
+    replays += [(method, knob) for method in refits for knob in RIVALS[method][0]]
     return list(run_all([Job(name, "test", *run, SEEDS[0]) for run in [*dict.fromkeys(UNTUNED).items(), *replays]]))
 
 

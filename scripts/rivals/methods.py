@@ -223,12 +223,13 @@ RIVALS: dict[str, tuple[tuple[float, ...], Callable[[float], Variant]]] = {
     "everything together": ((1, 2, 4), _plain(Together)),
     "kernel LDA": ((0.5, 1, 2), _plain(FrozenKernelLDA)),
 }
-#: A further value at each end, tried if the best is at that end. A-GEM and training together gain from more work.
+#: A further value at each end, tried if the best is at that end. A-GEM always gains from more rows, and pays for them.
 WIDER = dict.fromkeys(("replay", "anchored replay", "unsoftened anchored replay", "sonex"), (0.1, 100)) | {
     "lower rate": (0.01, 0.6),
     "interpolation": (0.2, 0.9),
     "EWC": (1, 100_000),
     "OSF": (0.05, 0.95),
+    "everything together": (0.5, 8),
     "kernel LDA": (0.25, 4),
 }
 UNTUNED = {"none": Variant({"method": Plain.name}), "auto": Variant()}

@@ -83,7 +83,7 @@ def lay_out(data: Path, work: Path) -> Experiment:
 
 def run(experiment: Experiment, work: Path, rows: int, split: str, **settings: Any) -> list[float]:
     """Return the target's first accuracy; the changes in it, the worst class's and the mean; and the classes hurt."""
-    rows = 5 if settings.get("method") == "none" else rows  # It reads none of them.
+    rows = 5 if settings.get("method") == "none" else rows  # Plain fine-tuning reads no protected row.
     path = work / ("-".join(map(str, [split, rows, *settings.values()])) + ".json")
     if path.exists():
         return json.loads(path.read_text(encoding="utf-8"))
@@ -107,6 +107,11 @@ def run(experiment: Experiment, work: Path, rows: int, split: str, **settings: A
     return figures
 
 
+def best(tried: dict[float, list[float]]) -> float:
+    """Return the knob that hurts the fewest classes, and of those the one whose target gains most."""
+    return min(tried, key=lambda value: (tried[value][-1], -tried[value][1]))
+
+
 def main() -> None:
     parser = harness.parser(__doc__, "data", "work")
     parser.add_argument("--validation", action="store_true", help="never read the test images")
@@ -117,8 +122,10 @@ def main() -> None:
         for name, (settings, knob, values) in METHODS.items():
             run_on = partial(run, experiment, options.work, rows)
             tried = {value: run_on("validation", **settings, seed=TUNING_SEED, **{knob: value}) for value in values}
-            # The aim is to hurt no class, and after that to gain.
-            chosen = {knob: min(tried, key=lambda value: (tried[value][-1], -tried[value][1]))} if tried else {}
+            if tried and (end := best(tried)) in (values[0], values[-1]):
+                further = end * 3 if end == values[-1] else end / 3
+                tried[further] = run_on("validation", **settings, seed=TUNING_SEED, **{knob: further})
+            chosen = {knob: best(tried)} if tried else {}
             split = "validation" if options.validation else "test"
             start, *changes, hurt = np.array([run_on(split, **settings, seed=seed, **chosen) for seed in SEEDS]).T
             cells = [f"{part.mean():+.1f} ± {part.std(ddof=1):.1f}" for part in changes]

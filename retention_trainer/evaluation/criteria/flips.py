@@ -181,7 +181,7 @@ def keeps_sure_tokens(compared: ComparedAnswer, ids: list[int], outputs: HeldOut
     if position == min(len(answer), compared.room):
         return len(ids) == position or answer[position - 1] not in outputs.end_ids
     if position == len(ids):
-        return False  # Its settings cut it short.
+        return False  # The shipped generation settings cut the answer short.
     choices, probabilities = (values[-len(answer) :] for values in row.first_choices(len(row.token_losses)))
     return bool(choices[position] != answer[position] or probabilities[position] < SURE)
 

@@ -17,8 +17,9 @@ from ...errors import InputError, located
 from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
 from ..base import Objective
 from ..capabilities import HasClasses
+from ..losses import TOP_CLASSES
 from ..model_hooks import ModelHooks, incomparable
-from ..rows import Output, Row, to_device
+from ..rows import Output, Row, ScoredRow, to_device
 from .classes import Classes, grow_head, head_modules, label_settings
 
 
@@ -39,6 +40,11 @@ class Classification(Objective, HasClasses):
     @property
     def class_names(self) -> list[str]:
         return self.classes.names
+
+    def scored_class_count(self, row: ScoredRow) -> int:
+        # An earlier stage's head may have been smaller. A row stores all its classes but one, up to `TOP_CLASSES`.
+        stored = len(row.top_classes)
+        return min(stored + 1, self.classes.old_count) if stored < TOP_CLASSES else self.classes.old_count
 
     @abstractmethod
     def encode_input(self, example: Example, label: int) -> Row: ...

@@ -2,14 +2,18 @@ import json
 from functools import partial
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import AutoModel, DataCollatorWithPadding, TrainerCallback
+from transformers import AutoModel, BertConfig, DataCollatorWithPadding, TrainerCallback
 
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer
 from retention_trainer.modeling.loading import ModelSource, class_names
+from retention_trainer.objectives.anchor import divergences
 from retention_trainer.objectives.classification.classes import Classes
+from retention_trainer.objectives.classification.text import TextClassification
+from retention_trainer.objectives.rows import Output, ScoredRow
 
 from ... import tiny
 from ... import tiny_classifiers as toy
@@ -107,8 +111,13 @@ def test_accumulation_gives_the_same_update(make):
     torch.testing.assert_close(weights(8, 1), weights(2, 4))
 
 
-@pytest.mark.parametrize("target_classes", [NEW_CLASSES[:1], NEW_CLASSES, OLD_CLASSES], ids=["one new", "two", "none"])
-def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(make, old_classifier, target_classes):
+@pytest.mark.parametrize(
+    ("target_classes", "anchor_weight", "label"),
+    [(NEW_CLASSES[:1], 0.5, 0.25), (NEW_CLASSES, 0.5, 0.25), (OLD_CLASSES, 0.5, 0.25), (NEW_CLASSES, 1, 0.125)],
+)
+def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(
+    make, old_classifier, target_classes, anchor_weight, label
+):
     class Shake(TrainerCallback):
         def on_train_begin(self, args, state, control, model, **_):
             model.classifier.bias.data += torch.arange(model.config.num_labels)
@@ -117,7 +126,15 @@ def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(make, o
     task = ProtectedTask([row], watch=[row], eval=rows("vit", OLD_CLASSES[:1], 200, 2))
     parts = {"train_dataset": target, "eval_dataset": None, "protected_datasets": {"t": task}}
     parts["callbacks"] = [Shake(), recorder]
-    trainer = make("vit", trainer=parts, learning_rate=0, max_grad_norm=0, max_steps=1, logging_steps=1)
+    trainer = make(
+        "vit",
+        trainer=parts,
+        learning_rate=0,
+        max_grad_norm=0,
+        max_steps=1,
+        logging_steps=1,
+        anchor_weight=anchor_weight,
+    )
     trainer.train()  # It draws the one row eight times.
 
     model, old_model = trainer.model, toy.model_class("vit").from_pretrained(old_classifier("vit"))
@@ -126,10 +143,27 @@ def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(make, o
     before, after = (
         (logits[0, : len(OLD_CLASSES)] / 2).log_softmax(0) for logits in (old.logits.detach(), new.logits)
     )
-    loss = 0.25 * new.loss + 0.75 * 2 * (before.exp() * (before - after)).sum()
+    loss = label * new.loss + (1 - label) * 2 * (before.exp() * (before - after)).sum()
     expected = trainer.state.log_history[0]["retention/multiplier/t"] * gradient(loss, model)
     added = recorder.steps[0] - gradient(model(**batch(target)).loss, model)
     assert (added - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(("scored", "old", "now"), [(2, 2, 3), (2, 3, 5), (3, 4, 6), (100, 100, 100), (100, 100, 102)])
+def test_the_anchor_covers_every_class_of_the_model_that_scored_the_row(make_config, scored, old, now):
+    """An earlier stage scores its rows with a smaller head than the next stage's old model has."""
+    objective = TextClassification(None, BertConfig(num_labels=old), make_config())
+    # The least likely class, which is stored only as part of the remainder, takes the row.
+    before, logits = torch.linspace(1, 0, scored).log_softmax(0), torch.zeros(now)
+    logits[:scored], logits[scored - 1] = before, 30.0
+    classes, log_probs = Output(None, before[None]).top()
+    row = ScoredRow(np.ones(1), np.zeros(1), np.ones(1), 0.0, classes[0].numpy(), log_probs[0].numpy())
+    logits[scored:] = 50.0
+
+    (anchor,) = divergences([row], [Output(None, logits[None].log_softmax(1))], 1, objective.scored_class_count(row))
+    stored, after = min(scored - 1, 64), logits[:scored].log_softmax(0)
+    before, after = (torch.cat([own[:stored], own[stored:].logsumexp(0, True)]) for own in (before, after))
+    assert anchor.item() == pytest.approx((before.exp() * (before - after)).sum().item(), rel=1e-4) and anchor > 1
 
 
 def test_the_head_grows_and_keeps_its_rows(make, old_classifier):
