@@ -189,7 +189,11 @@ def main() -> None:
     sources = Sources(options.data, options.work, options.model, options.steps)
     split, results = "validation" if options.validation else "test", {}
     with harness.processes(options.jobs) as pool:
-        run_all: Any = partial(pool.map if options.jobs > 1 else map, partial(run, sources))
+
+        def run_all(jobs: list[Job]) -> Iterator[Result]:
+            # Not the built-in `map`, which would take a run's `StopIteration` for the end of the jobs.
+            return pool.map(partial(run, sources), jobs) if options.jobs > 1 else (run(sources, job) for job in jobs)
+
         for name in options.settings:
             setting = load(name, sources)
             setting.model()  # Trains the old model once, before the runs that would each try to.

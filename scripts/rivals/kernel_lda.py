@@ -24,7 +24,7 @@ class KernelLDA(nn.Module):
         means = torch.stack([features[labels == label].mean(0) for label in range(classes)])
         centred = features - means[labels]
         covariance = centred.T @ centred / len(features) + RIDGE * torch.eye(FOURIER_FEATURES)
-        self.weight = torch.linalg.solve(covariance, means.T)
+        self.weight = nn.Parameter(torch.linalg.solve(covariance, means.T), requires_grad=False)
         self.bias = -(means * self.weight.T).sum(1) / 2
 
     def features(self, inputs: Tensor) -> Tensor:

@@ -173,8 +173,8 @@ def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
     ("setting", "model", "rivals"),
     [
         ("skills", None, ["OSF"]),
-        ("intents", "bert", ["anchored replay", "always probes", "no anchor", "sox"]),
-        ("signs-5", None, ["replay", "everything together", "kernel LDA"]),
+        ("intents", "bert", ["anchored replay", "always probes", "no anchor", "sox", "kernel LDA"]),
+        ("signs-5", None, ["replay", "everything together"]),
         ("smollm2", "llama", []),
         ("flan-t5", "t5", []),
         ("resnet", "resnet", ["replay"]),
