@@ -31,11 +31,10 @@ stages:
   - name: meta
     train: {path: data/meta.jsonl, split_by: label}
     eval: data/meta_eval.jsonl
-# The head is fully trained. Its new rows need a high rate, and the small lora_alpha spares the backbone that rate.
-lora: {r: 8, lora_alpha: 2, target_modules: [query, value]}
+lora: {r: 16, lora_alpha: 16, target_modules: all-linear}
 
 output_dir: runs/intents
-learning_rate: 1e-2
+learning_rate: 1e-3
 max_steps: 100
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch.nn import Linear
 
 from ..data.examples import Example
 from .chat.answer import Answer, ends_in_a_loop, has_known_calls, parsed_calls
@@ -76,8 +77,17 @@ class HasClasses(ABC):
     @abstractmethod
     def class_names(self) -> list[str]: ...
 
+    @property
+    def old_class_count(self) -> int:
+        """How many of the classes the old model has. They come first."""
+        return len(self.class_names)
+
     def scored_class_count(self, row: ScoredRow) -> int | None:
         """For a head that can grow, return how many classes the model had that scored the row. They come first."""
+        return None
+
+    def trainable_output_layer(self, model: Any) -> Linear | None:
+        """Return the layer that turns a row's features into its logits, if there is one and it trains."""
         return None
 
     def predictions(self, row: ScoredRow, output: Output) -> tuple[Any, Any, Any]:

@@ -22,9 +22,11 @@ def floored_multipliers(rho: Tensor, error: Tensor) -> Tensor:
     return rho * (1 + error / 2)
 
 
-def adapt_penalties(rho: Tensor, sampled: Tensor, error: Tensor, *, block_size: int) -> Tensor:
+def adapt_penalties(
+    rho: Tensor, sampled: Tensor, error: Tensor, *, block_size: int, cap: float = PENALTY_CAP
+) -> Tensor:
     """Return the penalties after `rho_k *= exp(min(0.05 sqrt(m / B), 0.3) e_k)`, for the sampled `k` only."""
     m = len(rho)
     rate = min(0.05 * math.sqrt(m / block_size), 0.3)
     adapted = rho[sampled] * torch.exp(rate * error[sampled])
-    return rho.index_copy(0, sampled, adapted.clamp(PENALTY_FLOOR / m, PENALTY_CAP / m))
+    return rho.index_copy(0, sampled, adapted.clamp(PENALTY_FLOOR / m, cap / m))

@@ -29,11 +29,17 @@ from ..trainer import RetentionTrainer
 from ..training.constraints import AnswerRules
 from .continuation import stages_done, starting_point
 from .folders import check_folders, publish
+from .head import fit_all_classes, fit_new_classes
 from .stage_state import FOLDER_NAME, StageState, freeze_scores, stage_folder
 from .table import Reading, stage_table
 
 
 class _StageTrainer(RetentionTrainer):
+    def _prepare_run(self, checkpoint: Path | None) -> None:
+        super()._prepare_run(checkpoint)
+        if self.args.method_class.fits_head and checkpoint is None:
+            fit_new_classes(self._scorer, self._inputs)
+
     def run(self, stage: Stage, earlier: StageState, whole_run: RetentionConfig) -> None:
         """Train one stage, and save its model, its report and the tasks that later stages protect."""
         inputs, folder, output_dir = self._inputs, Path(self.args.output_dir), Path(whole_run.output_dir)
@@ -47,6 +53,10 @@ class _StageTrainer(RetentionTrainer):
         reference = self._run.reference(self._scorer)
         freeze_scores(inputs.digested_tasks, reference, rules, "Old model, newly protected rows")
         self.train(not whole_run.overwrite_output_dir)
+        if self.args.method_class.fits_head:
+            fit_all_classes(self._scorer, inputs)
+        for task, method_state in zip(inputs.tasks, self._run.task_states(), strict=True):
+            task.method_state = method_state
         self.save_model()
         report = self._report()
         protected = [result for result in report.tasks if not result.is_benchmark]

@@ -87,7 +87,7 @@ class StageState:
         tasks = {task.name: task for task in self.tasks}
         for task in self.named(rebaseline, "rebaseline"):
             roles: dict[str, Any] = {role: list(map(_unscored, getattr(task, role))) for role in ROLES}
-            tasks[task.name] = replace(task, **roles, whole_answers=[])
+            tasks[task.name] = replace(task, **roles, whole_answers=[], method_state={})
         for task in self.named(retire, "retire"):
             del tasks[task.name]
         return tasks

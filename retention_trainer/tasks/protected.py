@@ -16,7 +16,7 @@ from ..objectives.base import Objective
 from ..run_warnings import RunWarnings
 from .duplicates import Clusters
 from .reading import Encoder, encoded, given_answers, one_row, read, report_tally, report_unread
-from .roles import MAX_TASKS, cut, sample
+from .roles import MAX_TASKS, ONE_IN, TARGET_ONE_IN, cut, sample
 from .task import ROLES, Item, Task
 
 
@@ -65,6 +65,7 @@ def read_family(
     examples, tallies = _sampled(name, spec, objective, warnings)
     are_classes = spec.split_by is not None and objective.classifier is not None
     are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
+    one_in = TARGET_ONE_IN if is_target and not objective.legacy_encoding else ONE_IN
     for value, by_role in examples.items():
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
         task = Task(
@@ -88,7 +89,7 @@ def read_family(
             if not spec.group_by and not objective.legacy_encoding:
                 Clusters(items[role], objective).merge_groups(items[role])
         path_items = items.pop("repair")
-        roles = cut([item.group for item in path_items], [role for role in ("eval", "watch") if role not in items])
+        roles = cut([item.group for item in path_items], {r: n for r, n in one_in.items() if r not in items})
         for role, item in zip(roles, path_items, strict=True):
             getattr(task, role).append(item)
         for role, given in items.items():

@@ -13,6 +13,9 @@ from .task import Task, judged_together
 #: The fewest distinct held-out rows that can show each verdict. Set by simulation; see docs/verdict.md.
 LEAST_ROWS_KEPT = 30
 LEAST_ROWS_FORGOT = 10
+#: One row in this many gets each role. A stage's target is still to be learnt, so it gives up fewer.
+ONE_IN = {"eval": 5, "watch": 5}
+TARGET_ONE_IN = {"eval": 5, "watch": 10}
 MOST_ROWS_CUT = 300
 MAX_TASKS = 50_000
 FEW_REPAIR_ROWS = 8
@@ -45,8 +48,8 @@ def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = No
     return {value: [entry[-1] for entry in sorted(heaps[value], reverse=True)] for value in sorted(heaps)}
 
 
-def cut(groups: list[int], roles: list[str]) -> list[str]:
-    """Return a role for each row: about a fifth get each of `roles`, and the rest "repair".
+def cut(groups: list[int], one_in: dict[str, int]) -> list[str]:
+    """Return a role for each row: about one in `one_in[role]` get each of those roles, and the rest "repair".
 
     Rows with the same value in `groups` stay together, and one group is always left to repair.
     """
@@ -55,8 +58,8 @@ def cut(groups: list[int], roles: list[str]) -> list[str]:
         sizes[group] += 1
     remaining = sorted(sizes, reverse=True)
     assigned = {}
-    for role in roles:
-        wanted = min(max(len(groups) // 5, 1), MOST_ROWS_CUT)
+    for role, divisor in one_in.items():
+        wanted = min(max(len(groups) // divisor, 1), MOST_ROWS_CUT)
         while wanted > 0 and len(remaining) > 1:
             group = remaining.pop()
             assigned[group] = role

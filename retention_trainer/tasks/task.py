@@ -79,6 +79,8 @@ class Task:
     eval: list[Item] = field(default_factory=list)
     #: In a run of stages, what `Reference.whole_answers` gave when the task was first scored.
     whole_answers: list[Item] = field(default_factory=list)
+    #: In a run of stages, the method's numbers for this task at the end of the last stage, such as its penalty.
+    method_state: dict[str, float] = field(default_factory=dict)
 
     @property
     def are_own_words(self) -> bool:

@@ -116,7 +116,9 @@ def build_method(constraints: list[Constraint], args: RetentionConfig) -> Method
         distinct_watch_rows=torch.tensor([len({item.group for item in task.watch}) for task in tasks]),
         is_distance=torch.tensor([constraint.is_distance for constraint in constraints]),
     )
-    return args.method_class(**args.method_class.arguments(args, limits))
+    method = args.method_class(**args.method_class.arguments(args, limits))
+    method.load_task_states([task.method_state for task in tasks])
+    return method
 
 
 def worst_token_weight(task: Task, row: ScoredRow, objective: Objective) -> float:

@@ -61,7 +61,7 @@ class Prober:
         """Update the estimates of this step's block of constraints, and return the rows that were read."""
         # MSVR needs each row at the previous weights too. Reading it one probe early saves keeping those weights.
         current = self.next_probes or self._plan(method, repairs_drawn)
-        corrects = method.corrects(self.probes_made)
+        corrects = bool(self.next_probes) and method.corrects(self.probes_made)  # The first probe has none before it.
         self.probes_made += 1
         self.next_probes = self._plan(method, repairs_drawn)
         early = self.next_probes if method.corrects(self.probes_made) else []

@@ -93,6 +93,10 @@ class ProtectedRun:
             trainer_state.stateful_callbacks[state.STATE_KEY]["holds"] = not over
         return over
 
+    def task_states(self) -> list[dict[str, float]]:
+        """Return what each task carries over to the next stage."""
+        return self.step.method.task_states() if self.step else [{} for _ in self.inputs.tasks]
+
     def logs(self) -> dict[str, Any]:
         if self.step is None:
             return {}

@@ -19,6 +19,8 @@ from scipy.stats import binom
 from torch import nn
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
+from retention_trainer.optim.methods import register_method
+from retention_trainer.optim.methods.auto import Auto
 from scripts import harness
 from scripts.harness import Rows
 from scripts.rivals.settings import Classifier, old_classifier
@@ -33,6 +35,16 @@ ALPHA = 0.05
 SHARED: dict[str, Any] = {"max_steps": 400, "learning_rate": 1e-3, "objective": "text_classification"}
 SHARED |= {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 256, "save_strategy": "no"}
 PUBLISHED: dict[str, Any] = {"tasks_per_step": 4, "rows_per_probe": 8, "gamma": 0.8}
+
+
+@register_method
+class HigherCap(Auto):
+    """Lets one class have the penalty that all nine may have together."""
+
+    name = "higher_cap"
+    penalty_cap = Auto.penalty_cap * (len(NAMES) - 1)
+
+
 #: Each method's settings, its knob and the values tried.
 METHODS: dict[str, tuple[dict[str, Any], str, tuple[float, ...]]] = {
     "plain fine-tuning": ({"method": "none"}, "", ()),
@@ -40,6 +52,7 @@ METHODS: dict[str, tuple[dict[str, Any], str, tuple[float, ...]]] = {
     "smoothed hinge (`sonex`)": (PUBLISHED | {"method": "sonex"}, "rho", (10, 30, 100, 300)),
     "weighted replay": ({"method": "replay"}, "replay_weight", (3, 10, 30, 100)),
     "`auto`": ({}, "", ()),
+    "`auto`, nine times the cap": ({"method": HigherCap.name}, "", ()),
 }
 
 

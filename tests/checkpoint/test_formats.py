@@ -53,6 +53,20 @@ def test_the_cache_and_the_checkpoint_give_the_stored_report_again(stored):
             assert new[field] == pytest.approx(old[field], abs=1e-4)
 
 
+@pytest.mark.parametrize("from_checkpoint", [True, False])
+def test_stages_go_on_from_one_that_finished_and_one_that_was_cut_off(stored, from_checkpoint):
+    first = read(stored / "stages" / "stage-1" / "protected" / "tasks.json")["readings"]["first"]
+    if not from_checkpoint:
+        shutil.rmtree(stored / "stages" / "stage-2")
+    assert main(["train", str(stored / "recipe-stages.yaml")]) == 0
+    report = Report.load(stored / "stages" / "retention.json")
+    assert report.stages.stages == ["first", "second"]
+    assert report.tasks[0].before == pytest.approx(first[0]["loss"])
+    # That release set a fifth of a stage's ten rows aside to watch, and its checkpoint holds the run to that.
+    learnt = read(stored / "stages" / "stage-2" / "protected" / "tasks.json")["tasks"][-1]
+    assert len(learnt["watch"]) == (2 if from_checkpoint else 1)
+
+
 def test_the_checkpoint_trains_on_from_its_counters(stored):
     assert main(["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint", "--max_steps", "4"]) == 0
     before, after = (

@@ -136,6 +136,15 @@ def clip_commands(folder, model):
     return commands | {"clip-resumed": train(recipe, folder / "clip-resumed", *resume)}
 
 
+def stage_command(recipe, folder):
+    """Run a classifier's recipe as a stage in one process, and return the command that does the same in two."""
+    settings = yaml.safe_load(recipe.read_text())
+    settings["stages"] = [{"name": "new", "train": {"path": settings.pop("train"), "split_by": "label"}}]
+    (staged := recipe.with_name("stage.yml")).write_text(yaml.safe_dump(settings))
+    assert main(train(staged, folder / "one-stage", "--per_device_train_batch_size", 8, "--use_cpu")) == 0
+    return train(staged, folder / "stage")
+
+
 def assert_same_clip(folder):
     def files(name):
         return {file.name: load_file(file) for file in (folder / name / "checkpoint-4").glob("*.safetensors")}
@@ -162,6 +171,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         reentrant = ["--gradient_checkpointing_kwargs", "{use_reentrant: true}"]
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
+        commands["stage"] = stage_command(alone["vit"], tmp_path)
     commands["check"] = ["check", *commands["auto"][1:]]
     if engine == "fsdp2":
         commands["chat"] = on_a_tiny_qwen("recipe-all-weights.yaml", tmp_path / "chat")
@@ -185,6 +195,9 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     if engine == "ddp":
         with subtests.test("CLIP"):
             assert_same_clip(tmp_path)
+        with subtests.test("a stage, with its fits of the head"):
+            two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("stage", "one-stage"))
+            assert_close(two, one, atol=1e-2, rtol=0)
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):

@@ -98,6 +98,7 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     write_text_tasks(folder / "text")
     write_intents(folder / "intents" / "clinc150")
+    write_intents(folder / "intents" / "hwu64")
     write_signs(folder / "images" / "gtsrb")
     write_adult(folder / "tabular" / "adult")
     write_choices(folder / "choices")

@@ -157,6 +157,16 @@ def test_vision_language(run, data, seeing_model):
 
 
 @slow
+def test_stages_beside_their_rivals(run, data, models, monkeypatch):
+    monkeypatch.setattr(kernel_lda, "FOURIER_FEATURES", 50)
+    names = ["`auto`", "`auto`, no head fit", "all at once", "kernel LDA"]
+    flags = ["--model", models / "bert", "--methods", *names, *SHORT]
+    rows = table(run("rivals.stages", "hwu", data, "work", *flags, HWU_STAGES=2))
+    assert all(are_finite(list(filter(None, rows[name]))) for name in names)
+    assert len(Report.load(Path("work/auto/run/retention.json")).stages.stages) == 2
+
+
+@slow
 @pytest.mark.parametrize(("setting", "model"), [("intents", "bert"), ("skills", "t5")])
 def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
     recipe = yaml.safe_load((harness.RECIPES / (name := f"stages/recipe-{setting}.yaml")).read_text())
@@ -207,7 +217,9 @@ def test_fashion(run, tmp_path):
         (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
     tried = {name: (own | {"max_steps": 1}, knob, values[:1]) for name, (own, knob, values) in fashion.METHODS.items()}
     sizes = {"OLD_ROWS": 1, "VALIDATION_ROWS": 2, "PROTECTED_ROWS": (5,), "SEEDS": (0, 1), "METHODS": tried}
-    rows = [line.split(" | ") for line in run("solvers.fashion", tmp_path, "work", **sizes).splitlines()[-5:]]
+    rows = [
+        line.split(" | ") for line in run("solvers.fashion", tmp_path, "work", **sizes).splitlines()[-len(tried) :]
+    ]
     assert [row[1] for row in rows] == list(tried) and all(are_finite(row[3:]) for row in rows)
 
 

@@ -115,13 +115,30 @@ def test_a_task_can_be_retired_or_given_a_new_baseline(staged, tmp_path, tokeniz
     assert [row[0] is None for row in Report.load(run / "retention.json").stages.losses] == [False, False, True]
 
 
+def test_a_task_takes_its_penalty_and_its_estimate_to_the_next_stage(staged, tmp_path):
+    def constraints(number, step):
+        path = tmp_path / "run" / f"stage-{number}" / f"checkpoint-{step}" / "trainer_state.json"
+        return json.loads(path.read_text())["stateful_callbacks"]["RetentionTrainer"]["constraints"]["method"]
+
+    # At a rate of 0 nothing moves, and with so small a `gamma` a probe leaves an estimate as it is.
+    still = {"max_steps": 1, "learning_rate": 0, "gamma": 1e-9}
+    stages = [stage("new", learning_rate=3e-2), stage("back", **still), stage("sun", rebaseline="first", **still)]
+    assert main(["train", staged(*stages, save_strategy="steps", compared_answers=0)]) == 0
+    ended, carried, afresh = constraints(1, 4), constraints(2, 1), constraints(3, 1)
+    assert ended["estimates"][0] > 0.1 and ended["rho"][0] > 1.05
+    assert carried["estimates"] == pytest.approx([ended["estimates"][0], 0], abs=1e-5)
+    # One probe changes a penalty by up to 5%. A new task's starts at 1 / m.
+    assert carried["rho"] == pytest.approx([ended["rho"][0], 1 / 2], rel=0.06)
+    assert (afresh["estimates"][0], afresh["rho"][0]) == pytest.approx((0, 1 / 3), abs=0.02)
+
+
 def test_a_stage_never_trains_on_its_watch_or_held_out_rows(staged, capsys):
     assert (
         main(["train", staged({"name": "new", "train": "stage_new.jsonl"}, "back", train_rows=250), "--dry_run"]) == 0
     )
     output = capsys.readouterr().out
-    assert "Target: 150 rows" in output
-    assert "new: 150 repair, 50 watch, 50 held-out rows" in output
+    assert "Target: 175 rows" in output
+    assert "new: 175 repair, 25 watch, 50 held-out rows" in output
 
 
 @pytest.mark.outcome
@@ -152,9 +169,8 @@ def test_a_backbone_learns_its_classes_in_stages(old_classifier, tmp_path, lora,
         accuracies[method] = [toy.loss_and_accuracy(model, tokenizer, some)[1] for some in held_out]
         report = Report.load(tmp_path / method / "retention.json")
         assert report.stages.metrics[-1] == pytest.approx(accuracies[method])
-        # Under some seeds, stages this short cost `auto` one class of the six. The verdict must then say so.
         assert min(accuracies[method]) > 0.9 or report.verdict == "forgot"
-    assert min(accuracies["none"]) < 0.6 and sum(accuracies["none"]) / 3 < 0.8 < sum(accuracies["auto"]) / 3
+    assert min(accuracies["none"]) < 0.6 and sum(accuracies["none"]) / 3 < 0.8 < 0.9 < min(accuracies["auto"])
 
 
 @pytest.mark.parametrize(

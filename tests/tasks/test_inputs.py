@@ -19,7 +19,7 @@ from retention_trainer.objectives.generative.causal_lm import CausalLM
 from retention_trainer.reference import cache
 from retention_trainer.run_warnings import MOST_LOGGED
 from retention_trainer.tasks.inputs import Inputs
-from retention_trainer.tasks.roles import MAX_TASKS, cut, sample
+from retention_trainer.tasks.roles import MAX_TASKS, ONE_IN, cut, sample
 
 from .. import tiny
 
@@ -43,13 +43,13 @@ def questions(task):
     ("rows", "counts"), [(1, (1, 0, 0)), (3, (1, 1, 1)), (100, (60, 20, 20)), (5000, (4400, 300, 300))]
 )
 def test_a_fifth_each_up_to_300_rows(rows, counts):
-    roles = Counter(cut(list(range(rows)), ["eval", "watch"]))
+    roles = Counter(cut(list(range(rows)), ONE_IN))
     assert (roles["repair"], roles["watch"], roles["eval"]) == counts
 
 
 @given(st.lists(st.integers(0, 12), min_size=1))
 def test_a_group_has_one_role_and_some_rows_repair(groups):
-    roles = cut(groups, ["eval", "watch"])
+    roles = cut(groups, ONE_IN)
     assert len(set(zip(groups, roles, strict=True))) == len(set(groups))
     assert "repair" in roles
 

@@ -20,7 +20,7 @@ from ..capabilities import HasClasses
 from ..losses import TOP_CLASSES
 from ..model_hooks import ModelHooks, incomparable
 from ..rows import Output, Row, ScoredRow, to_device
-from .classes import Classes, grow_head, head_modules, label_settings
+from .classes import Classes, grow_head, head_modules, label_settings, output_layers
 
 
 class Classification(Objective, HasClasses):
@@ -41,10 +41,18 @@ class Classification(Objective, HasClasses):
     def class_names(self) -> list[str]:
         return self.classes.names
 
+    @property
+    def old_class_count(self) -> int:
+        return self.classes.old_count
+
     def scored_class_count(self, row: ScoredRow) -> int:
         # An earlier stage's head may have been smaller. A row stores all its classes but one, up to `TOP_CLASSES`.
         stored = len(row.top_classes)
         return min(stored + 1, self.classes.old_count) if stored < TOP_CLASSES else self.classes.old_count
+
+    def trainable_output_layer(self, model: Any) -> torch.nn.Linear | None:
+        trained = (layer for layer in output_layers(model) if all(one.requires_grad for one in layer.parameters()))
+        return next(trained, None)
 
     @abstractmethod
     def encode_input(self, example: Example, label: int) -> Row: ...

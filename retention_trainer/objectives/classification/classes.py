@@ -113,6 +113,19 @@ def head_modules(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
+def output_layers(model: Any) -> list[torch.nn.Linear]:
+    """Return the head's last linear layer, with PEFT's copies of it; or nothing, if it has no such plain layer."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    layers = [
+        (_PEFT_COPY.sub("", name), layer)
+        for prefix, head in head_modules(model).items()
+        for name, layer in head.named_modules(prefix=prefix)
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == model.config.num_labels
+    ]
+    has_adapter = any(".lora_" in name for name, _ in layers)
+    return [layer for name, layer in layers if name == layers[-1][0] and not has_adapter]
+
+
 def grow_head(model: Any, names: list[str]) -> None:
     """Give the model the classes `names`, which begin with those it has.
 
@@ -122,15 +135,9 @@ def grow_head(model: Any, names: list[str]) -> None:
     old_count = model.config.num_labels
     if len(names) == old_count:
         return
-    layers = [
-        (_PEFT_COPY.sub("", name), layer)
-        for prefix, head in head_modules(model).items()
-        for name, layer in head.named_modules(prefix=prefix)
-        if isinstance(layer, torch.nn.Linear) and layer.out_features == old_count
-    ]
-    if not layers or any(".lora_" in name for name, _ in layers):
+    if not (layers := output_layers(model)):
         raise InputError("the model's head is not a plain linear layer, and cannot grow. Merge its adapter first.")
-    for layer in [layer for name, layer in layers if name == layers[-1][0]]:
+    for layer in layers:
         for name, old in list(layer.named_parameters()):
             rows = gather_param(old)
             new = rows.mean(0, keepdim=True).expand(len(names) - old_count, *rows.shape[1:])

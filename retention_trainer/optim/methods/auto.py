@@ -32,6 +32,8 @@ class Auto(TrackingMethod):
     name: ClassVar[str] = "auto"
     settings: ClassVar[tuple[str, ...]] = (*TrackingMethod.settings, "anchor_weight")
     tracked: ClassVar[tuple[str, ...]] = ("estimates", "rho")
+    carried_over: ClassVar[tuple[str, ...]] = tracked
+    fits_head: ClassVar[bool] = True
     uses_watch_rows: ClassVar[bool] = True
     uses_anchor: ClassVar[bool] = True
     worst_token_weight: ClassVar[float] = 0.1
@@ -39,6 +41,8 @@ class Auto(TrackingMethod):
     protects_whole_answers: ClassVar[bool] = True
     #: A constraint with fewer distinct watch rows than this is `thinly_watched`.
     enough_watch_rows: ClassVar[int] = 30
+    #: The most that `m * rho_k` may be.
+    penalty_cap: ClassVar[float] = PENALTY_CAP
 
     @classmethod
     def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
@@ -62,7 +66,7 @@ class Auto(TrackingMethod):
     @property
     def overpowered(self) -> Tensor:
         """The constraints that are violated by more than their width, with a penalty that can rise no further."""
-        return ((self.rho >= PENALTY_CAP / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
+        return ((self.rho >= self.penalty_cap / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
 
     def block(self, probe: int) -> Tensor:
         return cyclic_block(len(self.start), self.block_size, probe, self.seed)
@@ -74,4 +78,4 @@ class Auto(TrackingMethod):
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
         error = constraint_error(self.estimates, self.width, self.aim)
-        self.rho = adapt_penalties(self.rho, sampled, error, block_size=self.block_size)
+        self.rho = adapt_penalties(self.rho, sampled, error, block_size=self.block_size, cap=self.penalty_cap)

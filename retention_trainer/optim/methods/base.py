@@ -58,6 +58,10 @@ class Method(ABC):
     settings: ClassVar[tuple[str, ...]] = ()
     #: The attributes that change during training, and that a checkpoint stores.
     tracked: ClassVar[tuple[str, ...]] = ()
+    #: Those of them that a task takes from one stage to the next.
+    carried_over: ClassVar[tuple[str, ...]] = ()
+    #: Whether a stage fits a classifier's last layer on the kept rows, before and after its steps.
+    fits_head: ClassVar[bool] = False
     #: Whether it adds anything to the target's gradient.
     protects: ClassVar[bool] = True
     #: Whether the target's loss may be computed a few logits at a time. That saves memory, and rounds differently.
@@ -117,6 +121,18 @@ class Method(ABC):
 
     def state_dict(self) -> dict[str, list[float]]:
         return {name: getattr(self, name).tolist() for name in self.tracked}
+
+    def task_states(self) -> list[dict[str, float]]:
+        """Return what each constraint carries over to the next stage."""
+        state = self.state_dict()
+        return [{name: state[name][number] for name in self.carried_over} for number in range(len(self.start))]
+
+    def load_task_states(self, states: list[dict[str, float]]) -> None:
+        """Start from what an earlier stage's `task_states` gave. A constraint that is new has an empty dict."""
+        state = self.state_dict()
+        for name in self.carried_over:
+            state[name] = [own.get(name, first) for own, first in zip(states, state[name], strict=True)]
+        self.load_state_dict(state)
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         for name in self.tracked:

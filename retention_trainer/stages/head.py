@@ -1,0 +1,97 @@
+"""Fitting a classifier's last layer on the rows that the stages have kept, with the rest of the model held still."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+from accelerate.utils import broadcast
+from torch import Tensor, nn
+
+from ..objectives.rows import Row
+from ..reference.batches import batches_by_length
+from ..reference.scorer import Scorer
+from ..tasks.inputs import Inputs
+from ..tasks.task import Task
+from .regression import Features, Weights, logistic_regression
+
+#: The most rows of a class that are read: before a stage's steps, where a rough fit will do, and after them.
+FIRST_FIT_ROWS, LAST_FIT_ROWS = 30, 200
+#: A layer gives the model's logits if their log-probabilities differ by less than this.
+_SAME_LOGITS = 1e-3
+
+
+def fit_new_classes(scorer: Scorer, inputs: Inputs) -> None:
+    """Give the new classes their first weights. Steps at a rate that suits the backbone would take too long to."""
+    classifier = scorer.objective.classifier
+    if classifier is not None and classifier.old_class_count < len(classifier.class_names):
+        _fit(scorer, inputs.tasks + inputs.learnt, [], classifier.old_class_count, FIRST_FIT_ROWS)
+
+
+def fit_all_classes(scorer: Scorer, inputs: Inputs) -> None:
+    """Fit every class that has rows. The steps saw few rows of each old class, and so favour the new ones."""
+    _fit(scorer, inputs.learnt, inputs.tasks, 0, LAST_FIT_ROWS)
+
+
+def _fit(scorer: Scorer, others: list[Task], protected: list[Task], first_class: int, rows_per_class: int) -> None:
+    """Fit the classes from `first_class` on, on repair rows.
+
+    The fit is used only if it lowers the loss on all the watch rows, and raises that on the `protected` tasks' by no
+    more than their tolerance.
+    """
+    classifier = scorer.objective.classifier
+    if classifier is None or (layer := classifier.trainable_output_layer(scorer.model)) is None:
+        return
+    repair = _some_of_each_class(protected + others, "repair", rows_per_class)
+    old_watch, new_watch = (_some_of_each_class(tasks, "watch", rows_per_class) for tasks in (protected, others))
+    if not (old_watch or new_watch) or (features := _features(scorer, layer, repair + old_watch + new_watch)) is None:
+        return
+    old = Weights(layer.weight.detach().float(), None if layer.bias is None else layer.bias.detach().float())
+    new = logistic_regression(features[: len(repair)], old, first_class)
+    for values in new.tensors():
+        values.copy_(broadcast(values.clone()))  # Two GPUs need not round alike.
+
+    def rise(rows: Features) -> float:
+        return rows.mean_loss(new) - rows.mean_loss(old)
+
+    watch = features[len(repair) :]
+    holds = not old_watch or rise(watch[: len(old_watch)]) <= min(task.tolerance for task in protected)
+    if holds and rise(watch) < 0:
+        for parameter, values in zip(layer.parameters(), new.tensors(), strict=True):
+            parameter.detach().copy_(values)
+
+
+def _some_of_each_class(tasks: list[Task], role: str, most: int) -> list[Row]:
+    rows = defaultdict(list)
+    for item in (item for task in tasks for item in getattr(task, role)):
+        rows[int(item.row.labels[0])].append(item.row)
+    # Evenly spaced, since several tasks may have rows of one class.
+    return [own[index] for own in rows.values() for index in np.unique(np.arange(most) * len(own) // most)]
+
+
+def _features(scorer: Scorer, layer: nn.Linear, rows: list[Row]) -> Features | None:
+    """Return what `layer` reads for each row, or `None` if the model's logits are not that layer's alone."""
+    calls: list[tuple[Tensor, Tensor]] = []
+
+    def run(batch: list[int]) -> list[bytes]:
+        calls.clear()
+        outputs = scorer.objective.forward(scorer.model, [rows[index] for index in batch])
+        if len(calls) != 1:
+            return [b""] * len(batch)
+        log_probs = torch.cat([output.log_probs for output in outputs if output.log_probs is not None])
+        # A decoder applies the layer at every position, and keeps one.
+        inputs, logits = (values.float().reshape(len(batch), -1, values.shape[-1]) for values in calls[0])
+        errors, positions = (logits.log_softmax(-1) - log_probs[:, None]).abs().amax(-1).min(-1)
+        chosen = zip(inputs[torch.arange(len(batch)), positions].cpu().numpy(), errors.tolist(), strict=True)
+        return [values.tobytes() if error < _SAME_LOGITS else b"" for values, error in chosen]
+
+    batches = batches_by_length(list(map(len, rows)), (), scorer.objective.args.per_device_eval_batch_size)
+    with (
+        layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0], output))),
+        scorer.progress("Fitting the head", len(rows)) as bar,
+    ):
+        found = scorer.run_batches(run, batches, bar)
+    if not all(found.values()):
+        return None
+    values = np.stack([np.frombuffer(found[index], np.float32) for index in range(len(rows))])
+    labels, device = [int(row.labels[0]) for row in rows], layer.weight.device
+    return Features(torch.tensor(values, device=device), torch.tensor(labels, device=device))
