@@ -145,7 +145,8 @@ def main() -> None:
         if name in STAGED:
             run = partial(trained, recipe | {"method": STAGED[name]}, stages, flags=flags)
         elif name in AT_ONCE:
-            settings = {"method": AT_ONCE[name], "max_steps": recipe["max_steps"] * len(stages)}
+            # Twice the steps, since a protected step also trains on as many old rows as new ones.
+            settings = {"method": AT_ONCE[name], "max_steps": 2 * recipe["max_steps"] * len(stages)}
             run = partial(trained, recipe | settings, together, flags=flags)
         folder = options.work / "-".join(name.replace("`", "").replace(",", "").split())
         rows.append([name, *cells(folder, run, name not in AT_ONCE)])
