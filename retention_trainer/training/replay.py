@@ -18,8 +18,6 @@ from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
 from .constraints import Constraint, warn_not_finite, worst_token_weight
 
-#: In the old model's own answers, the opening and the rise in loss get these parts of the labels' weight.
-OPENING_SHARE, RISE_SHARE = 0.5, 0.25
 #: A classifier's label counts at every draw of its row, with this part of the labels' weight.
 CLASS_LABEL_SHARE = 0.5
 #: Only its label keeps a row from going to a new class, so that has this weight even at an `anchor_weight` of 1.
@@ -64,7 +62,8 @@ class Replayer:
         if not math.isfinite(row.loss):
             warn_not_finite(constraint, self.warnings)
             return []
-        is_anchored = self.args.method_class.uses_anchor and len(row.top_classes)
+        method = self.args.method_class
+        is_anchored = method.uses_anchor and len(row.top_classes)
         anchor, task = self.args.anchor_weight if is_anchored else 0.0, constraint.task
         shares = {"label_weight": 1 - anchor, "anchor_weight": anchor}
         needs_every_label = anchor == 0 or task.allow < 0  # A negative `allow` demands a gain.
@@ -73,7 +72,7 @@ class Replayer:
             shares = {"label_weight": label, "anchor_weight": 1 - label}
         elif not needs_every_label:
             if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
-                opening, rise = OPENING_SHARE * (1 - anchor), RISE_SHARE * (1 - anchor)
+                opening, rise = method.opening_share * (1 - anchor), method.rise_share * (1 - anchor)
                 shares = {"anchor_weight": 1 - opening, "opening_weight": opening, "rise_weight": rise}
             elif draw >= len(rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.

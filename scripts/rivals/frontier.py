@@ -25,6 +25,7 @@ from scripts.rivals.methods import (
     DEFAULTS,
     EQUAL_TIME,
     FOR_CLASSIFIERS,
+    FOR_OWN_ANSWERS,
     READ_NO_PROTECTED_ROWS,
     RIVALS,
     UNTUNED,
@@ -127,6 +128,10 @@ def run(sources: Sources, job: Job) -> Result:
 
 
 def applies(method: str, name: str, setting: Setting) -> bool:
+    if method in FOR_OWN_ANSWERS and setting.task.get("answers") != "model":
+        return False
+    if method == "no worst token" and setting.is_classifier:
+        return False
     if method == "OSF" and setting.is_classifier:
         return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.
     if method == "everything together" and setting.task.get("answers") == "model":

@@ -169,6 +169,30 @@ class AlwaysProbes(Auto):
 
 
 @register_method
+class NoWorstToken(Auto):
+    name = "no_worst_token"
+    worst_token_weight = 0.0
+
+
+@register_method
+class NoDistance(Auto):
+    name = "no_distance"
+    probes_distance = False
+
+
+@register_method
+class NoOpening(Auto):
+    name = "no_opening"
+    opening_share = 0.0
+
+
+@register_method
+class NoRise(Auto):
+    name = "no_rise"
+    rise_share = 0.0
+
+
+@register_method
 class NoWatchRows(Auto):
     """Trains on every row, and probes those that have given gradients already."""
 
@@ -245,10 +269,15 @@ ABLATIONS = {
     "always probes": _auto(AlwaysProbes),
     "no softening": _auto(NoSoftening),
     "no shared floor": _auto(NoSharedFloor),
+    "no worst token": _auto(NoWorstToken),
+    "probes read the loss": _auto(NoDistance),
+    "no opening": _auto(NoOpening),
+    "no rise": _auto(NoRise),
 }
 
 
 FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
+FOR_OWN_ANSWERS = ("probes read the loss", "no opening", "no rise")
 #: Replay at its best weight, with as many more steps as fit in `auto`'s time.
 EQUAL_TIME = "replay, equal time"
 

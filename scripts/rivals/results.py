@@ -29,6 +29,7 @@ class Result:
     target_loss: float
     worst_rise: float
     seconds: float
+    worst_kl: float
 
     @classmethod
     def of(cls, report: Report, method: str, knob: float | None, seconds: float, is_classifier: bool) -> "Result":
@@ -48,6 +49,7 @@ class Result:
             target_loss=report.target.after,
             worst_rise=max(math.inf if task.change is None else task.change for task in report.tasks),
             seconds=seconds,
+            worst_kl=max(math.inf if task.kl is None else task.kl for task in report.tasks),
         )
 
 
@@ -83,14 +85,14 @@ def _cell(values: np.ndarray, digits: int, with_interval: bool = False) -> str:
 
 
 def tables(results: dict[str, list[Result]]) -> str:
-    headings = ["Method", "Knob", "Target", "Old tasks", "Flips", "Worst fall", "Target's loss", "Worst rise", "Time"]
+    headings = ["Method", "Knob", "Target", "Old tasks", "Flips", "Worst fall", "Target's loss", "Worst KL", "Time"]
     parts = []
     for setting, runs in results.items():
         rows = []
         for (method, knob), own in by_method(runs).items():
             name = f"`{method}`" if method in UNTUNED else "`auto`, " * (method in ABLATIONS) + method
             cells = [_cell(own["target_metric"], 1, True), _cell(own["old_metric"], 1), _cell(own["flips"], 2, True)]
-            cells += [_cell(own["worst_fall"], 0), _cell(own["target_loss"], 3), _cell(own["worst_rise"], 3)]
+            cells += [_cell(own["worst_fall"], 0), _cell(own["target_loss"], 3), _cell(own["worst_kl"], 3)]
             cells.append(_cell(own["time"], 1) + "x")
             rows.append([name, "" if knob is None else f"{knob:g}", *cells])
         start = [] if math.isnan(before := runs[0].old_metric_before) else [f"The old tasks start at {before:.1f}."]

@@ -73,6 +73,11 @@ def skills(data: Path, work: Path, _: str | None, rows: int = 450, seen: bool = 
     return Setting(lambda: str(folder), target, protected, held_out, steps=300, learning_rate=1e-3, twin=twin)
 
 
+def own_answers(data: Path, work: Path, model: str | None) -> Setting:
+    """As `skills`, with the old model's own answers to the prompts of four skills."""
+    return replace(skills(data, work, model, tasks=4), task={"answers": "model"}, args={"max_new_tokens": 32})
+
+
 class Classifier(PreTrainedModel):
     """A network over a table of inputs. A row's text is its number there, so a run spends no time decoding."""
 
@@ -201,6 +206,7 @@ SETTINGS: dict[str, Builder] = {
     "skills": skills,
     "few-rows": partial(skills, rows=40),
     "seen-rows": partial(skills, seen=True),
+    "own-answers": own_answers,
     "intents": intents,
     "intents-10": partial(intents, rows=10),
     "intents-5": partial(intents, rows=5),
