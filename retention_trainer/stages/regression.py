@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 #: The weight of half the squared change in the layer, against 1 for a row's loss.
 RIDGE = 30.0
+#: The same for the mean row's logits. With none, the classes that have rows could rise over the others without end.
+SHIFT_RIDGE = 3.0
 #: This share of the features' variance is added in every direction, so that one with next to none is not blown up.
 SHRINKAGE = 0.02
 ITERATIONS = 50
@@ -59,7 +61,7 @@ def whitening(rows: Features) -> Tensor:
 def logistic_regression(rows: Features, start: Weights, first_class: int = 0) -> Weights:
     """Return the layer that fits `rows`. Classes before `first_class`, and those with no rows, keep their weights.
 
-    The change is measured on whitened features, so the result does not depend on their scale.
+    The change is measured on centred, whitened features, so the result does not depend on their scale.
     """
     is_free = rows.labels.bincount(minlength=len(start.weight)) > 0
     is_free[:first_class] = False
@@ -74,7 +76,9 @@ def logistic_regression(rows: Features, start: Weights, first_class: int = 0) ->
 
     def backward() -> Tensor:
         optimizer.zero_grad()
-        (total := RIDGE * change.square().sum() / (2 * len(rows.labels))).backward()
+        (
+            total := (RIDGE * change.square().sum() + SHIFT_RIDGE * shift.square().sum()) / (2 * len(rows.labels))
+        ).backward()
         for part in rows.losses(layer()):
             part.backward(retain_graph=True)  # The parts share `layer()`.
             total = total.detach() + part.detach()

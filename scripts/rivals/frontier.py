@@ -26,6 +26,7 @@ from scripts.rivals.methods import (
     EQUAL_TIME,
     FOR_CLASSIFIERS,
     FOR_OWN_ANSWERS,
+    FOR_WRITERS,
     READ_NO_PROTECTED_ROWS,
     RIVALS,
     UNTUNED,
@@ -130,7 +131,7 @@ def run(sources: Sources, job: Job) -> Result:
 def applies(method: str, name: str, setting: Setting) -> bool:
     if method in FOR_OWN_ANSWERS and setting.task.get("answers") != "model":
         return False
-    if method == "no worst token" and setting.is_classifier:
+    if method in FOR_WRITERS and setting.is_classifier:
         return False
     if method == "OSF" and setting.is_classifier:
         return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.

@@ -278,6 +278,7 @@ ABLATIONS = {
 
 FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
 FOR_OWN_ANSWERS = ("probes read the loss", "no opening", "no rise")
+FOR_WRITERS = ("no worst token", *FOR_OWN_ANSWERS)
 #: Replay at its best weight, with as many more steps as fit in `auto`'s time.
 EQUAL_TIME = "replay, equal time"
 

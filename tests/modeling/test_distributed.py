@@ -197,7 +197,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
             assert_same_clip(tmp_path)
         with subtests.test("a stage, with its fits of the head"):
             two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("stage", "one-stage"))
-            assert_close(two, one, atol=1e-2, rtol=0)
+            assert_close(two, one, atol=1e-2, rtol=0)  # L-BFGS stops a little short, and not in the same place.
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):

@@ -9,8 +9,18 @@ import torch
 from retention_trainer import ProtectedTask, RetentionConfig
 from retention_trainer.optim.methods.auto import Auto
 from scripts.rivals.kernel_lda import KernelLDA
-from scripts.rivals.methods import ABLATIONS, AlwaysProbes, FixedPenalties, NoWatchRows, UniformDraws, variant
+from scripts.rivals.methods import (
+    ABLATIONS,
+    FOR_WRITERS,
+    AlwaysProbes,
+    FixedPenalties,
+    NoWatchRows,
+    UniformDraws,
+    variant,
+)
 from scripts.rivals.results import interval
+
+from .. import tiny
 
 
 def linear_loss(model, rows, _):
@@ -58,13 +68,25 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
     inputs = torch.randn(4, 6, 2, generator=torch.Generator().manual_seed(0)) / 2 + 1
     target, *tasks = ([{"x": x, "y": y} for x in own] for y, own in enumerate(inputs.tolist()))
     protected = {f"class {number}": rows for number, rows in enumerate(tasks)}
-    runs = [(name, None) for name in ("auto", *ABLATIONS) if name != "always probes"]  # That needs hundreds of steps.
+    # "always probes" needs hundreds of steps.
+    runs = [(name, None) for name in ("auto", *ABLATIONS) if name not in ("always probes", *FOR_WRITERS)]
     runs += [(name, 1) for name in ("replay", "anchored replay", "unsoftened anchored replay")]
     results = {}
     for run in runs:
         torch.manual_seed(0)
         weights = fit(tmp_path, variant(*run), torch.nn.Linear(2, 4), class_loss, target, protected, steps=4)
         assert results.setdefault(tuple(weights), run) == run
+
+
+def test_each_ablation_for_written_answers_trains_differently(make_trainer):
+    protected = {"protected_datasets": {"old": ProtectedTask(tiny.unseen_rows("first", 10), answers="model")}}
+    # An answer of four tokens would be all opening.
+    settings = {"learning_rate": 2e-2, "compared_answers": 0, "max_new_tokens": 3, "max_whole_answer_tokens": 0}
+    results = {}
+    for name in ("auto", *FOR_WRITERS):
+        trainer = make_trainer(name, protected, **settings | variant(name, None).args)
+        trainer.train()
+        assert results.setdefault(tuple(tiny.weights(trainer.model).tolist()), name) == name
 
 
 def test_always_probes_goes_on_when_auto_has_settled():

@@ -41,12 +41,13 @@ def test_the_regression_is_scipys(monkeypatch, first_class, has_bias, chunk):
         change = np.zeros((4, 4))
         change[free] = flat.reshape(-1, 4)
         bias = start.bias.numpy() + change[:, 3] if has_bias else 0
-        return log_softmax(x @ (start.weight.numpy() + change[:, :3]).T + bias, 1), change[:, :3]
+        shift = (change[:, 3] + change[:, :3] @ x.mean(0)) * has_bias  # Of the mean row's logits.
+        return log_softmax(x @ (start.weight.numpy() + change[:, :3]).T + bias, 1), change[:, :3], shift
 
     def objective(flat):
-        values, change = log_probs(flat)
+        values, change, shift = log_probs(flat)
         loss = np.mean([-values[y == label, label].mean() for label in (0, 1, 3)])
-        return loss + 30 / 2 * np.trace(change @ metric @ change.T) / len(x)
+        return loss + (30 * np.trace(change @ metric @ change.T) + 3 * shift @ shift) / (2 * len(x))
 
     expected = np.exp(log_probs(minimize(objective, np.zeros(4 * len(free))).x)[0])
     fitted = logistic_regression(rows, start, first_class)

@@ -146,9 +146,9 @@ def test_own_answers_are_held_by_their_distance_and_their_worst_token(
     )
     assert (worst > 0) == (after.mean() < before.mean()) == (factor < 1)
 
-    # The first probe has the old weights as its previous ones, so it enters with the weight gamma + gamma'.
+    # The first probe has none before it to correct by, so it enters with the weight gamma.
     log = trainer.state.log_history[0]
-    assert log["retention/worst_estimate"] == pytest.approx(0.4 * (distance.mean() + worst).item(), rel=1e-3)
+    assert log["retention/worst_estimate"] == pytest.approx(0.3 * (distance.mean() + worst).item(), rel=1e-3)
     loss = 0.75 * distance.mean() + 0.25 * distance[:4].sum() / 4 + 0.125 * (before - after).mean().relu() + worst
     expected = log["retention/multiplier/t"] * gradient(loss, model)
     added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
