@@ -1,6 +1,7 @@
 """Fitting a classifier's last layer on the rows that the stages have kept, with the rest of the model held still."""
 
 from collections import defaultdict
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
@@ -20,44 +21,65 @@ FIRST_FIT_ROWS, LAST_FIT_ROWS = 30, 200
 _SAME_LOGITS = 1e-3
 
 
+def warn_of_classes_without_rows(scorer: Scorer, inputs: Inputs) -> None:
+    """A fit leaves such a class's weights alone, and may still give its inputs to another class."""
+    if (classifier := scorer.objective.classifier) is not None and classifier.trainable_output_layer(scorer.model):
+        have_rows = {int(item.row.labels[0]) for task in inputs.tasks + inputs.learnt for item in task.repair}
+        if names := [name for number, name in enumerate(classifier.class_names) if number not in have_rows]:
+            shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+            inputs.warnings.warn(
+                f"{len(names)} of the model's classes have no rows in this stage or in a protected task, and may be "
+                f"lost: {shown}. To keep them, add their rows to protect."
+            )
+
+
 def fit_new_classes(scorer: Scorer, inputs: Inputs) -> None:
     """Give the new classes their first weights. Steps at a rate that suits the backbone would take too long to."""
     classifier = scorer.objective.classifier
     if classifier is not None and classifier.old_class_count < len(classifier.class_names):
-        _fit(scorer, inputs.tasks + inputs.learnt, [], classifier.old_class_count, FIRST_FIT_ROWS)
+        _fit(scorer, inputs, classifier.old_class_count, FIRST_FIT_ROWS, guarded=[])
 
 
 def fit_all_classes(scorer: Scorer, inputs: Inputs) -> None:
     """Fit every class that has rows. The steps saw few rows of each old class, and so favour the new ones."""
-    _fit(scorer, inputs.learnt, inputs.tasks, 0, LAST_FIT_ROWS)
+    # No steps follow to repair what this fit breaks. Earlier stages' classes may trade with one another.
+    together: dict[str | None, list[Task]] = defaultdict(list)
+    for task in inputs.tasks:
+        together[None if task.was_learnt else task.pool or task.name].append(task)
+    _fit(scorer, inputs, 0, LAST_FIT_ROWS, guarded=list(together.values()))
 
 
-def _fit(scorer: Scorer, others: list[Task], protected: list[Task], first_class: int, rows_per_class: int) -> None:
+def _fit(scorer: Scorer, inputs: Inputs, first_class: int, rows_per_class: int, guarded: list[list[Task]]) -> None:
     """Fit the classes from `first_class` on, on repair rows.
 
-    The fit is used only if it lowers the loss on all the watch rows, and raises that on the `protected` tasks' by no
+    The fit is used only if it lowers the loss on all the watch rows, and raises that of no group of `guarded` tasks by
     more than their tolerance.
     """
-    classifier = scorer.objective.classifier
+    classifier, tasks = scorer.objective.classifier, inputs.tasks + inputs.learnt
     if classifier is None or (layer := classifier.trainable_output_layer(scorer.model)) is None:
         return
-    repair = _some_of_each_class(protected + others, "repair", rows_per_class)
-    old_watch, new_watch = (_some_of_each_class(tasks, "watch", rows_per_class) for tasks in (protected, others))
-    if not (old_watch or new_watch) or (features := _features(scorer, layer, repair + old_watch + new_watch)) is None:
+    names = {task.name for group in guarded for task in group}
+    groups = [*guarded, [task for task in tasks if task.name not in names]]
+    parts = [_some_of_each_class(tasks, "repair", rows_per_class)]
+    parts += [_some_of_each_class(group, "watch", rows_per_class) for group in groups]
+    if not any(parts[1:]) or (features := _features(scorer, layer, list(chain(*parts)))) is None:
         return
+    repair, *watch = (features[start:end] for start, end in pairwise(accumulate(map(len, parts), initial=0)))
     old = Weights(layer.weight.detach().float(), None if layer.bias is None else layer.bias.detach().float())
-    new = logistic_regression(features[: len(repair)], old, first_class)
+    new = logistic_regression(repair, old, first_class)
     for values in new.tensors():
         values.copy_(broadcast(values.clone()))  # Two GPUs need not round alike.
 
     def rise(rows: Features) -> float:
-        return rows.mean_loss(new) - rows.mean_loss(old)
+        return rows.mean_loss(new) - rows.mean_loss(old) if len(rows.labels) else 0.0
 
-    watch = features[len(repair) :]
-    holds = not old_watch or rise(watch[: len(old_watch)]) <= min(task.tolerance for task in protected)
-    if holds and rise(watch) < 0:
+    limits = (min(task.tolerance for task in group) for group in guarded)
+    holds = all(rise(rows) <= limit for rows, limit in zip(watch, limits, strict=False))
+    if holds and rise(features[len(parts[0]) :]) < 0:
         for parameter, values in zip(layer.parameters(), new.tensors(), strict=True):
             parameter.detach().copy_(values)
+    else:
+        inputs.warnings.say("a fit of the head was worse for the watch rows, and is not used.")
 
 
 def _some_of_each_class(tasks: list[Task], role: str, most: int) -> list[Row]:

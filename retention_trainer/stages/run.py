@@ -29,7 +29,7 @@ from ..trainer import RetentionTrainer
 from ..training.constraints import AnswerRules
 from .continuation import stages_done, starting_point
 from .folders import check_folders, publish
-from .head import fit_all_classes, fit_new_classes
+from .head import fit_all_classes, fit_new_classes, warn_of_classes_without_rows
 from .stage_state import FOLDER_NAME, StageState, freeze_scores, stage_folder
 from .table import Reading, stage_table
 
@@ -37,8 +37,10 @@ from .table import Reading, stage_table
 class _StageTrainer(RetentionTrainer):
     def _prepare_run(self, checkpoint: Path | None) -> None:
         super()._prepare_run(checkpoint)
-        if self.args.method_class.fits_head and checkpoint is None:
-            fit_new_classes(self._scorer, self._inputs)
+        if self.args.method_class.fits_head:
+            warn_of_classes_without_rows(self._scorer, self._inputs)
+            if checkpoint is None:
+                fit_new_classes(self._scorer, self._inputs)
 
     def run(self, stage: Stage, earlier: StageState, whole_run: RetentionConfig) -> None:
         """Train one stage, and save its model, its report and the tasks that later stages protect."""

@@ -2,11 +2,12 @@
 
 DATA holds `intents/clinc150/{train,val,test}.csv`, whose ten domains are the stages, and
 `intents/hwu64/{train,test}.csv`, whose classes are dealt into eight. The settings are those of
-`recipes/stages/recipe-intents.yaml`. Further flags go to every run.
+`recipes/stages/recipe-intents.yaml`. Further flags go to every run, so leave `--max_steps` to the recipe.
 """
 
 import json
 import random
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -148,7 +149,8 @@ def main() -> None:
             # Twice the steps, since a protected step also trains on as many old rows as new ones.
             settings = {"method": AT_ONCE[name], "max_steps": 2 * recipe["max_steps"] * len(stages)}
             run = partial(trained, recipe | settings, together, flags=flags)
-        folder = options.work / "-".join(name.replace("`", "").replace(",", "").split())
+        split = "validation" if options.validation else "test"
+        folder = options.work / "-".join([options.setting, split, *re.findall(r"\w+", name)])
         rows.append([name, *cells(folder, run, name not in AT_ONCE)])
     print(harness.table(["Method", "Accuracy", "Worst fall", "Classes down by over 20", "Minutes"], rows))
 

@@ -83,3 +83,9 @@ def test_sonex_weighs_its_block_by_the_updated_estimates():
     # u = 0.04, -0.08, 0.4, so (rho / B) f'(u) = 0.8, 0, 2
     assert tasks.tolist() == block[[0, 2]].tolist()
     assert_close(weights, t([0.8, 2.0]))
+
+
+def test_a_penalty_from_an_earlier_stage_is_held_to_the_cap_of_this_one():
+    method = Auto(start=torch.zeros(4), width=torch.ones(4))
+    method.load_task_states([{"rho": 6.0, "estimates": 2.0}, {"rho": 0.5, "estimates": -1.0}, {}, {}])
+    assert method.state_dict() == {"estimates": [2, -1, 0, 0], "rho": [1.5, 0.5, 0.25, 0.25]}

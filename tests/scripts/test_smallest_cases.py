@@ -163,7 +163,7 @@ def test_stages_beside_their_rivals(run, data, models, monkeypatch):
     flags = ["--model", models / "bert", "--methods", *names, *SHORT]
     rows = table(run("rivals.stages", "hwu", data, "work", *flags, HWU_STAGES=2))
     assert all(are_finite(list(filter(None, rows[name]))) for name in names)
-    assert len(Report.load(Path("work/auto/run/retention.json")).stages.stages) == 2
+    assert len(Report.load(Path("work/hwu-test-auto/run/retention.json")).stages.stages) == 2
 
 
 @slow

@@ -1,5 +1,6 @@
 """The fit of a classifier's last layer, before and after a stage's steps."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch.testing import assert_close
 
+from retention_trainer import Report
 from retention_trainer.cli import main
 from retention_trainer.stages import regression
 from retention_trainer.stages.regression import Features, Weights, logistic_regression
@@ -92,6 +94,21 @@ def test_new_classes_are_learnt_at_a_rate_too_low_for_the_head(tmp_path, kind):
             model, tokenizer, unseen + toy.rows("bert", ["cat", "dog"], 100, 20)
         )[1]
     assert accuracies["none"] < 0.5 < 0.85 < accuracies["auto"]
+    # A checkpoint has had the first fit alone.
+    first_fit = reload("bert", backbone, tmp_path / "auto" / "stage-1" / "checkpoint-2")
+    assert toy.loss_and_accuracy(first_fit, tokenizer, unseen)[1] > 0.85
+
+
+def test_a_resumed_stage_ends_as_an_unbroken_one_and_names_the_classes_without_rows(old_classifier, tmp_path):
+    old, run = old_classifier("bert"), tmp_path / "run"
+    recipe = write_recipe(tmp_path, old, [toy.NEW_CLASSES], learning_rate=1e-2, save_steps=1)
+    assert main(["train", recipe]) == 0
+    unbroken, warnings = tiny.weights(reload("bert", old, run)), Report.load(run / "retention.json").warnings
+    assert any("4 of the model's classes have no rows" in one and "red, blue, green, cat." in one for one in warnings)
+
+    shutil.copytree(run / "stage-1" / "checkpoint-1", tmp_path / "cut" / "stage-1" / "checkpoint-1")
+    assert main(["train", recipe, "--output_dir", str(tmp_path / "cut")]) == 0
+    assert torch.equal(tiny.weights(reload("bert", old, tmp_path / "cut")), unbroken)
 
 
 def changes_the_model(folder, old, train, **settings):
@@ -109,9 +126,12 @@ def test_a_fit_that_is_worse_for_the_watch_rows_is_not_used(old_classifier, tmp_
     assert changes_the_model(tmp_path, old_classifier("bert"), train) == watch_agrees
 
 
-@pytest.mark.parametrize("tolerance", [0.05, 100])
+@pytest.mark.parametrize("tolerance", [0.4, 100])
 def test_the_last_fit_does_not_give_up_a_protected_task(old_classifier, tmp_path, tolerance):
+    # The target takes about half of red's probability, 0.7 nats. The mean over the three protected classes would hold.
     red = toy.rows("bert", ["red"], 0, 80)
     train = {"path": str(tiny.write_jsonl(tmp_path / "new.jsonl", [row | {"label": "blue"} for row in red[:40]]))}
-    settings = {"protect": {"old": str(tiny.write_jsonl(tmp_path / "old.jsonl", red[40:]))}, "tolerance": tolerance}
+    others = tiny.write_jsonl(tmp_path / "others.jsonl", toy.rows("bert", ["green", "cat"], 0, 20))
+    protect = {"red": str(tiny.write_jsonl(tmp_path / "red.jsonl", red[40:])), "others": str(others)}
+    settings = {"protect": protect, "tolerance": tolerance}
     assert changes_the_model(tmp_path, old_classifier("bert"), train, **settings) == (tolerance > 1)

@@ -68,6 +68,10 @@ class Auto(TrackingMethod):
         """The constraints that are violated by more than their width, with a penalty that can rise no further."""
         return ((self.rho >= self.penalty_cap / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
 
+    def load_task_states(self, states: list[dict[str, float]]) -> None:
+        super().load_task_states(states)
+        self.rho = self.rho.clamp(max=self.penalty_cap / len(self.rho))  # The cap falls as tasks are added.
+
     def block(self, probe: int) -> Tensor:
         return cyclic_block(len(self.start), self.block_size, probe, self.seed)
 
