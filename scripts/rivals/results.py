@@ -112,9 +112,10 @@ def plot(results: dict[str, list[Result]], figure: Any) -> None:
                 continue
             (x, x_error), (y, y_error) = interval(own["flips"]), interval(own["target_metric"])
             index = [*UNTUNED, *RIVALS].index(method)
-            style = {"fmt": "k*", "markersize": 13} if method == "auto" else {"fmt": f"C{index}{'osD^v'[index % 5]}"}
+            style = {"fmt": "k*", "markersize": 13} if method == "auto" else {"fmt": f"C{index}{'osD^vP'[index % 6]}"}
             legend[method] = axes.errorbar(x, y, y_error, x_error, elinewidth=0.8, **style)
         axes.set_xscale("symlog", linthresh=1)
+        axes.set(xticks=[0, 1, 2, 5, 10, 20, 50, 100], xlim=(0, 100))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel="Old rows that flip (%)", ylabel="Target's metric (%)")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=2 * columns, frameon=False)
