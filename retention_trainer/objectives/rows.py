@@ -16,8 +16,6 @@ IGNORED = -100
 _TENSORS = b"T"
 #: A batch size setting applies to rows of up to this many tokens. Batches of longer rows are smaller.
 ORDINARY_ROW = 1024
-#: The length of an answer's opening: its first tokens, which decide how the rest goes.
-OPENING_TOKENS = 4
 #: The old model is sure of a prediction that it gives this probability. Harmless changes flip less certain ones.
 SURE = 0.7
 #: The remark on a row that is too long.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
 from ..objectives.anchor import divergences, slips
-from ..objectives.rows import OPENING_TOKENS, Output, ScoredRow, to_device
+from ..objectives.rows import Output, ScoredRow, to_device
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
@@ -32,15 +32,9 @@ class Repair:
     #: Of its labels' mean loss, and of the part of that which is above the old model's.
     label_weight: float = 0.0
     rise_weight: float = 0.0
-    #: Of the anchor, `KL(old || new)`: its mean over the row, and over the first `OPENING_TOKENS` tokens.
+    #: Of the anchor: the mean of `KL(old || new)` over the row.
     anchor_weight: float = 0.0
-    opening_weight: float = 0.0
     worst_token_weight: float = 0.0
-
-    def anchor_weights(self, positions: int) -> np.ndarray:
-        # A mean over a short answer's opening would give its first token more weight, and so teach brevity.
-        is_opening = np.arange(positions) < OPENING_TOKENS
-        return self.anchor_weight / positions + is_opening * self.opening_weight / OPENING_TOKENS
 
 
 _Pair = tuple[Repair, Output]
@@ -72,8 +66,7 @@ class Replayer:
             shares = {"label_weight": label, "anchor_weight": 1 - label}
         elif not needs_every_label:
             if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
-                opening, rise = method.opening_share * (1 - anchor), method.rise_share * (1 - anchor)
-                shares = {"anchor_weight": 1 - opening, "opening_weight": opening, "rise_weight": rise}
+                shares = {"anchor_weight": 1.0, "rise_weight": method.rise_share * (1 - anchor)}
             elif draw >= len(rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
         shares["worst_token_weight"] = worst_token_weight(task, row, self.scorer.objective)
@@ -121,7 +114,7 @@ class Replayer:
 
     def _anchor(self, pairs: list[_Pair], temperature: float) -> Tensor:
         rows, outputs = [repair.row for repair, _ in pairs], [output for _, output in pairs]
-        weights = [repair.anchor_weights(output.positions) for repair, output in pairs]
+        weights = [np.full(output.positions, repair.anchor_weight / output.positions) for repair, output in pairs]
         # The old model gives a new class no probability. A softened anchor would go on pushing that class down long
         # after the row is safe, and so cost it its own rows.
         classifier = self.scorer.objective.classifier

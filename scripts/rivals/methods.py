@@ -181,12 +181,6 @@ class NoDistance(Auto):
 
 
 @register_method
-class NoOpening(Auto):
-    name = "no_opening"
-    opening_share = 0.0
-
-
-@register_method
 class NoRise(Auto):
     name = "no_rise"
     rise_share = 0.0
@@ -271,13 +265,12 @@ ABLATIONS = {
     "no shared floor": _auto(NoSharedFloor),
     "no worst token": _auto(NoWorstToken),
     "probes read the loss": _auto(NoDistance),
-    "no opening": _auto(NoOpening),
     "no rise": _auto(NoRise),
 }
 
 
 FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
-FOR_OWN_ANSWERS = ("probes read the loss", "no opening", "no rise")
+FOR_OWN_ANSWERS = ("probes read the loss", "no rise")
 FOR_WRITERS = ("no worst token", *FOR_OWN_ANSWERS)
 #: Replay at its best weight, with as many more steps as fit in `auto`'s time.
 EQUAL_TIME = "replay, equal time"

@@ -183,7 +183,7 @@ def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
     ("setting", "model", "rivals"),
     [
         ("skills", None, ["OSF"]),
-        ("own-answers", None, ["no opening"]),
+        ("own-answers", None, ["no rise"]),
         ("intents", "bert", ["anchored replay", "always probes", "no anchor", "sox", "kernel LDA"]),
         ("signs-5", None, ["replay", "everything together"]),
         ("smollm2", "llama", []),

@@ -117,7 +117,7 @@ class Move(TrainerCallback):
 @pytest.mark.parametrize(
     ("factor", "length", "whole_length"),
     [(0.3, 2, 0), (0.3, 8, 0), (0.3, 2, 8), (1.5, 8, 0)],
-    ids=["shorter than the opening", "less sure", "followed past the cut", "surer"],
+    ids=["cut short", "less sure", "followed past the cut", "surer"],
 )
 def test_own_answers_are_held_by_their_distance_and_their_worst_token(
     make_trainer, old_model, tokenizer, factor, length, whole_length
@@ -149,7 +149,7 @@ def test_own_answers_are_held_by_their_distance_and_their_worst_token(
     # The first probe has none before it to correct by, so it enters with the weight gamma.
     log = trainer.state.log_history[0]
     assert log["retention/worst_estimate"] == pytest.approx(0.3 * (distance.mean() + worst).item(), rel=1e-3)
-    loss = 0.75 * distance.mean() + 0.25 * distance[:4].sum() / 4 + 0.125 * (before - after).mean().relu() + worst
+    loss = distance.mean() + 0.125 * (before - after).mean().relu() + worst
     expected = log["retention/multiplier/t"] * gradient(loss, model)
     added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
     assert (added - expected).norm() < 0.01 * expected.norm()

@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ...objectives.rows import OPENING_TOKENS, Output, ScoredRow
+from ...objectives.rows import Output, ScoredRow
 from ...report.results import Deciding, Opening
 from ..bounds import grouped_sample, lower_bound
 from ..outputs import HeldOutOutputs
 from .base import Criterion, Evidence, Finding, unzip
+
+#: The length of an answer's opening: its first tokens, which decide how the rest goes.
+OPENING_TOKENS = 4
 
 
 class Openings(Criterion):

@@ -77,9 +77,7 @@ class Method(ABC):
     uses_anchor: ClassVar[bool] = False
     #: The anchor's temperature, if it is not to be the one that suits the kind of model.
     anchor_temperature: ClassVar[float | None] = None
-    #: In the old model's own answers, the parts of the labels' weight that go to the anchor on the first tokens, and
-    #: to any rise in the loss.
-    opening_share: ClassVar[float] = 0.5
+    #: In the old model's own answers, the part of the labels' weight that goes to any rise in their loss.
     rise_share: ClassVar[float] = 0.25
     #: The weight of a written answer's worst token, against 1 for the mean over its tokens.
     worst_token_weight: ClassVar[float] = 0.0
