@@ -28,7 +28,7 @@ def diagnose(step: ProtectedStep, model: Any, target: Iterable[dict[str, Any]]) 
     reading = {"draws": DRAWS, "block_size": 1}
     margin, diagnostics = min(constraint.task.tolerance for constraint in step.constraints), None
     try:
-        with eval_mode(model, checkpointing=True), torch.enable_grad():
+        with torch.enable_grad(), eval_mode(model, checkpointing=True):
             diagnostics = Diagnostics(
                 kkt_residuals(problem, weights, multipliers, **reading),
                 nearly_kkt_residuals(problem, weights, multipliers, MU, STEPS, **reading),

@@ -14,10 +14,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterator[None]:
     """Switch dropout off. With `checkpointing`, gradient checkpointing stays on, for a backward pass in the block."""
     modes = {module: module.training for module in model.modules()}
+    kernel_modes = {module: module.kernels_mode for module in modes if hasattr(type(module), "kernels_mode")}
     with ExitStack() as stack:
-        stack.callback(_restore, modes)
-        model.eval()
+        stack.callback(_restore, modes, kernel_modes)
+        # `eval` also has Transformers switch to its inference kernels, which may have no backward pass.
+        model.train(torch.is_grad_enabled())
         for layer in modes:
+            layer.training = False
             if checkpointing and isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 # A layer's own checkpointing works only in training mode.
                 recomputed = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -25,7 +28,9 @@ def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterato
         yield
 
 
-def _restore(modes: dict[torch.nn.Module, bool]) -> None:
+def _restore(modes: dict[torch.nn.Module, bool], kernel_modes: dict[torch.nn.Module, Any]) -> None:
+    for module, mode in kernel_modes.items():
+        module.kernels_mode = mode
     for module, training in modes.items():
         module.training = training
 

@@ -56,8 +56,8 @@ def _gradient_to_embeddings(scorer: Scorer, inputs: dict[str, Any], positions: t
         return embeddings + nudges[-1]
 
     with (
-        eval_mode(model),
         torch.enable_grad(),
+        eval_mode(model),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         model.get_input_embeddings().register_forward_hook(add_nudge),
     ):
