@@ -66,3 +66,14 @@ def require_format(found: object, supported: int, place: str) -> None:
 def is_out_of_memory(error: Exception) -> bool:
     """Whether an allocation failed. On a CPU, torch raises a plain `RuntimeError` for that."""
     return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def unless_unsupported() -> Iterator[None]:
+    """Leave a block that tries a shortcut, if the model cannot be run that way. The ordinary pass is used instead."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
+        # Out of memory does not mean unsupported, and the ordinary pass would need still more.
+        if is_out_of_memory(error) or "out of memory" in str(error):
+            raise

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 import xxhash
 from accelerate.utils import fsdp2_canonicalize_names, has_offloaded_params, named_module_tensors
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch.distributed.tensor import DTensor
@@ -111,6 +112,21 @@ def trainable_parameters_digest(model: Any) -> str:
     return xxhash.xxh3_128_hexdigest(repr((shapes, scalings)).encode())
 
 
+def _lora_products(layer: LoraLayer) -> Iterator[tuple[list[torch.Tensor], bool]]:
+    """Yield the weights of each pair of factors, and whether their product is zero because one of them is."""
+    for pair in ((layer.lora_A, layer.lora_B), (layer.lora_embedding_A, layer.lora_embedding_B)):
+        factors = [list(factor.parameters()) for factor in pair]
+        yield factors[0] + factors[1], any(not any(gather_param(one).any() for one in own) for own in factors)
+
+
+def trains_only_fresh_lora(model: Any) -> bool:
+    """Whether switching the adapter off will give the model as it is now, however far it has trained by then."""
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
+    fresh = {id(one) for layer in layers for factors, is_zero in _lora_products(layer) if is_zero for one in factors}
+    trained = {id(weight) for weight in model.parameters() if weight.requires_grad}
+    return isinstance(model, PeftModel) and bool(fresh) and trained == fresh
+
+
 def fingerprint(model: Any) -> str:
     """Hash what a model computes. A LoRA adapter that has not been trained leaves the hash as it was."""
     config = model.config.to_dict() if hasattr(getattr(model, "config", None), "to_dict") else {}
@@ -119,12 +135,8 @@ def fingerprint(model: Any) -> str:
     idle: set[int] = set()
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
-            pairs = [(layer.lora_A, layer.lora_B), (layer.lora_embedding_A, layer.lora_embedding_B)]
-            for first, second in pairs:
-                factors = [*first.parameters(), *second.parameters()]
-                if any(
-                    not any(gather_param(weight).any() for weight in factor.parameters()) for factor in (first, second)
-                ):
+            for factors, is_zero in _lora_products(layer):
+                if is_zero:
                     idle.update(map(id, factors))
                 else:
                     hasher.update(repr((layer.scaling, layer.active_adapters, layer.disable_adapters)).encode())

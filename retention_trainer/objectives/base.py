@@ -50,6 +50,8 @@ class Objective(ModelHooks, TargetHooks):
     is_encoder_decoder: ClassVar[bool] = False
     #: Whether `forward` is one call of the model, and touches no weight outside it.
     can_be_sharded: ClassVar[bool] = True
+    #: Whether `decoded` does work that is worth giving to other threads.
+    can_decode_ahead: ClassVar[bool] = False
     #: Softens the anchor, `KL(old || new)`. A classifier is so sure of most rows that at 1 the anchor has no gradient
     #: until a row is already lost.
     anchor_temperature: ClassVar[float] = 2.0
@@ -124,6 +126,10 @@ class Objective(ModelHooks, TargetHooks):
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
         """Return what the cache's key needs besides the rows and the weights, such as a processor's settings."""
         return None
+
+    def decoded(self, payload: bytes) -> bytes:
+        """Return a row's payload in a form that `forward` reads faster, with the same result."""
+        return payload
 
     def image(self, row: Row) -> bytes | None:
         return None

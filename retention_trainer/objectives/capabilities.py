@@ -53,6 +53,14 @@ class WritesAnswers(ABC):
     @abstractmethod
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str: ...
 
+    def is_plain_greedy(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        """Whether each token of an answer is simply the likeliest one, with no penalty or rule on top."""
+        return False
+
+    def can_continue(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        """Whether a prompt that is followed by the start of its answer gets the rest of that answer."""
+        return False
+
     def control_positions(self, row: Row) -> np.ndarray:
         """Return which of a row's losses are of control tokens: those that open a thought or a call, or end a turn."""
         return np.zeros(0, dtype=int)

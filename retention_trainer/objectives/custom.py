@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..modeling.loading import ModelSource
 from .base import Objective
 from .classification.classes import head_modules
-from .rows import Output, Row
+from .rows import Output, Row, to_device
 
 
 class Custom(Objective):
@@ -91,7 +91,9 @@ class Custom(Objective):
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         batch = self.collate([self.record(row, training=False) for row in rows])
         device = next(model.parameters()).device
-        batch = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+        batch = {
+            name: to_device(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()
+        }
         losses, logits = self._call(model, batch)
         if len(losses) != len(rows):
             raise InputError(f"row_loss returned {len(losses)} losses for {len(rows)} rows. Return one for each.")

@@ -74,6 +74,7 @@ class ReadsImages(Objective):
     """A kind of model whose row is one image."""
 
     settings: ClassVar[tuple[str, ...]] = ("augment",)
+    can_decode_ahead: ClassVar[bool] = True
 
     @property
     def image_processing(self) -> ImageProcessing:
@@ -81,6 +82,9 @@ class ReadsImages(Objective):
 
     def batch_size(self, batch: dict[str, Any]) -> int:
         return len(batch["pixel_values"])
+
+    def decoded(self, payload: bytes) -> bytes:
+        return Row.of().with_tensors({"pixel_values": self.image_processing.pixels(payload, training=False)}).payload
 
     def image(self, row: Row) -> bytes | None:
         return self.image_processing.file(row.payload)

@@ -187,7 +187,11 @@ def tensors_in(payload: bytes) -> dict[str, Tensor]:
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the work that a GPU has queued."""
-    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # A copy from ordinary memory may wait all the same.
+    # To the host, or on Apple's GPUs, such a copy could be read before it is done.
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def pad(sequences: Sequence[Any], value: int, side: str = "right", width: int = 0) -> Tensor:

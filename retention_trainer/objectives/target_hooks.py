@@ -25,6 +25,9 @@ class TargetHooks(ABC):
     has_labels: ClassVar[bool] = True
     #: Whether the target's pass can leave out the logits that carry no loss.
     can_chunk_logits: ClassVar[bool] = False
+    #: Whether a row's record depends on its cells, the processor and the settings alone: on no file, and on no other
+    #: row. Several processes can then encode a target, and a large one is kept for later runs.
+    can_cache_encoding: ClassVar[bool] = False
     user_collator: Callable[..., Any] | None
 
     @abstractmethod

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 from transformers import GenerationMixin
 
+from ..errors import unless_unsupported
 from ..modeling.modes import eval_mode
 from ..objectives.generative.head import chunk_positions, has_known_logits, head_at, next_labels, read_in_chunks
 from ..objectives.rows import IGNORED
@@ -60,7 +60,7 @@ def _in_chunks(model: Any, wrapped: Any, batch: dict[str, Any]) -> torch.Tensor:
 def _compare(model: Any, batch: dict[str, Any]) -> tuple[bool, bool]:
     """Return whether each shortcut, one sequence and chunks, gives the model's own loss. All processes call this."""
     works_at_labels = works_in_chunks = False
-    with eval_mode(model), _unless_unsupported():
+    with eval_mode(model), unless_unsupported():
         for module in model.modules():
             if isinstance(module, GenerationMixin):
                 module.training = True  # Liger's fused kernels bypass the head only in training mode.
@@ -72,17 +72,6 @@ def _compare(model: Any, batch: dict[str, Any]) -> tuple[bool, bool]:
             chunked = _in_chunks(model, model, small)
             works_in_chunks = torch.allclose(chunked, full.to(chunked), rtol=1e-4)
     return works_at_labels, works_in_chunks
-
-
-@contextmanager
-def _unless_unsupported() -> Iterator[None]:
-    """Leave the block if the model cannot be run that way. If the batch is at fault, the ordinary pass will say so."""
-    try:
-        yield
-    except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
-        # Out of memory does not mean unsupported, and falling back to the full logits would need still more.
-        if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
-            raise
 
 
 def _cropped(batch: dict[str, Any], most: int) -> dict[str, Any]:

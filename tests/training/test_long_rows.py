@@ -64,9 +64,10 @@ def test_chunks_give_the_weights_and_the_report_of_whole_logits(
 
 
 @pytest.mark.slow
-def test_no_tensor_is_as_large_as_a_rows_logits(make_config, tokenizer):
+def test_no_tensor_is_as_large_as_a_rows_logits(make_config, tokenizer, monkeypatch):
     """`scripts/cost/long_rows.py` measures the memory, with rows of 16,000 tokens."""
-    vocabulary, length = 150_000, 250
+    monkeypatch.setattr(head, "MOST_LOGITS", head.MOST_LOGITS // 10)
+    vocabulary, length = 15_000, 250
     model = LlamaForCausalLM(LlamaConfig(**SIZES | {"hidden_size": 8, "vocab_size": vocabulary}))
     roles = (random_rows(1, length, vocabulary, seed) for seed in range(3))
     task = ProtectedTask(next(roles), watch=next(roles), eval=next(roles))
@@ -153,4 +154,4 @@ def test_sharded_processes_make_as_many_passes_over_short_rows_as_over_long(make
         counts.append(len(passes))
         expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         assert_close(outputs[-1].losses, expected)
-    assert counts == [1 + 3] * 2
+    assert counts == [3 + 3] * 2  # Three trials of the model, then the three rows.

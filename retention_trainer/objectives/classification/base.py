@@ -15,6 +15,7 @@ from ...config import RetentionConfig
 from ...data.examples import Example
 from ...errors import InputError, located
 from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
+from ...text import listed
 from ..base import Objective
 from ..capabilities import HasClasses
 from ..losses import TOP_CLASSES
@@ -67,7 +68,7 @@ class Classification(Objective, HasClasses):
         self.classes.add(sorted(new, key=lambda name: (name.isdigit() and len(name), name)))
         if len(self.classes.names) < 2:
             raise InputError("the model has no classes yet, and the target has fewer than two. Add another.")
-        shown = ", ".join(self.classes.names[-len(new) :][:8]) + (", ..." if len(new) > 8 else "")
+        shown = listed(self.classes.names[-len(new) :])
         return [f"The head grows by {len(new)} new classes: {shown}"] if new else []
 
     def encode(self, example: Example, old_only: bool = False) -> Row:

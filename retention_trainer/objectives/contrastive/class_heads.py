@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...data.examples import digest
+from ..rows import to_device
 
 _ATTRIBUTE = "class_heads"
 
@@ -47,7 +48,7 @@ class ClassHeads(torch.nn.Module):
         It is a hook because DDP has to see every trained weight used inside the model's own forward pass.
         """
         numbers = {name: number for number, name in enumerate(self.names)}
-        heads = torch.tensor([-1 if name is None else numbers[name] for name in classes], device=self.A.device)
+        heads = to_device(torch.tensor([-1 if name is None else numbers[name] for name in classes]), self.A.device)
 
         def add(_: torch.nn.Module, inputs: tuple[Tensor], projected: Tensor) -> Tensor:
             change = self.A[heads] @ (self.B[heads] @ inputs[0].to(self.B.dtype)[:, :, None])

@@ -28,7 +28,7 @@ from ..capabilities import HasClasses
 from ..classification.classes import Classes
 from ..image_processing import ImageProcessing, ReadsImages
 from ..model_hooks import ModelHooks, incomparable
-from ..rows import Output, Row, pad
+from ..rows import Output, Row, pad, to_device
 from ..target_hooks import TOKENS
 from .class_heads import ClassHeads
 from .pairs import Denominators, Pairs, cosines, log_denominators
@@ -174,8 +174,9 @@ class Contrastive(ReadsImages, HasClasses):
         batch = {"pixel_values": pixels, **_padded([tokens for tokens, _ in numbers])}
         heads = ClassHeads.of(clip)
         with nullcontext() if heads is None else heads.applied(clip, [name for _, name in numbers]):
-            outputs = model(**{name: value.to(clip.device) for name, value in batch.items()})
-        return outputs.image_embeds, outputs.text_embeds[[numbers[text] for text in texts]]
+            outputs = model(**{name: to_device(value, clip.device) for name, value in batch.items()})
+        order = to_device(torch.tensor([numbers[text] for text in texts]), outputs.text_embeds.device)
+        return outputs.image_embeds, outputs.text_embeds[order]
 
     def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
         lengths, classes = batch["attention_mask"].sum(1).tolist(), batch["classes"]
@@ -204,14 +205,15 @@ class Contrastive(ReadsImages, HasClasses):
         temperature = self.args.class_temperature
         scale = 1 / temperature if temperature else pretrained(model).logit_scale.float().exp()
         scores, count = cosines(*embedded) * scale, len(self.prompts)
+        labels = to_device(torch.tensor([[int(row.labels[0])] for row in rows]), scores.device)
         outputs = []
-        for index, row in enumerate(rows):
+        for index in range(len(rows)):
             logits = scores[index, :count]
             if own := captions.get(index):
                 choices = [count + others.index(tokens) for tokens in dict.fromkeys([own, *self.rivals])]
-                logits = torch.cat([torch.full_like(logits, -torch.inf), scores[index, choices]])
-            label = torch.tensor([int(row.labels[0])], device=logits.device)
-            outputs.append(Output.of(logits.log_softmax(-1)[None], label))
+                among = scores[index][to_device(torch.tensor(choices), scores.device)]
+                logits = torch.cat([torch.full_like(logits, -torch.inf), among])
+            outputs.append(Output.of(logits.log_softmax(-1)[None], labels[index]))
         return outputs
 
     def _check_run(self, has_heads: bool) -> None:

@@ -14,6 +14,7 @@ from ...config import RetentionConfig, sharding
 from ...data.conversations import conversation_or_text
 from ...data.examples import Example, digest
 from ...errors import InputError, UnusableRow
+from ...modeling.differences import generation_settings
 from ...modeling.loading import ModelSource, files_of, pretrained
 from ..base import Objective
 from ..capabilities import AS_SHIPPED, WritesAnswers
@@ -21,11 +22,17 @@ from ..rows import IGNORED, Row
 from . import saving
 
 _PARSED_PARTS = {"tool_calls", "reasoning_content", "thinking"}
+#: The settings of a generation config that have no say in a greedy answer's tokens, or that `generate` is given anew.
+_NO_SAY_IN_GREEDY = {
+    *("bos_token_id", "eos_token_id", "decoder_start_token_id", "max_length", "max_new_tokens"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_beams"),
+}
 
 
 class Generative(Objective, WritesAnswers):
     default_metric = "rougeL"
     anchor_temperature = 1.0
+    can_cache_encoding = True
     read_columns = staticmethod(conversation_or_text)
 
     def __init__(
@@ -119,6 +126,10 @@ class Generative(Objective, WritesAnswers):
         saving.save_generation_config(pretrained(model), self.end_ids, folder)
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)
+
+    def is_plain_greedy(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        shipped = generation_settings(model.generation_config)
+        return (decoding or {}).keys() <= {"max_new_tokens"} and shipped.keys() <= _NO_SAY_IN_GREEDY
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         settings, config = dict(decoding or {}), model.generation_config

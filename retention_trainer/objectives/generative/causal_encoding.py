@@ -135,7 +135,10 @@ class CausalEncoding(Generative):
             spans = list(takewhile(lambda span: span[0] < cut, legacy.assistant_spans(chat, text, example)))
         else:
             spans = supervised_spans(chat, text, example, cut)
-        return Row.from_mask(ids, [any(a < end and b > start for start, end in spans) for a, b in offsets])
+        supervised = [False] * len(ids)
+        for start, end in spans:
+            supervised = [own or (a < end and b > start) for own, (a, b) in zip(supervised, offsets, strict=True)]
+        return Row.from_mask(ids, supervised)
 
     def _join(self, prompt: str, completion: str) -> Row:
         # Tokenised together, as the model would meet them. A token that spans the boundary is the answer's.

@@ -15,6 +15,7 @@ from ..losses import TOP_CLASSES
 from ..rows import IGNORED, Output, Row, pad, to_device
 from .causal_encoding import CausalEncoding
 from .head import chunk_positions, has_known_logits, head_at, next_labels, read_in_chunks, text_config
+from .unmasked import without_mask
 
 
 class NextTokenSmoother(LabelSmoother):
@@ -62,7 +63,7 @@ class CausalLM(CausalEncoding):
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         batch = self._batch(rows)
         shifted = next_labels(batch.pop("labels"))  # These stay on the host, where counting them costs no wait.
-        batch = {name: to_device(value, model.device) for name, value in batch.items()}
+        batch = without_mask(model, {name: to_device(value, model.device) for name, value in batch.items()})
         keep = shifted != IGNORED
         counts = keep.sum(1).tolist()
         is_long = sum(counts) > chunk_positions(model)
@@ -80,6 +81,9 @@ class CausalLM(CausalEncoding):
 
     def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
         return min(super().answer_room(row, max_new_tokens), self.max_length - row.answer_start)
+
+    def can_continue(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        return self.is_plain_greedy(model, decoding)
 
     def prompt_batch(self, rows: Sequence[Row]) -> tuple[dict[str, Tensor], int]:
         prompts = [row.prompt_ids for row in rows]

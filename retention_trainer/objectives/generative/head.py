@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from ...modeling.devices import memory_factor
 from ...modeling.modes import replaced_forward
 from ..losses import coarsen, entropy, label_loss, top_classes
 from ..rows import IGNORED, Output, to_device
 
-#: The most logits that are held at once: 128 MB in float32, or 220 positions of a 150,000-word vocabulary.
+#: The most logits that a small device holds at once: 128 MB in float32, or 220 positions of a 150,000-word vocabulary.
 MOST_LOGITS = 2**25
 #: What `has_known_logits` has found, by the model's head.
 _KNOWN: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
@@ -41,7 +42,8 @@ def text_config(model: Any) -> Any:
 
 
 def chunk_positions(model: Any) -> int:
-    return max(MOST_LOGITS // text_config(model).vocab_size, 1)
+    most = MOST_LOGITS * memory_factor(getattr(model, "module", model).device)
+    return max(most // text_config(model).vocab_size, 1)
 
 
 @dataclass

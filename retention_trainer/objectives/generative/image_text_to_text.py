@@ -44,6 +44,7 @@ class ImageTextToText(CausalLM):
     processor_class = AutoProcessor
     features: ClassVar = CausalLM.features | {"payload": datasets.Value("binary")}
     read_columns = staticmethod(multimodal_conversation)
+    can_cache_encoding = False
     template_class = _MultimodalTemplate
     can_be_sharded = False  # A process whose rows have no image would skip the encoder that the others gather.
 
@@ -104,6 +105,9 @@ class ImageTextToText(CausalLM):
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         return self._in_like_batches(partial(super().generate, model, decoding=decoding), rows)
+
+    def can_continue(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        return False  # An image's token in an answer would be taken for one more image.
 
     def _in_like_batches(self, run: Callable[[Sequence[Row]], list[T]], rows: Sequence[Row]) -> list[T]:
         """Call `run` on the rows. With cross-attention, which sees padding images, batch them by number of images."""

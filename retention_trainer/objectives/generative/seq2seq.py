@@ -13,7 +13,7 @@ from ...data.examples import Example
 from ...data.files.lines import Record
 from ...errors import InputError
 from ..chat.turns import thought_fields, turns_to_learn
-from ..rows import CUT, IGNORED, Output, Row, pad
+from ..rows import CUT, IGNORED, Output, Row, pad, to_device
 from .base import Generative, require_answer
 
 
@@ -91,10 +91,11 @@ class Seq2Seq(Generative):
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         batch = self.collate([self.record(row, training=False) for row in rows])
         # The model makes its decoder's input from the labels, in its own way.
-        logits = model(**{name: value.to(model.device) for name, value in batch.items()}, use_cache=False).logits
+        inputs = {name: to_device(value, model.device) for name, value in batch.items()}
+        logits, lengths = model(**inputs, use_cache=False).logits, (batch["labels"] != IGNORED).sum(1).tolist()
         return [
-            Output.of(row[labels != IGNORED].float().log_softmax(-1), labels[labels != IGNORED])
-            for row, labels in zip(logits, batch["labels"].to(logits.device), strict=True)
+            Output.of(row[:length].float().log_softmax(-1), labels[:length])
+            for row, labels, length in zip(logits, inputs["labels"].to(logits.device), lengths, strict=True)
         ]
 
     def prompt_batch(self, rows: Sequence[Row]) -> tuple[dict[str, Tensor], int]:

@@ -1,0 +1,13 @@
+"""How much a device has room for."""
+
+import torch
+
+#: The sizes of passes and of logit chunks are set for a device with this much memory.
+SMALL_DEVICE_BYTES = 8 * 2**30
+
+
+def memory_factor(device: torch.device) -> int:
+    """Return how many times those sizes `device` can take. A CPU gains nothing from larger ones."""
+    if device.type != "cuda":
+        return 1
+    return max(torch.cuda.get_device_properties(device).total_memory // SMALL_DEVICE_BYTES, 1)
