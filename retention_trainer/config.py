@@ -4,9 +4,11 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 from transformers import TrainingArguments, is_torch_xla_available
 
 from .errors import InputError, located, suggest
@@ -21,7 +23,7 @@ AUGMENTATIONS = ("crop", "flip", "color")
 #: What begins a benchmark that is a task of lm-evaluation-harness.
 HARNESS_PREFIX = "lm_eval:"
 #: Settings of TRL's configs that mean what ours of the same name do. Others, such as `generation_kwargs`, do not.
-_SAME_IN_TRL = ("max_length", "packing", "model_init_kwargs", "chat_template_kwargs")
+_SAME_IN_TRL = ("max_length", "packing", "model_init_kwargs", "chat_template_kwargs", "dataset_num_proc")
 #: Values of TRL's settings that match what `RetentionTrainer` always does, and so need no warning.
 _ALWAYS_SO = {"assistant_only_loss": True, "completion_only_loss": True, "eval_packing": False}
 
@@ -256,6 +258,7 @@ class RetentionConfig(TrainingArguments):
         "How far training and the verdict follow some of the old model's answers that max_new_tokens cuts. By default "
         "512, or twice max_new_tokens if that is more. 0 turns it off.",
     )
+    dataset_num_proc: int | None = _setting(None, "Processes that encode the target of a model that writes text.")
 
     def __post_init__(self) -> None:
         self._check_retention()
@@ -272,6 +275,10 @@ class RetentionConfig(TrainingArguments):
         return METHODS[self.method]
 
     @property
+    def cache_folder(self) -> Path:
+        return Path(self.reference_cache_dir or Path(constants.HF_ASSETS_CACHE) / "retention-trainer").expanduser()
+
+    @property
     def whole_answer_tokens(self) -> int:
         given = self.max_whole_answer_tokens
         return max(512, 2 * self.max_new_tokens) if given is None else given
@@ -279,7 +286,7 @@ class RetentionConfig(TrainingArguments):
     def _check_retention(self) -> None:
         _require_choice(self, "method", tuple(METHODS), optional=False)
         _require_choice(self, "penalty", tuple(SLOPES))
-        _require_positive(self, "step_size", "rows_per_probe", "class_temperature")
+        _require_positive(self, "step_size", "rows_per_probe", "class_temperature", "dataset_num_proc")
         require(self, "rows_per_probe", (self.rows_per_probe or 0) % 1 == 0, "a whole number")
         if self.rho is None:
             self.rho = default_rho(self.penalty or self.method_class.default_penalty)

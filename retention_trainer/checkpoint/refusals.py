@@ -11,8 +11,8 @@ from ..config import BenchmarkSettings, ProtectedTask, RetentionConfig
 from ..data.files.locations import local_files
 from ..data.sources import Source
 from ..errors import InputError
-from ..reference.scores import cache_folder
 from ..report.card import CARD_NAME
+from ..text import listed
 from .contents import MODEL_FILES, REPORT_FILES, TRAINING_FILES, named_in
 from .folders import checkpoints_in, is_complete, step_of, steps_taken
 from .lock import is_writable, require_writable
@@ -75,7 +75,7 @@ def check_output_dir(
 
 def check_cache(args: RetentionConfig) -> None:
     """Refuse a reference cache that is both empty and read-only."""
-    if not is_writable(folder := cache_folder(args)) and not any(folder.glob("*.arrow")):
+    if not is_writable(folder := args.cache_folder) and not any(folder.glob("*.arrow")):
         require_writable(folder, "reference_cache_dir")
 
 
@@ -90,7 +90,7 @@ def users_files_in_the_way(record: FileRecord, args: RetentionConfig, resumed_at
 
 def refuse_users_files(folder: Path, paths: list[Path]) -> None:
     if paths:
-        names = ", ".join(str(path.relative_to(folder)) for path in paths[:8]) + ", ..." * (len(paths) > 8)
+        names = listed([str(path.relative_to(folder)) for path in paths])
         raise InputError(
             f"{folder}: output_dir already holds a result ({names}). Choose another output_dir, or move those files "
             "away: no run wrote them as they are, so not even overwrite_output_dir replaces them."

@@ -62,7 +62,7 @@ class Comparison:
         is_legacy = is_legacy_run(Path(self.new.name))
         self.objective = make_objective(self.old, args, row_loss=recipe.row_loss, legacy_encoding=is_legacy)
         self.objective.compare_with(self.new, self.old.name)
-        self.inputs = Inputs(recipe.train, recipe.eval, protected, self.objective)
+        self.inputs = Inputs(recipe.train, recipe.eval, protected, self.objective, will_train=False)
         self.evaluator = Evaluator(self.inputs, recipe.benchmarks)
         if recipe.stages:
             self.evaluator.benchmarks.take_over(Path(self.old.name) / FOLDER_NAME)

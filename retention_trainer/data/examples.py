@@ -64,6 +64,8 @@ class Example:
     flaw: str | None = None
     #: What reading or encoding left out of the row. Rows with the same remark are counted, and warned of once.
     remarks: set[str] = field(default_factory=set)
+    #: Which of its source's records it is, from 0.
+    number: int = field(default=0, compare=False)
 
     @property
     def is_unanswered(self) -> bool:

@@ -1,7 +1,8 @@
 """Anything that holds rows (a file, a folder, a hub id, a dataset) as one stream of examples."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,16 @@ class Source:
         keep: Iterable[str] = (),
         tally: Tally | None = None,
         legacy: bool = False,
+        only: Collection[int] | None = None,
     ) -> Iterator[Example]:
-        """Yield at least one row, with the values of the `keep` columns. `tally` counts the unusable ones."""
-        tally = tally or Tally(self.label)
-        for folder, place, record in self._open():
+        """Yield at least one row, with the values of the `keep` columns. `tally` counts the unusable ones.
+
+        With `only`, just the records of those numbers are read, and judging the tally is left to the caller.
+        """
+        tally, end = tally or Tally(self.label), None if only is None else max(only, default=-1) + 1
+        for number, (folder, place, record) in enumerate(islice(self.records(), end)):
+            if only is not None and number not in only:
+                continue
             if all(is_missing(value) or (isinstance(value, str) and not value) for value in record.values()):
                 continue
             tally.rows += 1
@@ -72,9 +79,12 @@ class Source:
             with tally.dropping(place):
                 example = read_columns(Cells(record, place, self.columns or {}, keep, folder, legacy))
             if example is not None:
+                example.number = number
                 yield example
             elif self.is_streamed and tally.rows >= STREAM_ROWS:
                 tally.check()
+        if only is not None:
+            return
         if not tally.rows:
             raise InputError(f"{self.label}: no rows. Add some, or give other data.")
         tally.check()
@@ -85,7 +95,7 @@ class Source:
         with located(place):
             return read_columns(Cells(dict(self.rows[index]), place, self.columns or {}, (), Path()))
 
-    def _open(self) -> Iterator[tuple[Path, str, Record]]:
+    def records(self) -> Iterator[tuple[Path, str, Record]]:
         """Yield each row with the folder that its own paths start from, and its place."""
         parts = open_parts(self.rows) if self.is_path else [(Path(), read_rows(self.rows, self.label))]
         return ((folder, place, record) for folder, records in parts for place, record in records)

@@ -36,6 +36,15 @@ class Tally:
             self._remarks[remark] += 1
             self._first_remarked.setdefault(remark, example.place)
 
+    def add(self, later: "Tally") -> None:
+        """Take in the count of the rows that follow."""
+        named = [(cause, place) for cause, places in later._places_by_cause.items() for place in places]
+        for cause, place in named[: max(NAMED_ROWS - self.dropped, 0)]:
+            self._places_by_cause[cause].append(place)
+        self.rows, self.dropped = self.rows + later.rows, self.dropped + later.dropped
+        self._remarks.update(later._remarks)
+        self._first_remarked = later._first_remarked | self._first_remarked
+
     def check(self) -> None:
         """Refuse a source that has lost all its rows, or too many for that to be an accident."""
         if self.dropped and self.dropped == self.rows:

@@ -29,11 +29,11 @@ class Clusters:
 
     def __init__(self, items: list[Item], objective: Objective) -> None:
         self._items, self._tokenizer = items, objective.tokenizer
-        self._has_textless = any(item.text_key is None for item in items)
+        self.has_textless = any(item.text_key is None for item in items)
         #: For each key, the `input_key` of one row that has it.
         self._owners: dict[int, int] = {}
         links = [(key, item.input_key) for item in items for key in self._keys(item)]
-        if self._has_textless:
+        if self.has_textless:
             textless = {self._decoded_key(item) for item in items if item.text_key is None}
             links += [(key, one) for key, ones in self._by_decoded_key.items() if key in textless for one in ones]
         joined = DisjointSet(item.input_key for item in items)
@@ -46,11 +46,18 @@ class Clusters:
 
     def near(self, other: Item) -> set[int]:
         """Return the clusters that have a near-duplicate of a row from elsewhere."""
-        keys, found = list(self._keys(other)), []
-        if (self._has_textless or other.text_key is None) and (key := self._decoded_key(other)) is not None:
-            keys.append(key)
-            found = self._by_decoded_key.get(key, []) if other.text_key is None else []
+        keys = self.keys(other)
+        found = self._by_decoded_key.get(keys[-1], []) if other.text_key is None else []
         return {self._names[one] for one in found + [self._owners[key] for key in keys if key in self._owners]}
+
+    def keys(self, other: Item) -> list[int]:
+        """Return the hashes that `near` looks up. That of the decoded tokens, if it is needed, comes last."""
+        decoded = self._decoded_key(other) if self.has_textless or other.text_key is None else None
+        return [*self._keys(other), *([] if decoded is None else [decoded])]
+
+    def known_keys(self, for_textless: bool) -> list[int]:
+        """Return the hashes by which `near` can find anything: for rows that have a text, or `for_textless` too."""
+        return [*self._owners, *(self._by_decoded_key if for_textless else ())]
 
     def merge_groups(self, items: list[Item]) -> None:
         """Make one group of the groups that have rows of one cluster among `items`."""

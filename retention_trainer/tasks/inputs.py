@@ -32,6 +32,7 @@ class Inputs:
         protected: Mapping[str, Any] | None,
         objective: Objective,
         quiet: bool = False,
+        will_train: bool = True,
     ) -> None:
         if not isinstance(protected, Mapping) or not (protected or isinstance(train, StageTarget)):
             raise InputError('protected_datasets: no tasks. Name each thing to keep, as in {"chat": prompts}.')
@@ -42,7 +43,7 @@ class Inputs:
         self.learnt = self._learnt(target.stage) if target.stage else []
         held_out = target.load_held_out(evaluation, self.learnt)
         overlap = Overlap(self.tasks, self.learnt, held_out, objective, warnings)
-        target.load_training_rows(overlap.add_target_row)
+        target.load_training_rows(overlap, will_train)
         self.digested_tasks = self.tasks
         if objective.legacy_encoding:
             self.digested_tasks = [replace(task, eval=overlap.unrepeated(task)) for task in self.tasks]

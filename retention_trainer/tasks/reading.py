@@ -1,6 +1,7 @@
 """A source's rows as an objective reads and encodes them, and the warnings about what is left out."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 from ..data.conversations import ANSWER_COLUMNS, CONTEXT_COLUMNS, IMAGE_COLUMNS, join_prompt
 from ..data.examples import Example
@@ -16,11 +17,15 @@ Encoder = Callable[[Example], list[Row]]
 
 
 def read(
-    source: Source, objective: Objective, keep: Iterable[str] = (), tally: Tally | None = None
+    source: Source,
+    objective: Objective,
+    keep: Iterable[str] = (),
+    tally: Tally | None = None,
+    only: Collection[int] | None = None,
 ) -> Iterator[Example]:
     """Yield the rows that can be read. The others are counted in `tally`."""
     has_turns = objective.writer and objective.writer.chat and objective.args.apply_chat_template
-    for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding):
+    for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only):
         if example.from_strings and not has_turns:
             join_prompt(example)
         yield example
@@ -39,28 +44,54 @@ def one_row(encode: Callable[[Example], Row | None], example: Example) -> list[R
     return [] if (row := encode(example)) is None else [row]
 
 
-def encoded(
-    what: str, examples: Iterable[Example], encode: Encoder, tally: Tally, objective: Objective, warnings: RunWarnings
+@dataclass
+class LengthCounts:
+    """How many examples were usable, and how many of those had no answer token within `max_length`."""
+
+    usable: int = 0
+    too_long: int = 0
+    first_too_long: str = ""
+
+    def add(self, later: "LengthCounts") -> None:
+        self.usable, self.too_long = self.usable + later.usable, self.too_long + later.too_long
+        self.first_too_long = self.first_too_long or later.first_too_long
+
+    def report(self, what: str, tally: Tally, objective: Objective, warnings: RunWarnings) -> None:
+        """Warn of the examples that are too long, and refuse if none is left. Messages call their owner `what`."""
+        if not self.usable:
+            raise tally.refusal(f"which leaves {what} empty")
+        cause = f"no answer token within the first {objective.max_length} tokens. Raise max_length, or shorten them."
+        if self.too_long == self.usable:
+            raise InputError(f"{self.first_too_long}: {what} is empty, as all its {self.usable} rows have {cause}")
+        if self.too_long:
+            warnings.warn(
+                f"{what}: dropped {self.too_long} of {self.usable} rows (such as {self.first_too_long}) that have "
+                f"{cause}"
+            )
+
+
+def encoded_rows(
+    examples: Iterable[Example], encode: Encoder, tally: Tally, lengths: LengthCounts
 ) -> Iterator[tuple[Example, Row]]:
-    """Yield the rows of the target or of a task, which messages call `what`. There is at least one."""
-    too_long, first_too_long, usable = 0, "", 0
+    """Yield each example's rows, and count those that give none."""
     for example in examples:
         rows = None
         with tally.dropping(example.place):
             rows = encode(example)
-        usable += rows is not None
+        lengths.usable += rows is not None
         if rows:
             tally.count_remarks(example)
             yield from ((example, row) for row in rows)
         elif rows is not None:
-            too_long, first_too_long = too_long + 1, first_too_long or example.place
-    if not usable:
-        raise tally.refusal(f"which leaves {what} empty")
-    cause = f"no answer token within the first {objective.max_length} tokens. Raise max_length, or shorten them."
-    if too_long == usable:
-        raise InputError(f"{first_too_long}: {what} is empty, as all its {usable} rows have {cause}")
-    if too_long:
-        warnings.warn(f"{what}: dropped {too_long} of {usable} rows (such as {first_too_long}) that have {cause}")
+            lengths.add(LengthCounts(0, 1, example.place))
+
+
+def encoded(
+    what: str, examples: Iterable[Example], encode: Encoder, tally: Tally, objective: Objective, warnings: RunWarnings
+) -> Iterator[tuple[Example, Row]]:
+    """Yield the rows of the target or of a task, which messages call `what`. There is at least one."""
+    yield from encoded_rows(examples, encode, tally, lengths := LengthCounts())
+    lengths.report(what, tally, objective, warnings)
 
 
 def report_tally(tally: Tally, warnings: RunWarnings) -> None:

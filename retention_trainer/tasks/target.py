@@ -1,6 +1,6 @@
 """The target: the rows to learn, as datasets for `Trainer`, and a sample of them for the report."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,13 @@ from ..errors import InputError, UnusableRow, located
 from ..objectives.base import Objective
 from ..objectives.rows import ORDINARY_ROW, Row
 from ..run_warnings import RunWarnings
+from .encoded_rows import EncodedRows, Encoding
+from .overlap import Overlap
 from .protected import chosen_metric
 from .reading import given_answers, one_row, read
 from .roles import sample
-from .target_dataset import Observer, target_dataset
+from .target_cache import TargetCache, encode_for_this_run
+from .target_dataset import Observer, left_as_given, stored_dataset, streamed_dataset
 from .task import Item, Task
 
 #: Rows that the target's loss is reported on, if they are held out and if they are not.
@@ -61,6 +64,8 @@ class Target:
         self._group_by = self.stage.spec.group_by if self.stage else None
         #: The groups and text keys of a stage's watch and held-out rows.
         self._set_aside: set[int] = set()
+        #: The training rows that `_sample` takes, once they are known, so that it need not read them all again.
+        self._sampled: list[Example] | None = None
         self.metric = chosen_metric(self.stage and self.stage.spec.metric, objective.args, objective)
         self.train: Any = None
         self.eval: Any = None
@@ -81,19 +86,44 @@ class Target:
         parts = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
         return [item for rows in parts for item in self._sample(_source(rows, "eval_dataset"), TARGET_ROWS)]
 
-    def load_training_rows(self, show: Callable[[Item], None]) -> None:
-        """Make `train`, without the rows that are set aside, and `show` each row as it is encoded for that."""
-        is_shown = False
+    def load_training_rows(self, overlap: Overlap, will_train: bool) -> None:
+        """Make `train`, without the rows that are set aside, and show `overlap` the rows that may concern it.
+
+        Unless it `will_train`, a large target that is not cached is only searched, and `train` stays `None`.
+        """
 
         def observe(example: Example, rows: list[Row]) -> None:
-            nonlocal is_shown
-            is_shown = True
             for row in rows or [Row.of()]:
-                show(Item.of(example, row))
+                overlap.add_target_row(Item.of(example, row))
 
-        self.train = self.dataset(self._train, "train_dataset", observe)
-        if not is_shown:
-            self._search(observe)
+        if (source := self._train) is None:
+            return self._search(observe)
+        encoding, clusters = self._encoding(source), overlap.clusters
+        encoding.keys = clusters.keys
+        if (given := left_as_given(source, encoding)) is not None:
+            self.train = given
+            return self._search(observe)
+        if source.is_streamed:
+            self.train = streamed_dataset(encoding, self.warnings, observe)
+            return None
+        if (rows := self._stored_rows(source, encoding, clusters.has_textless, will_train)) is None:
+            return self._search(observe)
+        self.train = stored_dataset(rows, encoding, self.warnings)
+        near, sampled = rows.with_keys(clusters.known_keys(rows.has_textless)), rows.sampled(TARGET_TRAINING_ROWS)
+        self._sampled = []
+        for example in self._examples(source, only=near | sampled):
+            if example.number in near:
+                observe(example, self._rows(example))
+            self._sampled += [example] * (example.number in sampled)
+
+    def _stored_rows(self, source: Source, encoding: Encoding, decodes: bool, will_train: bool) -> EncodedRows | None:
+        if not self.objective.can_cache_encoding or self.objective.user_collator or self.stage:
+            return encode_for_this_run(encoding)
+        cache = TargetCache(source, encoding, decodes)
+        return cache.find() if cache.is_large and not will_train else cache.find_or_encode()
+
+    def _encoding(self, source: Source) -> Encoding:
+        return Encoding(source.label, partial(self._examples, source), self.objective, training=source is self._train)
 
     def report_on(self, held_out: list[Item]) -> None:
         self.is_held_out = bool(held_out)
@@ -117,14 +147,17 @@ class Target:
     def mean_row_length(self) -> float:
         return fmean(self._lengths(self.items))
 
-    def dataset(self, rows: Any, label: str, observe: Observer | None = None) -> Any:
-        """Return rows of the target as a dataset for `Trainer`."""
+    def dataset(self, rows: Any, label: str) -> Any:
+        """Return held-out rows of the target as a dataset for `Trainer`."""
         if isinstance(rows, Mapping):
             return {name: self.dataset(part, f'{label}["{name}"]') for name, part in rows.items()}
         if (source := _source(rows, label)) is None:
             return None
-        examples = partial(self._examples, source)
-        return target_dataset(source, examples, self.objective, self.warnings, source is self._train, observe)
+        if (given := left_as_given(source, encoding := self._encoding(source))) is not None:
+            return given
+        if source.is_streamed:
+            return streamed_dataset(encoding, self.warnings, None)
+        return stored_dataset(encode_for_this_run(encoding), encoding, self.warnings)
 
     def _search(self, observe: Observer) -> None:
         """Go through rows that another trainer, or the user, encodes. Only the first texts are tokenised again."""
@@ -152,11 +185,13 @@ class Target:
         unknown = min(self.objective.max_length, ORDINARY_ROW) if self.objective.writer else 1
         return [len(item.row) for item in items] or [unknown]
 
-    def _examples(self, source: Source, tally: Tally | None = None) -> Iterator[Example]:
+    def _examples(
+        self, source: Source, tally: Tally | None = None, only: Collection[int] | None = None
+    ) -> Iterator[Example]:
         """Unusable rows are passed over. They are reported once, by the pass that makes the dataset."""
         if source is not self._train or not self._set_aside:
-            return read(source, self.objective, tally=tally)
-        examples = read(source, self.objective, [self._group_by] if self._group_by else [], tally)
+            return read(source, self.objective, tally=tally, only=only)
+        examples = read(source, self.objective, [self._group_by] if self._group_by else [], tally, only)
         return (example for example in examples if not self._is_set_aside(example))
 
     def _bounded_examples(self, source: Source | None) -> Iterator[Example]:
@@ -165,7 +200,8 @@ class Target:
             yield from islice(self._examples(source), STREAM_ROWS if source.is_streamed else None)
 
     def _sample(self, source: Source | None, count: int) -> list[Item]:
-        examples = sample(self._bounded_examples(source), count).get("", [])
+        is_known = source is self._train and self._sampled is not None
+        examples = sample(self._sampled or () if is_known else self._bounded_examples(source), count).get("", [])
         windows = count // max(len(examples), 1)
         return [Item.of(example, row) for example in examples for row in self._rows(example)[:windows]]
 

@@ -1,8 +1,5 @@
 """The target's rows as a dataset for `Trainer`."""
 
-import atexit
-import shutil
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +8,6 @@ from typing import Any
 
 import datasets
 import torch
-from datasets.exceptions import DatasetGenerationError
 
 from ..data.examples import Example
 from ..data.files.lines import Record
@@ -22,25 +18,19 @@ from ..objectives.base import Objective
 from ..objectives.rows import Row
 from ..objectives.target_hooks import TOKENS
 from ..run_warnings import RunWarnings
+from .encoded_rows import EncodedRows, Encoding, write_records
 from .packing import packed
 from .reading import encoded, given_answers, report_tally, report_unread
+from .target_cache import temporary_folder
 
-#: Starts a pass over the target's rows, which it counts in the tally.
-Examples = Callable[[Tally], Iterator[Example]]
 #: Is shown each example and the rows that it became, which may be none.
 Observer = Callable[[Example, list[Row]], None]
 
 
-def target_dataset(
-    source: Source,
-    examples: Examples,
-    objective: Objective,
-    warnings: RunWarnings,
-    training: bool,
-    observe: Observer | None = None,
-) -> Any:
-    """Return `examples`, which come from `source`, as a dataset. Rows meant for the user's collator are left alone."""
-    if (first := next(examples(Tally(source.label)), None)) is None:
+def left_as_given(source: Source, encoding: Encoding) -> Any:
+    """Return a dataset of rows that the user has encoded and that are not to be encoded again, or else `None`."""
+    objective = encoding.objective
+    if (first := next(encoding.examples(Tally(source.label), None), None)) is None:
         raise InputError(f"{source.label}: every row is also a watch or held-out row. Give those in other files.")
     if first.is_encoded and not source.is_path:
         if objective.user_collator:
@@ -48,44 +38,45 @@ def target_dataset(
         if first.payload is not None and not source.is_streamed:
             return _Transformed(source, objective)
     objective.check_collator()
-    records = partial(_records, source, examples, objective, warnings, training)
-    if source.is_streamed:  # Its first rows are tried now, so that their faults show before the weights load.
-        deque(records(observe, STREAM_ROWS), maxlen=0)
-    else:
-        records = partial(records, observe)
-    features = datasets.Features(objective.features)
-    if training and objective.args.packing:
-        records, features["position_ids"] = partial(packed, records, objective.max_length), TOKENS
-    if source.is_streamed:
-        return datasets.IterableDataset.from_generator(records, features)
-    # On disk, so that memory does not grow with the target; in a new folder, so that no stale copy is read.
-    folder = tempfile.mkdtemp(prefix="retention-trainer-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    try:
-        return datasets.Dataset.from_generator(
-            records, features, cache_dir=folder, fingerprint="target", writer_batch_size=100
-        )
-    except DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    return None
+
+
+def stored_dataset(rows: EncodedRows, encoding: Encoding, warnings: RunWarnings) -> datasets.Dataset:
+    for message in rows.warnings:
+        warnings.warn(message)
+    if not (encoding.training and encoding.objective.args.packing):
+        return rows.dataset
+    path = temporary_folder() / "packed.arrow"
+    sequences = packed(rows.dataset.__iter__, encoding.objective.max_length)
+    write_records(path, sequences, _packed_features(encoding.objective))
+    return datasets.Dataset.from_file(str(path))
+
+
+def streamed_dataset(encoding: Encoding, warnings: RunWarnings, observe: Observer | None) -> datasets.IterableDataset:
+    """Return a stream that is encoded as it is read. Its first rows are tried now, so that their faults show early."""
+    objective, records = encoding.objective, partial(_records, encoding, warnings)
+    deque(records(observe, STREAM_ROWS), maxlen=0)
+    if not (encoding.training and objective.args.packing):
+        return datasets.IterableDataset.from_generator(records, datasets.Features(objective.features))
+    sequences = partial(packed, records, objective.max_length)
+    return datasets.IterableDataset.from_generator(sequences, datasets.Features(_packed_features(objective)))
+
+
+def _packed_features(objective: Objective) -> dict[str, Any]:
+    return objective.features | {"position_ids": TOKENS}
 
 
 def _records(
-    source: Source,
-    examples: Examples,
-    objective: Objective,
-    warnings: RunWarnings,
-    training: bool,
-    observe: Observer | None = None,
-    limit: int | None = None,
+    encoding: Encoding, warnings: RunWarnings, observe: Observer | None = None, limit: int | None = None
 ) -> Iterator[Record]:
-    tally = Tally(source.label)
+    objective, tally = encoding.objective, Tally(encoding.label)
 
     def watched() -> Iterator[Example]:
         next_report = STREAM_ROWS
-        for example in islice(examples(tally), limit):
+        for example in islice(encoding.examples(tally, None), limit):
             yield example
-            report_unread(example, source.label, objective, warnings)
-            if source.is_streamed and tally.rows >= next_report:
+            report_unread(example, encoding.label, objective, warnings)
+            if tally.rows >= next_report:
                 report_tally(tally, warnings)
                 next_report *= 2
 
@@ -99,7 +90,7 @@ def _records(
         return rows
 
     for _, row in encoded("the target", watched(), encode, tally, objective, warnings):
-        yield objective.record(row, training)
+        yield objective.record(row, encoding.training)
     report_tally(tally, warnings)
 
 

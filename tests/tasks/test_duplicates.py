@@ -233,7 +233,9 @@ def test_the_search_does_not_tokenise_a_large_target_again(make_config, tokenize
     objective = Counting(tokenizer, LlamaConfig(), make_config())
     inputs = Inputs(HostTarget(rows) if is_hosts else rows, ROWS[3:4], {"t": task}, objective)
     assert len(inputs.tasks[0].eval) == 1
-    assert sum(text.startswith("say") for text in encoded) == (STREAM_ROWS if is_hosts else len(rows))
+    assert sum(text.startswith("say") for text in encoded) == (
+        STREAM_ROWS if is_hosts else len(rows) + 1
+    )  # And its one near-duplicate.
 
 
 def test_the_first_encoding_keeps_its_roles_and_digest_and_judges_unseen_rows_alone(read):
