@@ -199,7 +199,9 @@ class RetentionMixin(_Host):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        self._run.backward(self._scorer, self.state, self._objective.batch_size(inputs), self.optimizer)
+        # `DataParallel` spreads the target's batch over its GPUs. A protected pass has only one of them.
+        batch_tokens = self._objective.batch_size(inputs) // max(self.args.n_gpu, 1)
+        self._run.backward(self._scorer, self.state, batch_tokens, self.optimizer)
         return super().training_step(model, inputs, *args, **kwargs)
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:

@@ -1,6 +1,7 @@
 """What the `train`, `prepare`, `check` and `merge` commands do."""
 
 import errno
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from ..objectives.adapters import check_adapter
 from ..objectives.registry import make_objective
 from ..recipe import Recipe
 from ..reference.answers import describe_answers
-from ..reference.scores import cache_folder
 from ..stages.continuation import stages_done
 from ..stages.run import rehearse, train_stages
 from ..tasks.inputs import Inputs
@@ -60,7 +60,7 @@ def _arguments(recipe: Recipe) -> dict[str, Any]:
 
 class _Runner(RetentionTrainer):
     def run(self, lock: FolderLock) -> Report:
-        self._output.lock = lock
+        self._output.lock, self._run.owns_model = lock, True
         self.train(self.args.resume_from_checkpoint)
         self.save_model()
         return self.check()
@@ -101,7 +101,7 @@ def prepare(recipe_path: Path, flags: list[str]) -> None:
         )
     require_unsharded(recipe.args, "prepare")
     check_cache(recipe.args)
-    folder = cache_folder(recipe.args)
+    folder = recipe.args.cache_folder
     try:
         lines = _Preparer(**_arguments(recipe)).prepare()
     except OSError as error:
@@ -115,16 +115,15 @@ def prepare(recipe_path: Path, flags: list[str]) -> None:
 
 def dry_run(recipe_path: Path, flags: list[str]) -> None:
     recipe = load_recipe(recipe_path, flags)
+    model = ModelSource(recipe.model, recipe.args.model_init_kwargs)
+    describe = partial(describe_run, model=model, has_adapter=recipe.lora is not None or model.is_adapter)
     if recipe.stages:
         for stage in recipe.stages[: stages_done(recipe)]:
             print(printable(f"Stage {stage.name!r} has finished.\n"))
         for stage, evaluator in rehearse(recipe):
             warnings = "".join(f"Warning: {warning}\n" for warning in evaluator.inputs.warnings.messages)
-            print(
-                printable(f"Stage {stage.name!r}\n{warnings}{describe_run(evaluator.inputs, evaluator.benchmarks)}\n")
-            )
+            print(printable(f"Stage {stage.name!r}\n{warnings}{describe(evaluator.inputs, evaluator.benchmarks)}\n"))
         return
-    model = ModelSource(recipe.model, recipe.args.model_init_kwargs)
     objective = make_objective(
         model, recipe.args, row_loss=recipe.row_loss, legacy_encoding=resumes_legacy_run(recipe.args)
     )
@@ -132,7 +131,7 @@ def dry_run(recipe_path: Path, flags: list[str]) -> None:
     check_adapter(model, recipe.lora, objective)
     inputs = Inputs(recipe.train, recipe.eval, recipe.protect, objective)
     evaluator = Evaluator(inputs, recipe.benchmarks)  # Building one raises if a metric or a check is broken.
-    print(describe_run(inputs, evaluator.benchmarks))
+    print(describe(inputs, evaluator.benchmarks))
 
 
 def check(recipe_path: Path, flags: list[str], old: str | None, new: str | None, report_path: Path | None) -> Report:

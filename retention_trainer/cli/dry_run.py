@@ -1,25 +1,31 @@
 """The dry run's account of what a run would do."""
 
 import math
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 
 from ..evaluation.benchmarks.suite import Benchmarks
+from ..modeling.loading import ModelSource
 from ..optim.methods.base import StepRows
+from ..reference.scores import WHOLE_ANSWERS
 from ..reference.whole_answers import FOLLOWED_EVERY
 from ..tasks.inputs import Inputs
-from ..tasks.task import ROLES, Item, Task, distinct_prompts
+from ..tasks.task import ROLES, Item, distinct_prompts
 from ..text import printable
 from ..training.budget import Budget
 from ..training.constraints import AnswerRules, Draws
+from .timing import Pace
 
 SHOWN_TASKS = 200
 SHOWN_CHARACTERS = 400
 
 
-def describe_run(inputs: Inputs, benchmarks: Benchmarks | None = None) -> str:
-    """Return the tasks, their row counts, a row of each, and the expected extra cost."""
+def describe_run(
+    inputs: Inputs, benchmarks: Benchmarks | None = None, model: ModelSource | None = None, has_adapter: bool = False
+) -> str:
+    """Return the tasks, their row counts, a row of each, and the expected cost."""
     args, objective, tasks = inputs.objective.args, inputs.objective, inputs.tasks
 
     def shown(item: Item) -> str:
@@ -41,35 +47,86 @@ def describe_run(inputs: Inputs, benchmarks: Benchmarks | None = None) -> str:
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil((size or 0) / batch))
     lines += ["", f"{steps} steps of {batch} rows, with method {args.method}."]
     if tasks:
-        lines += _cost(inputs, Draws(args, len(tasks), steps, batch))
+        work = _Work.of(inputs, Draws(args, len(tasks), steps, batch))
+        lines += work.describe(inputs)
+        if model and steps and (pace := Pace.of(model, objective, inputs.target.items[0].row)):
+            lines.append(work.describe_minutes(pace, has_adapter, args.device.type))
     return printable("\n".join(lines))
 
 
-def _cost(inputs: Inputs, draws: Draws) -> list[str]:
-    args, objective = draws.args, inputs.objective
+@dataclass
+class _Passes:
+    """Rows and tokens that a model reads without gradients, and answers and tokens that it writes."""
 
-    def length(task: Task) -> float:
-        past_the_cut = max(AnswerRules.of(args).whole_answer_tokens - args.max_new_tokens, 0) / FOLLOWED_EVERY
-        unwritten = args.max_new_tokens + past_the_cut if task.own_answers and not task.repair[0].is_scored else 0
-        return fmean(len(item.row) for item in task.repair) + unwritten
+    rows: int = 0
+    tokens_read: float = 0
+    answers: int = 0
+    tokens_written: float = 0
 
-    scored = answered = 0
-    for task in inputs.tasks:
-        if not task.repair[0].is_scored:
-            drawn = len(draws.repair_items(task)) + len(draws.watch_items(task))
-            rows = len(task.eval) + drawn * args.method_class.protects
-            scored += rows
-            answered += rows if task.own_answers else len(distinct_prompts(task.eval, args.compared_answers))
-    writing = f" and writes {answered} answers" if objective.writer else ""
+    def add(self, rows: int, length: float, answers: int, answer_length: float) -> None:
+        self.rows, self.answers = self.rows + rows, self.answers + answers
+        self.tokens_read += rows * length + answers * max(length - answer_length, 0)  # A prompt is read twice.
+        self.tokens_written += answers * answer_length
 
-    probed = min(args.tasks_per_step, draws.tasks) * draws.rows_per_probe
-    lengths = torch.tensor(list(map(length, inputs.tasks)))
-    budget = Budget(lengths, draws.batch_size * inputs.target.mean_row_length)
-    repaired = budget.repair_rows(torch.ones_like(lengths), draws.batch_size)
-    extra_rows = args.method_class.cost(args, StepRows(probed, repaired, budget.probe_interval(2 * probed)))
-    relative_length = lengths.mean().item() / inputs.target.mean_row_length
-    return [
-        f"Before training, the old model scores {scored} protected rows{writing}, unless they are cached.",
-        f"A step should cost up to {1 + extra_rows * relative_length / draws.batch_size:.1f} times plain "
-        "fine-tuning's, going by the rows' lengths.",
-    ]
+    def minutes(self, pace: Pace) -> float:
+        return (self.tokens_read * pace.read + self.tokens_written * pace.written) / 60
+
+
+@dataclass
+class _Work:
+    """What a run has to do, if every answer is cut at `max_new_tokens`, and those that are followed end halfway."""
+
+    #: The old model's passes over repair and watch rows, and either model's over held-out ones.
+    drawn: _Passes
+    held_out: _Passes
+    of_target: _Passes
+    target_tokens: float
+    #: A step's cost against plain fine-tuning's, if every task is being forgotten.
+    step_ratio: float
+
+    @classmethod
+    def of(cls, inputs: Inputs, draws: Draws) -> "_Work":
+        args, target = draws.args, inputs.target
+        drawn, held_out, of_target, lengths = _Passes(), _Passes(), _Passes(), []
+        further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
+        for task in inputs.tasks:
+            is_unwritten = task.own_answers and not task.repair[0].is_scored
+            followed = bool(AnswerRules.of(args).whole_answer_tokens) / FOLLOWED_EVERY
+            written = (args.max_new_tokens + followed * further) * is_unwritten
+            lengths.append(length := fmean(len(item.row) for item in task.repair) + written)
+            if task.repair[0].is_scored:
+                continue
+            rows = (len(draws.repair_items(task)) + len(draws.watch_items(task))) * args.method_class.protects
+            drawn.add(rows, length, rows * is_unwritten, written)
+            answers = len(task.eval) if is_unwritten else len(distinct_prompts(task.eval, args.compared_answers))
+            whole = min(WHOLE_ANSWERS, answers, args.compared_answers) / max(answers, 1) * is_unwritten
+            held_out.add(len(task.eval), length + whole * further, answers, args.max_new_tokens + whole * further)
+        answers = len(distinct_prompts(target.items, target.answer_count))
+        of_target.add(len(target.items), fmean(len(item.row) for item in target.items), answers, args.max_new_tokens)
+
+        probed = min(args.tasks_per_step, draws.tasks) * draws.rows_per_probe
+        budget = Budget(torch.tensor(lengths), draws.batch_size * target.mean_row_length)
+        repaired = budget.repair_rows(torch.ones(len(lengths)), draws.batch_size)
+        extra_rows = args.method_class.cost(args, StepRows(probed, repaired, budget.probe_interval(2 * probed)))
+        step_ratio = 1 + extra_rows * fmean(lengths) / budget.target_tokens
+        return cls(drawn, held_out, of_target, draws.steps * budget.target_tokens, step_ratio)
+
+    def describe(self, inputs: Inputs) -> list[str]:
+        writing = (
+            f" and writes {self.drawn.answers + self.held_out.answers} answers" if inputs.objective.writer else ""
+        )
+        rows = self.drawn.rows + self.held_out.rows
+        return [
+            f"The old model scores {rows} protected rows{writing}, unless they are cached.",
+            f"A step should cost up to {self.step_ratio:.1f} times plain fine-tuning's, going by the rows' lengths.",
+        ]
+
+    def describe_minutes(self, pace: Pace, has_adapter: bool, device: str) -> str:
+        verdict = self.held_out.minutes(pace) + self.of_target.minutes(pace)
+        # A backward pass costs two forward ones, or one if it needs no gradients of the frozen weights.
+        training = self.target_tokens * pace.read * (2 if has_adapter else 3) * self.step_ratio / 60
+        parts = [round(minutes) for minutes in (self.drawn.minutes(pace) + verdict, training, verdict)]
+        return (
+            f"On this machine's {device}, expect roughly {max(sum(parts), 1):,} min: {parts[0]:,} for the old model, "
+            f"{parts[1]:,} to train and {parts[2]:,} for the verdict. Benchmarks are not counted."
+        )

@@ -88,7 +88,7 @@ class Evaluator:
         target = blank.on(inputs.target.items, old.target, inputs.target.answer_count)
         alpha = shared_alpha(inputs.tasks, len(self.benchmarks))
         with _like_the_old_answers(scorer.model, blank, old):
-            run_held_out(scorer, [*outputs, target], _read_row, "New model, held-out rows")
+            run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
             benchmarks = self.benchmarks.judge(scorer, alpha, AS_SHIPPED in blank.decoding)
         has_written = any(one.answers for one in outputs) or any(one.is_written for one in self.benchmarks.all)
         for one in outputs:
@@ -121,7 +121,7 @@ class Evaluator:
     def result(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow]) -> TaskResult:
         """Judge one task, with no progress bar."""
         outputs = self._outputs(self._blank_outputs(scorer, None), task, rows, [])
-        run_held_out(scorer, [outputs], _read_row, "")
+        run_held_out(scorer, [[outputs]], _read_row, "")
         return judge_task(self._evidence(task, outputs))
 
     def _blank_outputs(self, scorer: Scorer, old: dict[str, Any] | None) -> HeldOutOutputs:

@@ -11,6 +11,7 @@ from ..objectives.base import Objective
 from ..objectives.capabilities import AS_SHIPPED, WritesAnswers
 from ..objectives.chat.answer import Answer
 from ..objectives.rows import Output, ScoredRow
+from ..reference.batches import apart_and_joined, bundles
 from ..reference.scorer import Scorer
 from ..tasks.task import Item, distinct_prompts
 from .metrics import Prediction
@@ -56,6 +57,8 @@ class HeldOutOutputs:
     #: Whether the generation settings differ, and the run has no written answer to show what they do.
     is_untried: bool = False
     readings: list[dict[str, Any]] = field(default_factory=list)
+    #: For each row, whether its answer is the old model's and has the new model's likeliest token throughout.
+    retraced: list[bool] = field(default_factory=list)
     #: By row number, for the rows that both models have made a prediction on.
     predictions: dict[int, Prediction] = field(default_factory=dict)
     answers: list[ComparedAnswer] = field(default_factory=list)
@@ -70,16 +73,25 @@ class HeldOutOutputs:
         return distinct_prompts(self.items, self.answer_count)
 
 
-def run_held_out(scorer: Scorer, parts: list[HeldOutOutputs], read: RowReader, description: str) -> None:
-    """All of `parts` have the same `decoding`, and so have their `whole` answers."""
-    whole = [part.whole for part in parts if part.whole]
-    work = sum(len(part.rows) + len(part.asked) for part in parts + whole)
+def run_held_out(scorer: Scorer, groups: list[list[HeldOutOutputs]], read: RowReader, description: str) -> None:
+    """Fill in the new model's side. The parts of a group have the same `decoding`, and so have their `whole` answers.
+
+    A group's batches are those in which the old model read it, so that rounding is not taken for a change.
+    """
+    groups = groups + [[part.whole for part in parts if part.whole] for parts in groups]
+    work = sum(len(part.rows) + len(part.asked) for parts in groups for part in parts)
     with scorer.progress(description, work if description else 0) as bar:
-        for alike in (parts, whole):
-            for together in scorer.bundles(alike, lambda part: len(part.items)):
-                _score(scorer, together, read, bar)
-                if (writer := scorer.objective.writer) is not None:
-                    _answer(scorer, writer, together, bar)
+        for parts in groups:
+            for share_batches, alike in zip((False, True), apart_and_joined(parts, _size), strict=True):
+                for together in bundles(alike, _size):
+                    owners = [0 if share_batches else number for number in range(len(together))]
+                    _score(scorer, together, owners, read, bar)
+                    if (writer := scorer.objective.writer) is not None:
+                        _answer(scorer, writer, together, owners, bar)
+
+
+def _size(part: HeldOutOutputs) -> int:
+    return len(part.items)
 
 
 def answered_rows(
@@ -93,27 +105,63 @@ def answered_rows(
     return answered
 
 
-def _score(scorer: Scorer, parts: list[HeldOutOutputs], read: RowReader, bar: tqdm) -> None:
+def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read: RowReader, bar: tqdm) -> None:
     places = [(owner, index) for owner, part in enumerate(parts) for index in range(len(part.rows))]
     rows, classifier = [row for part in parts for row in part.rows], scorer.objective.classifier
 
-    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None]:
+    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None, bool]:
         row, (owner, _) = rows[position], places[position]
-        return read(row, output, parts[owner]), classifier.predictions(row, output) if classifier else None
+        predicted = classifier.predictions(row, output) if classifier else None
+        is_retraced = scorer.objective.writer is not None and _retraces(row, output)
+        return read(row, output, parts[owner]), predicted, is_retraced
 
-    results = scorer.score(rows, keep, bar, owners=[owner for owner, _ in places])
-    for (owner, index), (reading, predicted) in zip(places, results, strict=True):
+    results = scorer.score(rows, keep, bar, owners=[owners[owner] for owner, _ in places])
+    for (owner, index), (reading, predicted, is_retraced) in zip(places, results, strict=True):
         parts[owner].readings.append(reading)
+        parts[owner].retraced.append(is_retraced)
         if predicted is not None:
             parts[owner].predictions[index] = Prediction(parts[owner].items[index].group, *predicted)
 
 
-def _answer(scorer: Scorer, writer: WritesAnswers, parts: list[HeldOutOutputs], bar: tqdm) -> None:
-    asked = [(owner, index) for owner, part in enumerate(parts) for index in part.asked]
-    prompts, decoding = [parts[owner].rows[index] for owner, index in asked], parts[0].decoding
-    answers = scorer.answer(prompts, bar, [owner for owner, _ in asked], decoding or None)
+def _retraces(row: ScoredRow, output: Output) -> bool:
+    """Whether the row's answer is the old model's, and the new model would choose each of its tokens too."""
+    if row.old_answer is not None or output.log_probs is None:
+        return False
+    # Equal losses also cover two tokens that tie, where `generate` may have chosen the other.
+    return np.array_equal(output.first_choices().cpu(), row.labels[row.supervised]) or np.array_equal(
+        output.losses.float().cpu(), row.token_losses
+    )
+
+
+def _new_answers(
+    scorer: Scorer, writer: WritesAnswers, parts: list[HeldOutOutputs], owners: list[int], bar: tqdm
+) -> dict[tuple[int, int], list[int]]:
+    """Return the new model's answers, by their part and row. One that scoring has shown unchanged is not written."""
+    decoding, stops = parts[0].decoding, writer.stop_ids(scorer.model)
+    is_greedy = writer.is_plain_greedy(scorer.model, decoding)
+    answers: dict[tuple[int, int], list[int]] = {}
+    # As for the old model, only its own greedy answers share their batches with other tasks'.
+    to_write: dict[bool, dict[tuple[int, int], ScoredRow]] = {False: {}, True: {}}
+    for number, part in enumerate(parts):
+        for index in part.asked:
+            row = part.rows[index]
+            ids, room = row.answer_ids, writer.answer_room(row, decoding.get("max_new_tokens"))
+            end = next((position for position, token in enumerate(ids, 1) if token in stops), room)
+            if is_greedy and part.retraced[index] and min(end, room) <= len(ids):
+                answers[number, index] = ids[: min(end, room)]
+            else:
+                to_write[is_greedy and row.old_answer is None][number, index] = row
+    bar.total -= len(answers)
+    for share_batches, rows in to_write.items():
+        own = () if share_batches else [owners[number] for number, _ in rows]
+        answers.update(zip(rows, scorer.answer(list(rows.values()), bar, own, decoding or None), strict=True))
+    return answers
+
+
+def _answer(scorer: Scorer, writer: WritesAnswers, parts: list[HeldOutOutputs], owners: list[int], bar: tqdm) -> None:
+    decoding = parts[0].decoding
     stops = writer.stop_ids(scorer.model, AS_SHIPPED in decoding)
-    for (owner, index), new_ids in zip(asked, answers, strict=True):
+    for (owner, index), new_ids in sorted(_new_answers(scorer, writer, parts, owners, bar).items()):
         part = parts[owner]
         item, row = part.items[index], part.rows[index]
         room = writer.answer_room(row, decoding.get("max_new_tokens"))

@@ -1,6 +1,6 @@
 """Grouping protected rows into batches, and sharing those out among the processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from accelerate import Accelerator
@@ -9,6 +9,10 @@ from ..modeling.distributed import is_sharded
 from ..objectives.rows import ORDINARY_ROW, Row
 
 T = TypeVar("T")
+#: The most rows of a part, such as a task's held-out rows, that are read at once. Smaller parts are bundled to this.
+BUNDLED_ROWS = 512
+#: If more than `MANY_PARTS` have fewer rows than `SMALL_PART`, those share their batches and their cache file.
+SMALL_PART, MANY_PARTS = 64, 64
 
 
 def token_batches(rows: Sequence[Row], budget: int) -> list[list[int]]:
@@ -44,6 +48,27 @@ def batches_by_length(lengths: list[int], kinds: Sequence[Any], size: int) -> li
         else:
             batches.append([index])
     return batches
+
+
+def bundles(parts: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group small parts until each group has enough rows to fill batches, and to keep every process busy."""
+    bundle: list[T] = []
+    rows = 0
+    for part in parts:
+        bundle.append(part)
+        if (rows := rows + size(part)) >= BUNDLED_ROWS:
+            yield bundle
+            bundle, rows = [], 0
+    if bundle:
+        yield bundle
+
+
+def apart_and_joined(parts: Sequence[T], size: Callable[[T], int]) -> tuple[list[T], list[T]]:
+    """Return the parts that get batches of their own, and those that share theirs."""
+    small = [part for part in parts if size(part) < SMALL_PART]
+    if len(small) <= MANY_PARTS:
+        return list(parts), []
+    return [part for part in parts if size(part) >= SMALL_PART], small
 
 
 def chunks(items: list[T], size: int) -> Iterator[list[T]]:

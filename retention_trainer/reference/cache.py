@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _SCHEMA = pa.schema(
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
+_NAMES = _SCHEMA.names
 
 
 class ScoredRows(Sequence[ScoredRow]):
@@ -33,12 +35,8 @@ class ScoredRows(Sequence[ScoredRow]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not self._table.schema.equals(_SCHEMA, check_metadata=True):
+        if not _mapped(self).schema.equals(_SCHEMA, check_metadata=True):
             raise pa.ArrowInvalid(f"{path} is not a reference cache of format {FORMAT_VERSION}")
-
-    @property
-    def _table(self) -> pa.Table:
-        return _mapped(self)
 
     @classmethod
     def find(cls, path: Path) -> "ScoredRows | None":
@@ -49,16 +47,30 @@ class ScoredRows(Sequence[ScoredRow]):
             return None
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return _mapped(self).num_rows
 
     def __iter__(self) -> Iterator[ScoredRow]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        cells = {name: self._table[name][index] for name in _SCHEMA.names}
+        cells = {name: column[index] for name, column in zip(_NAMES, _mapped(self).columns, strict=True)}
         entropy, payload = (cells.pop(name).as_py() for name in ("entropy", "payload"))
         arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
         return ScoredRow(entropy=entropy, payload=payload, **arrays)
+
+
+@dataclass
+class Span(Sequence[ScoredRow]):
+    """One task's rows in a file that several share."""
+
+    rows: Sequence[ScoredRow]
+    indices: range
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
+        return self.rows[self.indices[index]]
 
 
 @lru_cache(MOST_MAPPED_FILES)
@@ -69,7 +81,7 @@ def _mapped(rows: ScoredRows) -> pa.Table:
 def write(path: Path, chunks: Iterable[list[ScoredRow]]) -> None:
     with atomic_write(path) as partial, pa.ipc.new_file(str(partial), _SCHEMA) as writer:
         for rows in chunks:
-            columns = {name: [getattr(row, name) for row in rows] for name in _SCHEMA.names}
+            columns = {name: [getattr(row, name) for row in rows] for name in _NAMES}
             writer.write_table(pa.table(columns, schema=_SCHEMA))
 
 

@@ -10,7 +10,7 @@ from ..objectives.chat.answer import CUT_THOUGHTS, are_cut_in_thought
 from ..objectives.rows import ScoredRow
 from ..run_warnings import RunWarnings
 from ..tasks.roles import LEAST_ROWS_FORGOT
-from ..tasks.task import Task
+from ..tasks.task import Item, Task
 from ..text import excerpt
 from .scorer import Scorer
 
@@ -25,10 +25,17 @@ _MEMORISED = (
 )
 
 
-def review_held_out(
-    tasks: list[Task], scores: list[Sequence[ScoredRow]], scorer: Scorer, warnings: RunWarnings
+def review_answers(
+    tasks: list[Task],
+    items: list[list[Item]],
+    scores: Sequence[Sequence[ScoredRow]],
+    scorer: Scorer,
+    warnings: RunWarnings,
 ) -> None:
-    """Warn of given answers that the model would never write, and show some of its own."""
+    """Warn of given answers that the model would never write, and show some of its own.
+
+    `items` has some rows of each task, and `scores` the old model's scores of those, or of the first of them.
+    """
     pairs = list(zip(tasks, scores, strict=True))
     warnings.warn_about(
         [task.name for task, rows in pairs if not task.own_answers and not task.was_learnt and _is_far(rows)],
@@ -38,8 +45,9 @@ def review_held_out(
     if (writer := scorer.objective.writer) is None:
         return
     stops, cut = writer.stop_ids(scorer.model), []
-    for number, (task, rows) in enumerate((task, rows) for task, rows in pairs if task.own_answers and len(rows)):
-        sample = zip(task.eval[:REVIEWED_ANSWERS], rows, strict=False)
+    answered = (one for one in zip(tasks, items, scores, strict=True) if one[0].own_answers and len(one[2]))
+    for number, (task, prompts, rows) in enumerate(answered):
+        sample = zip(prompts[:REVIEWED_ANSWERS], rows, strict=False)
         answers = [writer.as_written(row, row.answer_ids, stops, item.question, item.tools) for item, row in sample]
         cut += [task.name] * are_cut_in_thought(answers)
         if number < 4 and scorer.objective.args.process_index == 0:

@@ -1,6 +1,6 @@
 """Running a model over many rows without gradients, with the batches shared out among the processes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -13,13 +13,14 @@ from ..modeling.distributed import is_sharded, reshard
 from ..modeling.modes import eval_mode
 from ..modeling.weights import precision
 from ..objectives.base import Objective
+from ..objectives.capabilities import WritesAnswers
 from ..objectives.rows import Output, Row
 from .answers import AnswerStore
 from .batches import batches_by_length, chunks
 
 T = TypeVar("T")
-#: Small tasks are read together until there are this many rows for each process.
-BUNDLED_ROWS = 64
+#: Long greedy answers are written in rounds: this many tokens first, and then as many as they have so far.
+FIRST_ROUND_TOKENS = 128
 
 
 class Scorer:
@@ -39,17 +40,6 @@ class Scorer:
     def progress(self, description: str, total: int) -> tqdm:
         hidden = self.objective.args.disable_tqdm or not self.accelerator.is_local_main_process or not total
         return tqdm(desc=description, total=total, unit="row", disable=hidden)
-
-    def bundles(self, parts: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-        """Group small parts, such as tasks, until each group has enough rows to keep every process busy."""
-        bundle: list[T] = []
-        for part in parts:
-            bundle.append(part)
-            if sum(map(size, bundle)) >= BUNDLED_ROWS * self.accelerator.num_processes:
-                yield bundle
-                bundle = []
-        if bundle:
-            yield bundle
 
     def score(
         self,
@@ -82,8 +72,43 @@ class Scorer:
         store: AnswerStore | None = None,
     ) -> list[list[int]]:
         """Return the model's answer to each row's prompt. Batches that every process finds in `store` are skipped."""
-        if (writer := self.objective.writer) is None:
+        if (writer := self.objective.writer) is None or not rows:
             return []
+        if not owners and writer.can_continue(self.model, decoding):
+            return self._in_rounds(writer, rows, bar, (decoding or {}).get("max_new_tokens"), store)
+        return self._answers(writer, rows, bar, owners, decoding, store)
+
+    def _in_rounds(
+        self, writer: WritesAnswers, rows: Sequence[Row], bar: tqdm, most: int | None, store: AnswerStore | None
+    ) -> list[list[int]]:
+        """Batch the unfinished answers anew after each round. Otherwise one long answer keeps its batch running."""
+        answers: list[list[int]] = [[] for _ in rows]
+        unfinished, written, stops = list(range(len(rows))), 0, writer.stop_ids(self.model)
+        most = most or self.objective.args.max_new_tokens
+        while unfinished:
+            tokens = min(written or FIRST_ROUND_TOKENS, most - written)
+            prompts = [Row.from_mask(ids := rows[i].prompt_ids + answers[i], [False] * len(ids)) for i in unfinished]
+            bar.total += len(prompts) * (written > 0)
+            further = self._answers(writer, prompts, bar, (), {"max_new_tokens": tokens}, store)
+            for index, ids in zip(unfinished, further, strict=True):
+                answers[index] += ids
+            written += tokens
+            unfinished = [
+                i
+                for i in unfinished
+                if answers[i][-1] not in stops and len(answers[i]) < writer.answer_room(rows[i], most)
+            ]
+        return answers
+
+    def _answers(
+        self,
+        writer: WritesAnswers,
+        rows: Sequence[Row],
+        bar: tqdm,
+        owners: Sequence[int],
+        decoding: dict[str, Any] | None,
+        store: AnswerStore | None,
+    ) -> list[list[int]]:
         most = (decoding or {}).get("max_new_tokens")
         kinds = list(zip_longest((writer.answer_room(row, most) for row in rows), owners))
         batches = batches_by_length(
@@ -116,7 +141,7 @@ class Scorer:
         """Return what `run` gives for each row number of `batches`."""
         results: dict[int, T] = {}
         rank, processes = self.accelerator.process_index, self.accelerator.num_processes
-        with eval_mode(self.model), torch.no_grad(), self.accelerator.autocast():
+        with torch.no_grad(), eval_mode(self.model), self.accelerator.autocast():
             for one_each in chunks(batches, processes):
                 mine = [run(one_each[rank])] if rank < len(one_each) else []
                 if not mine and is_sharded(self.accelerator):

@@ -1,74 +1,36 @@
 """What the old model did: its answers, losses and distributions, computed once so that it need not stay in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from functools import partial
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from accelerate.utils import gather_object
-from huggingface_hub import constants
-from tqdm.auto import tqdm
 
-from ..config import RetentionConfig
 from ..data.examples import digest
 from ..errors import InputError
 from ..modeling.differences import generation_settings
 from ..modeling.distributed import is_sharded
 from ..modeling.weights import fingerprint
-from ..objectives.rows import Output, Row, ScoredRow
+from ..objectives.rows import ScoredRow
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task, distinct_prompts, rows_digest
 from . import cache
 from .answers import AnswerStore, is_cut
-from .batches import chunks
-from .cache import ScoredRows
-from .review import review_held_out
+from .batches import apart_and_joined
+from .cache import ScoredRows, Span
+from .requests import Decoding, Request, RequestRunner
+from .review import review_answers
 from .scorer import Scorer
 
-#: The most rows of one request that are held in memory at once.
-CHUNK_ROWS = 512
 #: How many of a task's answers that `max_new_tokens` cuts are followed to their end.
 WHOLE_ANSWERS = 16
 #: If the finished answers are short, more than `WHOLE_ANSWERS` are followed, up to about this many tokens a task.
 WHOLE_TOKENS = 4096
-#: A row's entropy, and its arrays in `ScoredRow` as bytes. `Scorer.score` says why they are not arrays yet.
-_Numbers = tuple[float, dict[str, bytes]]
-
-
-@dataclass
-class Request:
-    """Rows to score, and what to store besides their losses."""
-
-    items: list[Item]
-    own_answers: bool = False
-    distributions: bool = False
-    #: How many of the rows the old model also answers greedily, for the report to compare.
-    answered: int = 0
-    #: Whether a head that has grown is read without its new classes. The target's rows need them.
-    as_old: bool = True
-    #: If given, the old model's own answers may be this long, whatever the run's settings.
-    max_new_tokens: int | None = None
-    #: Whether they are greedy, whatever the run's `generation_kwargs`.
-    greedy: bool = False
-
-    @property
-    def stored(self) -> list[ScoredRow] | None:
-        """The rows, if an earlier stage has scored them: they are never scored again."""
-        rows = [item.row for item in self.items if isinstance(item.row, ScoredRow)]
-        return rows if len(rows) == len(self.items) else None
-
-
-@dataclass
-class _Piece:
-    """Some rows of a request. Those in `to_answer` get an answer to compare."""
-
-    number: int
-    request: Request
-    indices: list[int]
-    to_answer: set[int]
 
 
 @dataclass
@@ -84,8 +46,16 @@ class HeldOut:
     as_shipped: bool = False
 
 
-def cache_folder(args: RetentionConfig) -> Path:
-    return Path(args.reference_cache_dir or Path(constants.HF_ASSETS_CACHE) / "retention-trainer").expanduser()
+@dataclass
+class _File:
+    """A file of the cache, and the `numbers` of the requests whose rows it holds, in order."""
+
+    name: str
+    numbers: list[int]
+
+    def split(self, rows: ScoredRows, requests: list[Request]) -> dict[int, Sequence[ScoredRow]]:
+        ends = accumulate((len(requests[number].items) for number in self.numbers), initial=0)
+        return {number: Span(rows, range(*span)) for number, span in zip(self.numbers, pairwise(ends), strict=True)}
 
 
 class Reference:
@@ -96,21 +66,26 @@ class Reference:
         inputs: The run's data.
         old_model: The old model's fingerprint.
         scratch: Where to write what the cache lacks, if the cache is to be left as it is.
+        hides_adapter: Whether the old model is the scorer's with its adapter switched off.
     """
 
-    def __init__(self, scorer: Scorer, inputs: Inputs, old_model: str, scratch: Path | None = None) -> None:
+    def __init__(
+        self, scorer: Scorer, inputs: Inputs, old_model: str, scratch: Path | None = None, hides_adapter: bool = False
+    ) -> None:
         self.scorer, self.inputs, self.args = scorer, inputs, scorer.objective.args
-        self.folder = cache_folder(self.args)
+        self.folder = self.args.cache_folder
         self.write_folder = scratch or self.folder
-        self.old_model = old_model
+        self.old_model, self.hides_adapter = old_model, hides_adapter
 
-    def held_out(self) -> HeldOut:
-        """Return the scores that the verdict needs."""
-        tasks, warnings = self.inputs.tasks, self.inputs.warnings
+    def held_out(self, reviews: bool = True) -> HeldOut:
+        """Return the scores that the verdict needs. With `reviews`, warn of what they show about the tasks."""
+        tasks = self.inputs.tasks
         requests = [self.held_out_request(task) for task in tasks]
-        requests.append(Request(self.inputs.target.items, False, True, self.inputs.target.answer_count, as_old=False))
-        *scores, target = self.scores(requests, "Old model, held-out rows")
-        review_held_out(tasks, scores, self.scorer, warnings)
+        scores = self.scores(requests, "Old model, held-out rows")
+        of_target = Request(self.inputs.target.items, False, True, self.inputs.target.answer_count, as_old=False)
+        (target,) = self.scores([of_target], "Old model, the target's rows")
+        if reviews:
+            review_answers(tasks, [task.eval for task in tasks], scores, self.scorer, self.inputs.warnings)
         generation = self.scorer.objective.writer and generation_settings(self.scorer.model.generation_config)
         return HeldOut(target, scores, self.scorer.precision, self.whole_answers(tasks, scores), generation or None)
 
@@ -151,37 +126,63 @@ class Reference:
     def scores(self, requests: list[Request], description: str) -> list[Sequence[ScoredRow]]:
         """Return each request's scores, from the cache if every process finds them there."""
         view = self.scorer.objective.cache_key(self._sample_losses)
-        names = [self._file_name(request, view) for request in requests]
-        found = [
-            ScoredRows.find(self.folder / name) if (stored := request.stored) is None else stored
-            for request, name in zip(requests, names, strict=True)
-        ]
-        missing = sorted(set(gather_object([index for index, rows in enumerate(found) if rows is None])))
-        if missing and fingerprint(self.scorer.model) != self.old_model:
+        found, missing = self._look_up(requests, view)
+        if missing and not self.hides_adapter and fingerprint(self.scorer.model) != self.old_model:
             raise InputError(
                 "these settings need more scores of the old model, and its weights have changed. "
                 "Make a new trainer from the old model."
             )
-        wanted = [requests[index] for index in missing]
-        work = sum(len(one.items) * (1 + one.own_answers) + len(self._to_answer(one)) for one in wanted)
-        with self.scorer.progress(description, work) as bar:
+        work = sum(requests[number].work for file in missing for number in file.numbers)
+        with (
+            self.scorer.progress(description, work) as bar,
+            self.scorer.model.disable_adapter() if missing and self.hides_adapter else nullcontext(),
+        ):
+            self._write(missing, requests, RequestRunner(self.scorer, partial(self._store, view), bar))
+        self.scorer.accelerator.wait_for_everyone()
+        for file in missing:
+            found |= file.split(ScoredRows(self.write_folder / file.name), requests)
+        return [found[number] for number in range(len(requests))]
+
+    def has(self, requests: list[Request]) -> bool:
+        """Whether `scores` would compute nothing."""
+        return not self._look_up(requests, self.scorer.objective.cache_key(self._sample_losses))[1]
+
+    def _look_up(self, requests: list[Request], view: object) -> tuple[dict[int, Sequence[ScoredRow]], list[_File]]:
+        """Return the scores that there are, by their request's number, and the files that would hold the others."""
+        found: dict[int, Sequence[ScoredRow]] = {}
+        for number, request in enumerate(requests):
+            if (stored := request.stored) is not None:
+                found[number] = stored
+
+        def lacking(files: list[_File]) -> list[_File]:
+            opened = [ScoredRows.find(self.folder / file.name) for file in files]
+            absent = set(gather_object([index for index, rows in enumerate(opened) if rows is None]))
+            for index, (file, rows) in enumerate(zip(files, opened, strict=True)):
+                found.update(file.split(rows, requests) if rows is not None and index not in absent else {})
+            return [files[index] for index in sorted(absent)]
+
+        generation, wanted = self._generation, (number for number in range(len(requests)) if number not in found)
+        missing = lacking([_File(self._file_name(requests[number], view, generation), [number]) for number in wanted])
+        apart, joined = apart_and_joined(missing, lambda file: len(requests[file.numbers[0]].items))
+        shared = _File(_name([file.name for file in joined]), [file.numbers[0] for file in joined])
+        return found, apart + lacking([shared] if joined else [])
+
+    def _write(self, files: list[_File], requests: list[Request], runner: RequestRunner) -> None:
+        for is_shared, alike in groupby(files, lambda file: len(file.numbers) > 1):
+            names, numbers = zip(*((file.name, number) for file in alike for number in file.numbers), strict=True)
+            scored = runner.run([requests[number] for number in numbers], share_batches=is_shared)
             # A process that writes nothing still does its share, as `groupby` skips ahead.
-            for index, scored in groupby(self._score({i: requests[i] for i in missing}, view, bar), itemgetter(0)):
+            for name, parts in groupby(_by_file(scored, names), itemgetter(0)):
                 if self.scorer.accelerator.is_local_main_process:
                     self.write_folder.mkdir(parents=True, exist_ok=True)
-                    cache.write(self.write_folder / names[index], (rows for _, rows in scored))
-        self.scorer.accelerator.wait_for_everyone()
-        return [
-            rows if rows is not None else ScoredRows(self.write_folder / name)
-            for rows, name in zip(found, names, strict=True)
-        ]
+                    cache.write(self.write_folder / name, (rows for _, rows in parts))
 
     def _sample_losses(self) -> list[float]:
         rows = [item.row for item in self.inputs.target.items[:4] + [task.repair[0] for task in self.inputs.tasks[:4]]]
         return self.scorer.score(rows, lambda _, output: output.losses.mean().item(), self.scorer.progress("", 0))
 
-    def _file_name(self, request: Request, view: object) -> str:
-        answered = len(request.items) if request.own_answers else sorted(self._to_answer(request))
+    def _file_name(self, request: Request, view: object, generation: list[object]) -> str:
+        answered = len(request.items) if request.own_answers else sorted(request.to_answer)
         accelerator = self.scorer.accelerator
         key = [
             self.old_model,
@@ -192,17 +193,17 @@ class Reference:
             rows_digest(request.items),
             request.own_answers,
             request.distributions,
-            [answered, *self._generation] if answered else None,
+            [answered, *generation] if answered else None,
         ]
         if is_sharded(accelerator):  # Each engine has its own way of mixing precisions.
             key.append(accelerator.distributed_type.value)
         if request.own_answers and self.args.generation_kwargs:
-            key.append([self.args.generation_kwargs, sorted(self._to_answer(request))])
+            key.append([self.args.generation_kwargs, sorted(request.to_answer)])
         if request.max_new_tokens:
             key.append(request.max_new_tokens)
             if self.args.generation_kwargs and not request.greedy:
                 key.append("by generation_kwargs")
-        return f"v{cache.FORMAT_VERSION}-{digest(key):016x}.arrow"
+        return _name(key)
 
     @property
     def _generation(self) -> list[object]:
@@ -210,54 +211,10 @@ class Reference:
             return []
         return [self.args.max_new_tokens, self.scorer.objective.max_length, writer.stop_ids(self.scorer.model)]
 
-    def _store(self, view: object, decoding: dict | None) -> AnswerStore:
+    def _store(self, view: object, decoding: Decoding) -> AnswerStore:
         """Return the store of generated answers. Its key omits the engine, so a sharded run reuses `prepare`'s."""
         device = [self.scorer.accelerator.mixed_precision, self.scorer.accelerator.device.type]
         return AnswerStore(self.folder, self.write_folder, [self.old_model, view, device, self._generation, decoding])
-
-    def _decoding(self, request: Request) -> dict[str, Any] | None:
-        settings = {} if request.greedy else dict(self.args.generation_kwargs or {})
-        if request.max_new_tokens:
-            settings["max_new_tokens"] = request.max_new_tokens
-        return settings or None
-
-    def _to_answer(self, request: Request) -> set[int]:
-        return set(distinct_prompts(request.items, request.answered))
-
-    def _score(self, requests: dict[int, Request], view: object, bar: tqdm) -> Iterator[tuple[int, list[ScoredRow]]]:
-        """Yield each request's number with its rows, a chunk at a time."""
-        pieces = (
-            _Piece(number, request, indices, to_answer)
-            for number, request in requests.items()
-            for to_answer in [self._to_answer(request)]
-            for indices in list(chunks(list(range(len(request.items))), CHUNK_ROWS)) or [[]]
-        )
-        for _, alike in groupby(pieces, lambda piece: (piece.request.as_old, self._decoding(piece.request))):
-            for bundle in self.scorer.bundles(alike, lambda piece: len(piece.indices)):
-                scored = iter(self._score_bundle(bundle, view, bar))
-                yield from ((piece.number, list(islice(scored, len(piece.indices)))) for piece in bundle)
-
-    def _score_bundle(self, bundle: list[_Piece], view: object, bar: tqdm) -> list[ScoredRow]:
-        places = [(owner, index) for owner, piece in enumerate(bundle) for index in piece.indices]
-        owners, requests = [owner for owner, _ in places], [bundle[owner].request for owner, _ in places]
-        rows = [bundle[owner].request.items[index].row for owner, index in places]
-
-        def answer(asked: list[int], decoding: dict | None) -> dict[int, list[int]]:
-            prompts, own = [rows[i] for i in asked], [owners[i] for i in asked]
-            return dict(
-                zip(asked, self.scorer.answer(prompts, bar, own, decoding, self._store(view, decoding)), strict=True)
-            )
-
-        answers = answer([i for i, (owner, index) in enumerate(places) if index in bundle[owner].to_answer], None)
-        unanswered = [position for position, request in enumerate(requests) if request.own_answers]
-        for position, ids in answer(unanswered, self._decoding(bundle[0].request)).items():
-            rows[position] = rows[position].with_answer(ids)
-
-        def measure(position: int, output: Output) -> _Numbers:
-            return _numbers(output, requests[position].distributions)
-
-        measured = self.scorer.score(rows, measure, bar, bundle[0].request.as_old, owners)
-        return [_scored(rows[position], numbers, answers.get(position)) for position, numbers in enumerate(measured)]
 
 
 def _affordable(answered: list[Item]) -> int:
@@ -266,18 +223,14 @@ def _affordable(answered: list[Item]) -> int:
     return count if count >= 2 * WHOLE_ANSWERS else 0
 
 
-def _numbers(output: Output, distributions: bool) -> _Numbers:
-    tensors = {"token_losses": output.losses.float()}
-    if distributions and output.log_probs is not None:
-        classes, log_probs = output.top()
-        tensors |= {"top_classes": classes.int(), "top_log_probs": log_probs.float()}
-    return output.entropy(), {name: values.cpu().numpy().tobytes() for name, values in tensors.items()}
+def _name(key: object) -> str:
+    return f"v{cache.FORMAT_VERSION}-{digest(key):016x}.arrow"
 
 
-def _scored(row: Row, numbers: _Numbers, answer: list[int] | None) -> ScoredRow:
-    entropy, fields = numbers
-    arrays = {
-        name: np.frombuffer(data, np.int32 if name == "top_classes" else np.float32) for name, data in fields.items()
-    }
-    old_answer = None if answer is None else np.array(answer, dtype=np.int32)
-    return ScoredRow(row.input_ids, row.labels, entropy=entropy, old_answer=old_answer, payload=row.payload, **arrays)
+def _by_file(
+    scored: Iterable[list[tuple[int, list[ScoredRow]]]], names: Sequence[str]
+) -> Iterator[tuple[str, list[ScoredRow]]]:
+    """Yield each bundle's rows for each file. `names` has the file of each request."""
+    for bundle in scored:
+        for name, parts in groupby(bundle, lambda part: names[part[0]]):
+            yield name, [row for _, rows in parts for row in rows]

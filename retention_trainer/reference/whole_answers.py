@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..objectives.rows import ScoredRow
-from .scores import Reference, Request
+from .requests import Request
+from .scores import Reference
 
 #: One row in this many is followed. At the default lengths, that doubles what the old model writes at most.
 FOLLOWED_EVERY = 8
@@ -22,6 +23,13 @@ class _Lengthened(Sequence[ScoredRow]):
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
         return self.whole[self.places[index]] if index in self.places else self.rows[index]
+
+
+def training_scores(reference: Reference, requests: list[Request], most: int) -> list[Sequence[ScoredRow]]:
+    """Return the scores of repair and watch rows, with some answers followed to at most `most` tokens."""
+    return with_whole_answers(
+        reference, requests, reference.scores(requests, "Old model, repair and watch rows"), most
+    )
 
 
 def with_whole_answers(

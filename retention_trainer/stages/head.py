@@ -13,6 +13,7 @@ from ..reference.batches import batches_by_length
 from ..reference.scorer import Scorer
 from ..tasks.inputs import Inputs
 from ..tasks.task import Task
+from ..text import listed
 from .regression import Features, Weights, logistic_regression
 
 #: The most rows of a class that are read: before a stage's steps, where a rough fit will do, and after them.
@@ -26,10 +27,9 @@ def warn_of_classes_without_rows(scorer: Scorer, inputs: Inputs) -> None:
     if (classifier := scorer.objective.classifier) is not None and classifier.trainable_output_layer(scorer.model):
         have_rows = {int(item.row.labels[0]) for task in inputs.tasks + inputs.learnt for item in task.repair}
         if names := [name for number, name in enumerate(classifier.class_names) if number not in have_rows]:
-            shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
             inputs.warnings.warn(
                 f"{len(names)} of the model's classes have no rows in this stage or in a protected task, and may be "
-                f"lost: {shown}. To keep them, add their rows to protect."
+                f"lost: {listed(names)}. To keep them, add their rows to protect."
             )
 
 

@@ -76,9 +76,8 @@ def logistic_regression(rows: Features, start: Weights, first_class: int = 0) ->
 
     def backward() -> Tensor:
         optimizer.zero_grad()
-        (
-            total := (RIDGE * change.square().sum() + SHIFT_RIDGE * shift.square().sum()) / (2 * len(rows.labels))
-        ).backward()
+        total = (RIDGE * change.square().sum() + SHIFT_RIDGE * shift.square().sum()) / (2 * len(rows.labels))
+        total.backward()
         for part in rows.losses(layer()):
             part.backward(retain_graph=True)  # The parts share `layer()`.
             total = total.detach() + part.detach()

@@ -12,9 +12,10 @@ from ..checkpoint.contents import FOLDER_NAME, INDEX_NAME, ROWS_NAME
 from ..errors import InputError, require_format, suggest
 from ..objectives.rows import Row, ScoredRow
 from ..reference import cache
-from ..reference.batches import chunks
+from ..reference.batches import BUNDLED_ROWS, chunks
 from ..reference.cache import ScoredRows
-from ..reference.scores import CHUNK_ROWS, Reference, Request
+from ..reference.requests import Request
+from ..reference.scores import Reference
 from ..reference.whole_answers import with_whole_answers
 from ..tasks.task import ROLES, Item, Task
 from ..training.constraints import AnswerRules
@@ -95,7 +96,7 @@ class StageState:
     def save(self, stage: Path) -> None:
         (folder := stage / FOLDER_NAME).mkdir()
         rows = [item.row for task in self.tasks for role in _ROW_FIELDS for item in getattr(task, role)]
-        cache.write(folder / ROWS_NAME, chunks(rows, CHUNK_ROWS))
+        cache.write(folder / ROWS_NAME, chunks(rows, BUNDLED_ROWS))
         index = {
             "format_version": FORMAT_VERSION,
             "max_new_tokens": self.max_new_tokens,

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -12,16 +14,16 @@ from ..config import RetentionConfig
 from ..objectives.base import Objective
 from ..objectives.rows import ScoredRow
 from ..optim.methods.base import Method, TaskLimits
-from ..reference.scores import Reference, Request
-from ..reference.whole_answers import FOLLOWED_EVERY, with_whole_answers
+from ..reference.on_demand import FIRST_ROWS, RowsOnDemand
+from ..reference.requests import Request
+from ..reference.scores import Reference
+from ..reference.whole_answers import FOLLOWED_EVERY, training_scores
 from ..run_warnings import RunWarnings
 from ..tasks.task import Item, Task
 
 #: The old model scores this many times the rows that a task would use if all tasks were drawn equally. A task that is
 #: drawn more than that repeats rows.
 DRAW_HEADROOM = 2
-#: Where the old model generates the answers, a constraint's mean row length is estimated from this many rows.
-_LENGTH_SAMPLE = 16
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Constraint:
 
 
 def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> list[Constraint]:
-    """Return a constraint for each task, having had the old model score its rows."""
+    """Return a constraint for each task, with the old model's scores of its rows."""
     tasks, method = reference.inputs.tasks, draws.args.method_class
 
     def by_distance(task: Task) -> bool:
@@ -93,8 +95,9 @@ def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> 
     requests = [Request(draws.repair_items(task), task.own_answers, is_anchored) for task in tasks]
     if method.uses_watch_rows:
         requests += [Request(draws.watch_items(task), task.own_answers, by_distance(task)) for task in tasks]
-    scores = reference.scores(requests, "Old model, repair and watch rows")
-    scores = with_whole_answers(reference, requests, scores, rules.whole_answer_tokens)
+    score = partial(training_scores, reference, most=rules.whole_answer_tokens)
+    is_deferred = reference.hides_adapter and not reference.has(requests)
+    scores = RowsOnDemand.of(requests, score) if is_deferred else score(requests)
     constraints = []
     for task, repair, watch in zip(tasks, scores[: len(tasks)], scores[-len(tasks) :], strict=True):
         length = _sampled_length(repair) if task.own_answers else fmean(len(item.row) for item in task.repair)
@@ -105,7 +108,7 @@ def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> 
 
 
 def _sampled_length(rows: Sequence[ScoredRow]) -> float:
-    return fmean(len(rows[index]) for index in range(min(len(rows), _LENGTH_SAMPLE)))
+    return fmean(map(len, islice(rows, FIRST_ROWS)))
 
 
 def build_method(constraints: list[Constraint], args: RetentionConfig) -> Method:

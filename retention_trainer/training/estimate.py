@@ -17,6 +17,7 @@ from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
 from .budget import Budget
 from .constraints import Constraint, warn_not_finite, worst_token_weight
+from .prefetch import Prefetcher
 
 
 @dataclass
@@ -25,21 +26,22 @@ class Probe:
 
     task: int
     row: int
-    previous: float
+    previous: float = 0.0
 
 
 class Prober:
     """Keeps the method's estimates up to date. Every process holds the same state."""
 
     def __init__(
-        self, constraints: list[Constraint], scorer: Scorer, rows_per_probe: int, warnings: RunWarnings
+        self,
+        constraints: list[Constraint],
+        scorer: Scorer,
+        prefetcher: Prefetcher,
+        rows_per_probe: int,
+        warnings: RunWarnings,
     ) -> None:
-        self.constraints, self.scorer, self.rows_per_probe, self.warnings = (
-            constraints,
-            scorer,
-            rows_per_probe,
-            warnings,
-        )
+        self.constraints, self.scorer, self.prefetcher = constraints, scorer, prefetcher
+        self.rows_per_probe, self.warnings = rows_per_probe, warnings
         self.probes_made = 0
         self.rows_read = [0] * len(constraints)
         self.next_probes: list[Probe] = []
@@ -60,10 +62,10 @@ class Prober:
     def probe(self, method: TrackingMethod, repairs_drawn: list[int], batch_tokens: int) -> list[Probe]:
         """Update the estimates of this step's block of constraints, and return the rows that were read."""
         # MSVR needs each row at the previous weights too. Reading it one probe early saves keeping those weights.
-        current = self.next_probes or self._plan(method, repairs_drawn)
+        current = self.next_probes or self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
         corrects = bool(self.next_probes) and method.corrects(self.probes_made)  # The first probe has none before it.
         self.probes_made += 1
-        self.next_probes = self._plan(method, repairs_drawn)
+        self.next_probes = self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
         early = self.next_probes if method.corrects(self.probes_made) else []
         values = self._read(current + early, batch_tokens)
         for probe, value in zip(early, values[len(current) :], strict=True):
@@ -84,16 +86,19 @@ class Prober:
         rows = self.constraints[probe.task].probe_rows
         return rows[probe.row % len(rows)]  # A run resumed with fewer steps has scored fewer rows.
 
-    def _plan(self, method: TrackingMethod, repairs_drawn: list[int]) -> list[Probe]:
+    def next_rows(self, method: TrackingMethod, repairs_drawn: list[int]) -> list[ScoredRow]:
+        """Return the rows that the next probe will read."""
+        early = self._plan(method, self.probes_made + 1, list(self.rows_read), repairs_drawn)
+        return list(map(self.row_of, self.next_probes + early * method.corrects(self.probes_made + 1)))
+
+    def _plan(self, method: TrackingMethod, probe: int, rows_read: list[int], repairs_drawn: list[int]) -> list[Probe]:
+        """Return the rows of the run's `probe`-th probe, and count them in `rows_read`."""
         probes = []
-        for number in method.block(self.probes_made).tolist():
-            constraint = self.constraints[number]
+        for number in method.block(probe).tolist():
+            rows = len(self.constraints[number].probe_rows)
             for _ in range(self.rows_per_probe):
-                row = method.probe_row(
-                    number, self.rows_read[number], len(constraint.probe_rows), repairs_drawn[number]
-                )
-                probes.append(Probe(number, row, previous=-constraint.task.allow))
-                self.rows_read[number] += 1
+                probes.append(Probe(number, method.probe_row(number, rows_read[number], rows, repairs_drawn[number])))
+                rows_read[number] += 1
         return probes
 
     @torch.no_grad()
@@ -104,7 +109,8 @@ class Prober:
         rows, constraints = list(map(self.row_of, probes)), [self.constraints[probe.task] for probe in probes]
         for batch in process_batches(rows, batch_tokens, accelerator):
             with accelerator.autocast():
-                outputs = scorer.objective.forward(scorer.model, [rows[i] for i in batch] or [min(rows, key=len)])
+                ready = self.prefetcher.ready([rows[i] for i in batch] or [min(rows, key=len)])
+                outputs = scorer.objective.forward(scorer.model, ready)
             if batch:
                 own = self._changes([constraints[i] for i in batch], [rows[i] for i in batch], outputs)
                 changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))

@@ -1,9 +1,10 @@
 """Replaying repair rows: the gradient that the constraints add to the target's."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..reference.batches import process_batches
 from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
 from .constraints import Constraint, warn_not_finite, worst_token_weight
+from .prefetch import Prefetcher
 
 #: A classifier's label counts at every draw of its row, with this part of the labels' weight.
 CLASS_LABEL_SHARE = 0.5
@@ -43,16 +45,30 @@ _Pair = tuple[Repair, Output]
 class Replayer:
     """Draws repair rows, and leaves this process's share of their gradient in `.grad`."""
 
-    def __init__(self, constraints: list[Constraint], scorer: Scorer, warnings: RunWarnings) -> None:
+    def __init__(
+        self, constraints: list[Constraint], scorer: Scorer, prefetcher: Prefetcher, warnings: RunWarnings
+    ) -> None:
         self.constraints, self.scorer, self.warnings, self.args = constraints, scorer, warnings, scorer.objective.args
-        self.rows_drawn = [0] * len(constraints)
+        self.prefetcher, self.rows_drawn = prefetcher, [0] * len(constraints)
+
+    def next_rows(self, numbers: list[int]) -> list[ScoredRow]:
+        """Return the rows that `draw` will give for these constraints."""
+        earlier: Counter[int] = Counter()
+        rows = []
+        for number in numbers:
+            rows.append(self._row(number, self.rows_drawn[number] + earlier[number]))
+            earlier[number] += 1
+        return rows
+
+    def _row(self, number: int, draw: int) -> ScoredRow:
+        rows = self.constraints[number].repair_rows
+        return rows[cycled_row(draw, len(rows), self.args.seed, "repair", number)]
 
     def draw(self, number: int, weight: float) -> list[Repair]:
         """Return the next repair row of constraint `number`, unless the old model's loss on it is not finite."""
         constraint, draw = self.constraints[number], self.rows_drawn[number]
         self.rows_drawn[number] += 1
-        rows = constraint.repair_rows
-        row = rows[cycled_row(draw, len(rows), self.args.seed, "repair", number)]
+        row = self._row(number, draw)
         if not math.isfinite(row.loss):
             warn_not_finite(constraint, self.warnings)
             return []
@@ -67,31 +83,41 @@ class Replayer:
         elif not needs_every_label:
             if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
                 shares = {"anchor_weight": 1.0, "rise_weight": method.rise_share * (1 - anchor)}
-            elif draw >= len(rows):
+            elif draw >= len(constraint.repair_rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
         shares["worst_token_weight"] = worst_token_weight(task, row, self.scorer.objective)
         return [Repair(row, **{term: weight * share for term, share in shares.items()})]
 
     def backward(self, repairs: list[Repair], batch_tokens: int) -> None:
-        rows = [repair.row for repair in repairs]
-        for batch in process_batches(rows, batch_tokens, self.scorer.accelerator):
-            self.backward_batch([repairs[index] for index in batch] or [Repair(min(rows, key=len))])
-
-    def backward_batch(self, repairs: list[Repair]) -> None:
-        accelerator, loss = self.scorer.accelerator, self._loss(repairs)
-        if loss.isfinite():
-            accumulate(accelerator, loss)
+        """Add the gradient of `repairs`, less any batch whose loss is not finite. `.grad` has to be empty."""
+        accelerator, rows = self.scorer.accelerator, [repair.row for repair in repairs]
+        batches = [
+            [repairs[index] for index in batch] or [Repair(min(rows, key=len))]
+            for batch in process_batches(rows, batch_tokens, accelerator)
+        ]
+        # The losses are read together, at the end, since each reading waits for the device.
+        losses = list(map(self.backward_batch, batches))
+        if all(are_finite := torch.stack(losses).isfinite().tolist() if losses else []):
             return
-        if is_sharded(accelerator):  # The other processes are waiting in their backward pass.
-            if accelerator.mixed_precision != "fp16":
-                raise FloatingPointError("a repair batch had a loss that is not finite. Lower the learning rate.")
-            accumulate(accelerator, loss)  # The gradient scaler then skips the whole step.
+        if not is_sharded(accelerator):
+            self.scorer.model.zero_grad()
+            for batch in compress(batches, are_finite):
+                self.backward_batch(batch)
+        elif accelerator.mixed_precision != "fp16":  # In fp16 the gradient scaler skips the whole step.
+            raise FloatingPointError("a repair batch had a loss that is not finite. Lower the learning rate.")
         self.warnings.warn("a repair batch had a loss that is not finite, and was skipped. Lower the learning rate.")
+
+    def backward_batch(self, repairs: list[Repair]) -> Tensor:
+        """Add one batch's gradient, and return its loss."""
+        accumulate(self.scorer.accelerator, loss := self._loss(repairs))
+        return loss.detach()
 
     def _loss(self, repairs: list[Repair]) -> Tensor:
         accelerator, rows = self.scorer.accelerator, [repair.row for repair in repairs]
         with accelerator.autocast():
-            outputs = self.scorer.objective.forward(with_gradients(accelerator, self.scorer.model), rows)
+            outputs = self.scorer.objective.forward(
+                with_gradients(accelerator, self.scorer.model), self.prefetcher.ready(rows)
+            )
         losses = torch.stack([output.losses.mean() for output in outputs])
         terms = [_weighted_sum(losses, [repair.label_weight for repair in repairs])]
         if any(weights := [repair.rise_weight for repair in repairs]):

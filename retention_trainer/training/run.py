@@ -10,8 +10,10 @@ from transformers import TrainerState
 from ..checkpoint import state
 from ..checkpoint.best import over_tolerance
 from ..checkpoint.scratch import scratch_for_read_only_cache
-from ..modeling.distributed import engine_name
-from ..modeling.weights import fingerprint, trainable_parameters_digest
+from ..modeling.distributed import engine_name, is_sharded
+from ..modeling.weights import fingerprint, trainable_parameters_digest, trains_only_fresh_lora
+from ..reference.on_demand import at_hand
+from ..reference.review import review_answers, warn_of_memorised_rows
 from ..reference.scorer import Scorer
 from ..reference.scores import HeldOut, Reference
 from ..tasks.inputs import Inputs
@@ -34,6 +36,9 @@ class ProtectedRun:
         self.settings: dict[str, Any] = {}
         #: Whether scores that a read-only cache lacks may go to a temporary folder.
         self.writes_scratch = writes_scratch
+        #: Whether nothing but training changes the model, so that an adapter leaves the old one at hand until the end.
+        self.owns_model = False
+        self._hides_adapter = False
         self._old_model: str | None = None
         self._held_out: HeldOut | None = None
         self._stored: dict[str, Any] | None = None
@@ -48,11 +53,16 @@ class ProtectedRun:
 
     def reference(self, scorer: Scorer) -> Reference:
         """Return the source of the old model's scores. The old model is `scorer.model` as it was at the first call."""
-        self._old_model = self._old_model or fingerprint(scorer.model)
-        return Reference(scorer, self.inputs, self._old_model, self._scratch)
+        if self._old_model is None:
+            self._old_model = fingerprint(scorer.model)
+            can_wait = self.owns_model and self.protects and not is_sharded(scorer.accelerator)
+            self._hides_adapter = can_wait and bool(scorer.objective.writer) and trains_only_fresh_lora(scorer.model)
+        return Reference(scorer, self.inputs, self._old_model, self._scratch, self._hides_adapter)
 
     def held_out(self, scorer: Scorer) -> HeldOut:
-        self._held_out = self._held_out or self.reference(scorer).held_out()
+        if self._held_out is None:
+            self._held_out = self.reference(scorer).held_out(reviews=not self._hides_adapter)
+            self._compare_watch_rows()
         return self._held_out
 
     def prepare(self, scorer: Scorer, checkpoint: Path | None, target: object, draws: Callable[[], Draws]) -> None:
@@ -62,9 +72,19 @@ class ProtectedRun:
         progress = state.load(checkpoint, settings) if checkpoint else None
         if settings != self.settings:
             self.settings, self.step = settings, None
-        held_out = self.held_out(scorer)
+        if not self._hides_adapter:  # Otherwise the held-out rows wait for the verdict.
+            self.held_out(scorer)
         if self.protects and self.step is None:
-            self.step = ProtectedStep(reference, held_out, draws(), progress)
+            self.step = ProtectedStep(reference, draws(), progress)
+            self._compare_watch_rows()
+            if self._hides_adapter:
+                tasks, scored = self.inputs.tasks, [at_hand(one.repair_rows) for one in self.step.constraints]
+                review_answers(tasks, [task.repair for task in tasks], scored, scorer, self.inputs.warnings)
+
+    def _compare_watch_rows(self) -> None:
+        if self.step and self._held_out and self.args.method_class.uses_watch_rows:
+            watched = [at_hand(constraint.probe_rows) for constraint in self.step.constraints]
+            warn_of_memorised_rows(self.inputs.tasks, watched, self._held_out.tasks, self.inputs.warnings)
 
     def backward(self, scorer: Scorer, trainer_state: TrainerState, batch_tokens: int, optimizer: Any) -> None:
         """Add the constraints' gradient, unless an earlier micro-batch of this optimizer step has."""

@@ -5,20 +5,26 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
+from torch import Tensor
 
 from ..checkpoint.state import without_control_tokens
+from ..modeling.devices import memory_factor
 from ..modeling.distributed import is_sharded
 from ..modeling.modes import eval_mode
+from ..objectives.rows import ScoredRow
 from ..optim.methods.base import TrackingMethod
-from ..reference.review import warn_of_memorised_rows
-from ..reference.scores import HeldOut, Reference
+from ..reference.scores import Reference
 from .budget import Budget
 from .constraints import AnswerRules, Draws, build_method, task_constraints
 from .estimate import Probe, Prober
 from .history import History
 from .memory import try_longest_row
+from .prefetch import Prefetcher
 from .replay import Repair, Replayer
 
+#: On a device with memory to spare, a pass without gradients may have this many times the target's tokens.
+MOST_PROBE_FACTOR = 4
 AT_CAP = (
     "the penalty is at its cap and the loss is still over its tolerance, so the target pulls harder than training "
     "may pull back. Lower the learning rate, add rows, or accept some loss with allow."
@@ -30,24 +36,19 @@ class ProtectedStep:
 
     Args:
         reference: Its model must still have the old weights, unless the cache has every score.
-        held_out: The old model's scores of the held-out rows, only to compare the watch rows with.
         draws: The size of the run.
         progress: A saved state to go on from.
     """
 
-    def __init__(
-        self, reference: Reference, held_out: HeldOut, draws: Draws, progress: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, reference: Reference, draws: Draws, progress: dict[str, Any] | None = None) -> None:
         inputs, args, self.scorer = reference.inputs, draws.args, reference.scorer
         self.batch_size, self.warnings = draws.batch_size, inputs.warnings
         self.rules = AnswerRules.of(args, progress)
         self.constraints = task_constraints(reference, draws, self.rules)
-        if args.method_class.uses_watch_rows:
-            watched = [constraint.probe_rows for constraint in self.constraints]
-            warn_of_memorised_rows(inputs.tasks, watched, held_out.tasks, self.warnings)
         self.method = build_method(self.constraints, args)
-        self.prober = Prober(self.constraints, self.scorer, draws.rows_per_probe, self.warnings)
-        self.replayer = Replayer(self.constraints, self.scorer, self.warnings)
+        self.prefetcher = Prefetcher(inputs.objective)
+        self.prober = Prober(self.constraints, self.scorer, self.prefetcher, draws.rows_per_probe, self.warnings)
+        self.replayer = Replayer(self.constraints, self.scorer, self.prefetcher, self.warnings)
         self.history = History()
 
         lengths = torch.tensor([constraint.row_length for constraint in self.constraints]).double()
@@ -56,6 +57,7 @@ class ProtectedStep:
         self.shared_batch_tokens = None
         if is_sharded(self.scorer.accelerator):
             self.shared_batch_tokens = args.train_batch_size * inputs.target.longest_row_length()
+        self.probe_factor = min(MOST_PROBE_FACTOR, *gather_object([memory_factor(self.scorer.accelerator.device)]))
         self._has_checked_memory = False
         self._first_state = self.state_dict()
         self.load_state_dict(progress)
@@ -94,13 +96,26 @@ class ProtectedStep:
         with eval_mode(self.scorer.model, checkpointing=True):
             probed = []
             if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
-                probed = self.prober.probe(method, self.replayer.rows_drawn, batch_tokens)
+                probed = self.prober.probe(method, self.replayer.rows_drawn, batch_tokens * self.probe_factor)
             self.replayer.backward(list(self._repairs(step, probed)), batch_tokens)
+        self.prefetcher.expect(self._expected_rows(step + 1))
         self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
         self.warnings.advise([self.constraints[number].task.name for number in method.overpowered.tolist()], AT_CAP)
 
+    def _expected_rows(self, step: int) -> Iterator[ScoredRow]:
+        """Yield this process's rows at `step`, should its probe leave the draws as the multipliers now give them."""
+        method, accelerator = self.method, self.scorer.accelerator
+        share = slice(accelerator.process_index, None, accelerator.num_processes)
+        if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
+            yield from self.prober.next_rows(method, self.replayer.rows_drawn)[share]
+        if not method.repairs_probed_rows:
+            yield from self.replayer.next_rows(self._draws(step)[0].tolist())[share]
+
+    def _draws(self, step: int) -> tuple[Tensor, Tensor]:
+        return self.method.draws(step, self.budget.repair_rows(self.method.multipliers, self.batch_size))
+
     def _repairs(self, step: int, probed: list[Probe]) -> Iterator[Repair]:
-        numbers, weights = self.method.draws(step, self.budget.repair_rows(self.method.multipliers, self.batch_size))
+        numbers, weights = self._draws(step)
         for number, weight in zip(numbers.tolist(), weights.tolist(), strict=True):
             if probed and self.method.repairs_probed_rows:
                 rows = [self.prober.row_of(probe) for probe in probed if probe.task == number]

@@ -54,7 +54,9 @@ def test_training_finds_all_that_it_needs(recipe, generated, tmp_path, capsys):
     generated.clear()
     assert main(["train", recipe]) == 0
     assert stored(tmp_path / "cache") == prepared
-    assert sum(generated) == Report.load(tmp_path / "run" / "retention.json").tasks[0].rows  # The new model's.
+    assert (
+        sum(generated) == Report.load(tmp_path / "run" / "retention.json").tasks[0].flips.flipped
+    )  # The new model's.
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def test_small_tasks_are_read_together_and_each_as_if_it_were_alone(make_trainer
     monkeypatch.setattr(Scorer, "run_batches", lambda self, *args: rounds.append(len(args[1])) or run(self, *args))
     rows = {skill: tiny.unseen_rows(skill, 20) for skill in tiny.OLD_SKILLS}
     together = make_trainer(trainer={"protected_datasets": rows}, bf16=True, compared_answers=0).check().tasks
-    assert max(rounds) > 3 and len([batches for batches in rounds if batches]) < 6
+    assert max(rounds) == 3 and len([batches for batches in rounds if batches]) < 6
     alone = {"protected_datasets": {"last": rows["last"]}}
     (task,) = make_trainer(trainer=alone, bf16=True, compared_answers=0).check().tasks
     assert (task.before, task.after) == (together[1].before, together[1].after)
@@ -128,3 +128,24 @@ def test_answers_followed_for_training_obey_generation_kwargs_and_the_verdicts_a
     greedy = tokenizer.encode(rows[0]["completion"])[:3]  # Every answer of this skill begins alike.
     assert followed and greedy not in followed
     assert judged and all(item.row.answer_ids == greedy for item in judged)
+
+
+def test_many_small_tasks_share_their_batches_and_a_few_files(make_trainer, old_model, tokenizer, tmp_path):
+    rows = tiny.unseen_rows("last", 3 * 70)
+    parts = {f"task {number}": rows[number::70] for number in range(70)}
+    tasks = {name: ProtectedTask(own[:1], watch=own[1:2], eval=own[2:]) for name, own in parts.items()}
+    trainer = make_trainer(trainer={"protected_datasets": tasks}, max_steps=1, learning_rate=0, compared_answers=0)
+    passes = []
+    trainer.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    trainer.train()
+    report = trainer.check()
+    assert len(passes) < 30 and len(list((tmp_path / "cache").iterdir())) == 3
+    model = AutoModelForCausalLM.from_pretrained(old_model)
+    for result, constraint in zip(report.tasks, trainer._run.step.constraints, strict=True):
+        expected = [tiny.full_loss(model, tokenizer, [row]).item() for row in parts[result.name]]
+        stored = [constraint.repair_rows[0].loss, constraint.probe_rows[0].loss, result.before]
+        assert stored == pytest.approx(expected, abs=1e-5) and result.change == 0
+
+    again = make_trainer("again", {"protected_datasets": tasks}, max_steps=1, compared_answers=0)
+    again.model.register_forward_pre_hook(lambda *_: pytest.fail("the cache has all the scores"))
+    again._prepare_run(None)

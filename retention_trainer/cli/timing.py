@@ -1,0 +1,55 @@
+"""A rough estimate of a pass's time, from a model's layers and a moment's trial of the device. It needs no weights."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..config import RetentionConfig
+from ..errors import unless_unsupported
+from ..modeling.loading import ModelSource
+from ..objectives.base import Objective
+from ..objectives.rows import Row
+
+#: The share of a pass's time that goes to its matrix products.
+MATRIX_SHARE = 0.5
+#: The side of the trial's matrix: too large for a processor's cache, as a model's weights are.
+_WIDTH = {"cpu": 3072, "accelerator": 8192}
+_TRIAL_SECONDS = 0.1
+
+
+@dataclass
+class Pace:
+    """Seconds on all the run's devices together, for each unit of `len(row)`: a token, or an image."""
+
+    read: float
+    #: A token that is generated takes longer, since every weight is fetched for just a few rows.
+    written: float
+
+    @classmethod
+    def of(cls, source: ModelSource, objective: Objective, row: Row) -> "Pace | None":
+        """Return `None` for a model that cannot be run without its weights."""
+        args = objective.args
+        with unless_unsupported(), torch.no_grad():
+            model = source.skeleton(objective.class_for(source)).eval()
+            objective.forward(model, [row])  # The first pass may include trials of the model.
+            with FlopCounterMode(display=False) as counter:
+                objective.forward(model, [row])
+            operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size
+            return cls(
+                *(operations / _operations_per_second(args, rows) for rows in (256, args.generation_batch_size))
+            )
+        return None
+
+
+def _operations_per_second(args: RetentionConfig, rows: int) -> float:
+    width = _WIDTH["cpu" if args.device.type == "cpu" else "accelerator"]
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    inputs, weight = (torch.ones(size, width, dtype=dtype, device=args.device) for size in (rows, width))
+    torch.nn.functional.linear(inputs, weight)[0, 0].item()
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < _TRIAL_SECONDS:
+        torch.nn.functional.linear(inputs, weight)[0, 0].item()
+        count += 1
+    return 2 * rows * width**2 * count / seconds
