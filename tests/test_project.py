@@ -116,7 +116,7 @@ def test_an_installed_package_trains_outside_the_checkout(make_recipe, tmp_path,
         for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
             run(*git, *command)
         package = f"git+{source.as_uri()}"
-    run(python, "-m", "pip", "install", *options, "--ignore-installed", package, cwd=tmp_path)
+    run(python, "-m", "pip", "install", *options, "--ignore-installed", "--no-compile", package, cwd=tmp_path)
     shutil.rmtree(source)
 
     outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}

@@ -31,10 +31,10 @@ def allow_sharding_on_cpu():
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled, for minutes.
         return
-    start = AcceleratorState.__init__
+    initialise = AcceleratorState.__init__
 
     def start_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        start(self, *args, **kwargs)
+        initialise(self, *args, **kwargs)
         if fsdp_plugin is not None:
             PartialState().distributed_type = self.distributed_type = DistributedType.FSDP
             if self.mixed_precision != "no":
@@ -46,7 +46,7 @@ def allow_sharding_on_cpu():
 
 def run(path):
     rank, collectives, most_logits = os.environ["RANK"], {}, head.MOST_LOGITS
-    start, training_step = RetentionTrainer.__init__, RetentionTrainer.training_step
+    initialise, training_step = RetentionTrainer.__init__, RetentionTrainer.training_step
 
     def counted_step(self, *args, **kwargs):
         collectives.setdefault(self.state.global_step, torch.distributed.group.WORLD._get_sequence_number_for_group())
@@ -62,7 +62,7 @@ def run(path):
         if args.run_name == "streamed":
             rows = map(json.loads, Path(train_dataset.rows).read_text().splitlines())
             train_dataset = datasets.Dataset.from_list(list(rows)).to_iterable_dataset()
-        start(self, train_dataset=train_dataset, args=args, **others)
+        initialise(self, train_dataset=train_dataset, args=args, **others)
 
     RetentionTrainer.__init__, RetentionTrainer.training_step = streaming, counted_step
     PartialState.destroy_process_group = lambda *_: None
@@ -74,11 +74,15 @@ def run(path):
         torch.distributed.barrier()
 
 
-if __name__ == "__main__":
+def start(commands):
     if torch.accelerator.is_available():
         pass
     elif {"ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"} & set(os.environ):
         allow_sharding_on_cpu()
     else:  # Each process is a node of its own, with its own cache.
         os.environ.update(GROUP_RANK=os.environ["RANK"], LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    run(Path(sys.argv[1]))
+    run(commands)
+
+
+if __name__ == "__main__":
+    start(Path(sys.argv[1]))

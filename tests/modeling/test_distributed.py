@@ -1,12 +1,7 @@
 """Two real processes under each engine, against one process with the same effective batch."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,10 +16,9 @@ from retention_trainer.cli import main
 from .. import tiny, tiny_classifiers, tiny_sight
 from ..cli.test_large_recipes import on_a_tiny_qwen
 from ..objectives.contrastive import test_clip
+from .launching import launch
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
-CONFIGS = ROOT / "recipes" / "accelerate"
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear"}
 DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
 # ZeRO-3 takes these through the same code of ours as ZeRO-2.
@@ -56,7 +50,7 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
     accumulated = text | {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
     recipes = {
         "auto": accumulated | writing,
-        "auto-lora": accumulated | {"lora": LORA},
+        "auto-lora": accumulated | writing | {"lora": LORA},
         "sonex": accumulated | {"method": "sonex", "run_name": "released"},
         "sonex-lora": accumulated | {"method": "sonex", "lora": LORA},
         "sox": text | {"method": "sox", "lora": LORA},
@@ -92,17 +86,6 @@ def alone(tmp_path_factory, old_model, old_classifier, seeing_model):
         flags = ["--per_device_train_batch_size", 2 * batch, "--use_cpu"]
         assert main(train(folder / f"{name}.yaml", folder / name, *flags)) == 0
     return {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
-
-
-def launch(engine, device, commands, folder):
-    (folder / "commands.json").write_text(json.dumps(commands))
-    arguments = ["--module", f"{__package__}.launched", folder / "commands.json"]
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = str(server.getsockname()[1])
-    options = ["--config_file", CONFIGS / f"{engine}.yaml", "--num_processes", "2", "--main_process_port", port]
-    command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, env=os.environ | hidden, cwd=ROOT)
 
 
 def outcome(folder):

@@ -155,7 +155,7 @@ def test_a_backbone_learns_its_classes_in_stages(old_classifier, tmp_path, lora,
         stages.append(
             {"name": name, "train": {"path": f"{name}.jsonl", "split_by": "label"}, "eval": f"{name}_eval.jsonl"}
         )
-    settings = {"max_steps": 60, "learning_rate": 4e-3, "reference_cache_dir": "cache", "disable_tqdm": True}
+    settings = {"max_steps": 40, "learning_rate": 4e-3, "reference_cache_dir": "cache", "disable_tqdm": True}
     if lora:
         settings |= {"lora": {"r": 8, "target_modules": "all-linear"}, "learning_rate": 1e-2}
     recipe = tmp_path / "recipe.yaml"
