@@ -8,6 +8,7 @@ import resource
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+from transformers import TrainerCallback
 
 from retention_trainer import Report, cli
 
@@ -24,6 +26,16 @@ Rows = list[dict[str, Any]]
 RECIPES = Path(__file__).parents[1] / "recipes"
 #: How other processes start. A spawned one shares neither memory nor a GPU's state with its parent.
 START_METHOD = "spawn"
+
+
+class Clock(TrainerCallback):
+    """The processor's time in the training loop, which other runs on the machine disturb least."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.process_time()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = time.process_time() - self.start
 
 
 def parser(description: str | None, *folders: str) -> argparse.ArgumentParser:
@@ -64,7 +76,8 @@ def token_row(prompt: list[int], answer: list[int]) -> dict[str, list[int]]:
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
     return str(path)
 
 

@@ -45,7 +45,7 @@ def train(recipe_path: Path, flags: list[str]) -> Report:
     return report
 
 
-def _arguments(recipe: Recipe) -> dict[str, Any]:
+def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     return {
         "model": recipe.model,
         "args": recipe.args,
@@ -72,7 +72,7 @@ def _train_once(recipe: Recipe) -> Report:
     with lock.together(Path(args.output_dir)):
         with shared_refusal():
             check_output_dir(args, args.resume_from_checkpoint, recipe.input_files())
-        return _Runner(**_arguments(recipe)).run(lock)
+        return _Runner(**trainer_arguments(recipe)).run(lock)
 
 
 class _Preparer(RetentionTrainer):
@@ -103,7 +103,7 @@ def prepare(recipe_path: Path, flags: list[str]) -> None:
     check_cache(recipe.args)
     folder = recipe.args.cache_folder
     try:
-        lines = _Preparer(**_arguments(recipe)).prepare()
+        lines = _Preparer(**trainer_arguments(recipe)).prepare()
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EROFS):
             require_writable(folder, "reference_cache_dir")

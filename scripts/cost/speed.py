@@ -1,6 +1,6 @@
 """Measure the cost of `RetentionTrainer` against plain fine-tuning: the stock `Trainer`, and TRL's if installed.
 
-By default it uses no network and no data: the model has random weights, and the rows are random tokens. What a step
+It uses no network and no data: the model has random weights, and the rows are random tokens. What a step
 costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
 its own.
 """
@@ -27,8 +27,8 @@ from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
 from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
 from scripts import harness
-from scripts.cost.speed_inputs import SIZES, pretrained_inputs, random_inputs
-from scripts.retention.nl2bash import LORA, SMOLLM2
+from scripts.cost.speed_inputs import SIZES, random_inputs
+from scripts.retention.nl2bash import LORA
 
 #: No loss can fall or rise by 100 nats. At a rate of 0 none moves at all, and so each stays on its bound.
 ALLOW = {"every task violated": -100.0, "every task on its bound": 0.0, "every task well within": 100.0}
@@ -106,14 +106,11 @@ class TimedTrainer(RetentionTrainer):
 
 def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Trainer:
     on_cpu, rows = options.device == "cpu", options.steps * options.batch_size
-    if options.pretrained:
-        inputs = pretrained_inputs(options.model, options.pretrained, rows, case.task_rows or TASK_ROWS)
-    else:
-        inputs = random_inputs(options.size, options.device, rows, case.tasks, case.task_rows or TASK_ROWS)
+    inputs = random_inputs(options.size, options.device, rows, case.tasks, case.task_rows or TASK_ROWS, Path(folder))
     model = get_peft_model(inputs.model, LoraConfig(**LORA, task_type="CAUSAL_LM")) if case.lora else inputs.model
     parts = {"model": model, "processing_class": inputs.tokenizer, "train_dataset": inputs.target}
     shared = {"max_steps": options.steps, "per_device_train_batch_size": options.batch_size, "use_cpu": on_cpu}
-    shared |= {"learning_rate": 1e-3 if options.pretrained else 0, "bf16": options.bf16 or not on_cpu}
+    shared |= {"learning_rate": 0, "bf16": options.bf16 or not on_cpu}
     shared |= {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     if case.trainer == STOCK:
         collator = DataCollatorForSeq2Seq(inputs.tokenizer)
@@ -128,12 +125,12 @@ def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Traine
     shared["reference_cache_dir"] = f"{folder}/cache"
     if case.trainer == UNPROTECTED:
         args = RetentionConfig(folder, method="none", compared_answers=0, **shared)
-        least = {name: rows[:5] for name, rows in list(inputs.tasks.items())[:1]}  # A run needs some task.
+        least = {"some": ProtectedTask(inputs.protected, max_rows=5)}  # A run needs some task.
         return RetentionTrainer(args=args, protected_datasets=least, **parts)
     args = RetentionConfig(folder, method=TimedAuto.name, **shared)
     if options.scaling:
         args.compared_answers = 0
-    protected = {name: ProtectedTask(rows, allow=case.allow) for name, rows in inputs.tasks.items()}
+    protected = {"old": ProtectedTask(inputs.protected, split_by="task", allow=case.allow)}
     return TimedTrainer(args=args, protected_datasets=protected, **parts)
 
 
@@ -173,9 +170,9 @@ def ratio(cost: Cost, baseline: Cost, name: str, *parts: str) -> str:
 
 def against_plain_training(options: argparse.Namespace) -> str:
     rows = []
-    for weights, lora in [("LoRA", True)] if options.pretrained else [("LoRA", True), ("All", False)]:
+    for weights, lora in [("LoRA", True), ("All", False)]:
         cases = {name: Case(name, lora) for name in (STOCK, TRL, UNPROTECTED) if name != TRL or find_spec("trl")}
-        for name, allow in ({options.model: 0.0} if options.pretrained else ALLOW).items():
+        for name, allow in ALLOW.items():
             cases[name] = Case(PROTECTED, lora, allow)
         costs = {name: harness.alone(run, options, case) for name, case in cases.items()}
         best = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
@@ -192,7 +189,9 @@ def scaling(options: argparse.Namespace) -> str:
     violated = partial(Case, allow=ALLOW["every task violated"])
     pairs: dict[str, Iterable[Case]] = {
         f"{MANY_ROWS:,} rows a task against {TASK_ROWS}": (violated(task_rows=MANY_ROWS), violated()),
-        f"{MANY_TASKS:,} tasks of 5 rows against 10": (violated(tasks=n, task_rows=5) for n in (MANY_TASKS, 10)),
+        f"{MANY_TASKS:,} tasks of 5 rows against 10 of as many in all": (
+            violated(tasks=tasks, task_rows=max(5 * MANY_TASKS // tasks, 5)) for tasks in (MANY_TASKS, 10)
+        ),
     }
     rows = []
     for name, (large, small) in pairs.items():
@@ -208,10 +207,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--bf16", action="store_true", help="on a CPU too")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--scaling", action="store_true", help="compare many tasks and rows with few instead")
-    mode.add_argument("--pretrained", type=Path, metavar="DATA", help="time --model on the data of nl2bash.py instead")
-    parser.add_argument("--model", default=SMOLLM2, help="a causal language model, for --pretrained")
+    parser.add_argument("--scaling", action="store_true", help="compare many tasks and rows with few instead")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. Use --device cpu.")

@@ -7,7 +7,6 @@ values of a few rivals' knobs. WORK gets `frontier.md` and `frontier.png`.
 
 import json
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -16,7 +15,6 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from transformers import TrainerCallback
 
 from retention_trainer import ProtectedTask, RetentionConfig
 from scripts import harness
@@ -65,16 +63,6 @@ class Sources:
 RunAll = Callable[[list[Job]], Iterator[Result]]
 
 
-class Clock(TrainerCallback):
-    """The processor's time in the training loop, which other runs on the machine disturb least."""
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.start = time.process_time()
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.seconds = time.process_time() - self.start
-
-
 @cache
 def load(name: str, sources: Sources) -> Setting:
     setting = (SETTINGS | PRETRAINED)[name](sources.data, sources.work, sources.model)
@@ -108,7 +96,7 @@ def train(job: Job, setting: Setting, folder: str, cache_folder: Path) -> Result
         protected_datasets={"old": tasks},
         **({"peft_config": LoraConfig(**setting.lora)} if setting.lora else {}),
     )
-    trainer.add_callback(clock := Clock())
+    trainer.add_callback(clock := harness.Clock())
     trainer.train()
     return Result.of(trainer.check(), job.method, job.knob, clock.seconds, setting.is_classifier)
 

@@ -1,4 +1,4 @@
-"""Judge SmolLM2 after it has learnt nl2bash under three methods, and print how its tasks and benchmarks fared.
+"""Judge SmolLM2 after it has learnt nl2bash under each method, and print how its tasks and benchmarks fared.
 
 Four topics of the starter set are protected, and DATA's `choices/<name>.jsonl` are the benchmarks. DATA also holds
 `text/targets/nl2bash`. Further flags go to every run, such as `--model_name_or_path`.
@@ -10,16 +10,27 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from retention_trainer import Report
+from retention_trainer import Report, RetentionTrainer
+from retention_trainer.cli.commands import trainer_arguments
+from retention_trainer.cli.recipes.load import load_recipe
 from retention_trainer.report.results import TaskResult
 from scripts import harness
+from scripts.harness import Clock
 from scripts.retention.nl2bash import LORA, SMOLLM2
 
 TOPICS = "starter:chat,instructions,reasoning,code"
 #: The rows taken of each benchmark. All 4,714 would take each model 20 minutes of one core.
 BENCHMARK_ROWS = {"arc_easy": 1200, "openbook_qa": 500, "piqa": 500}
 TARGET_TEST_ROWS = 100
-METHODS: dict[str, list[str]] = {"auto": [], "replay": ["--replay_weight", "0.3"], "none": []}
+#: Only `auto` trains on answers that are followed past the cut, and the table does not show them.
+_RIVAL = "--max_whole_answer_tokens 0 --method"
+#: Each replay takes as many steps as fit in `auto`'s time, or a few more.
+METHODS = {
+    "auto": "",
+    "replay-0.3": f"{_RIVAL} replay --replay_weight 0.3 --max_steps 130",
+    "replay-1": f"{_RIVAL} replay --replay_weight 1 --max_steps 80",
+    "none": f"{_RIVAL} none",
+}
 
 
 def recipe(data: Path, work: Path) -> dict[str, Any]:
@@ -43,6 +54,17 @@ def recipe(data: Path, work: Path) -> dict[str, Any]:
         "compared_answers": TARGET_TEST_ROWS,
         "generation_batch_size": 64,
     }
+
+
+def train(path: Path, folder: Path, flags: list[str]) -> tuple[Report, float]:
+    """Return a run's report and the processor's minutes in its training loop. A finished run is read back."""
+    if not (minutes := folder.with_name(f"{folder.name}-minutes.txt")).exists():
+        trainer = RetentionTrainer(**trainer_arguments(load_recipe(path, [*flags, "--output_dir", str(folder)])))
+        trainer.add_callback(clock := Clock())
+        trainer.train()
+        trainer.check()
+        minutes.write_text(str(clock.seconds / 60), encoding="utf-8")
+    return Report.load(folder / "retention.json"), float(minutes.read_text(encoding="utf-8"))
 
 
 def benchmarks(report: Report) -> list[TaskResult]:
@@ -81,11 +103,9 @@ def comparison(reports: dict[str, Report]) -> str:
 def main() -> None:
     options, flags = harness.parser(__doc__, "data", "work").parse_known_args()
     path = harness.write_recipe(options.work / "recipe.yaml", recipe(options.data, options.work))
-    reports = {
-        method: harness.train(path, options.work / method, ["--method", method, *settings, *flags])
-        for method, settings in METHODS.items()
-    }
-    print(comparison(reports))
+    runs = {name: train(path, options.work / name, [*own.split(), *flags]) for name, own in METHODS.items()}
+    print(comparison({name: report for name, (report, _) in runs.items()}))
+    print("Minutes of training:", ", ".join(f"{minutes:.1f} by `{name}`" for name, (_, minutes) in runs.items()))
 
 
 if __name__ == "__main__":

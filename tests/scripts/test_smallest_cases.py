@@ -225,19 +225,30 @@ def test_fashion(run, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("mode", ["random", "scaling", "pretrained"])
-def test_speed(run, data, models, mode):
-    flags = {"random": [], "scaling": ["--scaling"], "pretrained": ["--pretrained", data, "--model", models / "llama"]}
+@pytest.mark.parametrize("mode", ["random", "scaling"])
+def test_speed(run, mode):
+    flags = {"random": [], "scaling": ["--scaling"]}
     short = ["--device", "cpu", "--size", "tiny", "--steps", 2, "--batch_size", 2]
     sizes = {"TASK_ROWS": 5, "MANY_ROWS": 6, "MANY_TASKS": 2, "ALLOW": {"every task violated": -100.0}}
     _, _, *rows = run("cost.speed", *short, *flags[mode], **sizes).strip().splitlines()
-    assert len(rows) == {"random": 8, "scaling": 2, "pretrained": 4}[mode]
+    assert len(rows) == {"random": 8, "scaling": 2}[mode]
     assert all(are_finite(row.split(" | ")[-3:]) for row in rows)
 
 
-def test_answers(run, models):
-    shown = run("cost.answers", "--model", models / "llama", "--topics", "chat", "--max_new_tokens", 1)
-    assert re.search(r"prepare's generation: \d+\.\d+x", shown)
+@slow
+@pytest.mark.parametrize(("setting", "model"), [("smollm2", "llama"), ("flan-t5", "t5"), ("resnet", "resnet")])
+def test_cost_of_pretrained_models(run, data, models, setting, model):
+    flags = ["--backbone" if setting == "resnet" else "--model_name_or_path", models / model, *SHORT, "--max_steps", 3]
+    flags += ["--protect.starter.max_rows", 5] * (setting == "smollm2")
+    rows = table(run("cost.pretrained", data, "work", "--setting", setting, *flags, STOCK_STEPS=2))
+    assert all(float(rows[name][0].removesuffix("x")) > 1 for name in ("A step, second half", "The whole run"))
+
+
+@slow
+def test_large_target(run, models):
+    pytest.importorskip("trl")
+    rows = table(run("cost.large_target", "--rows", 20, "--model", models / "llama"))
+    assert len(rows) == 5 and all(are_finite(cells) for name, cells in rows.items() if name != "Preparation")
 
 
 @slow
@@ -279,4 +290,4 @@ def test_smollm2_comparison(run, data, models):
     ]
     shown = run("verdict.smollm2", data, "work", *SHORT, *flags)
     assert all(are_finite(table(shown)[f"`{method}`"][:4]) for method in smollm2.METHODS)
-    assert shown.count("Benchmark rows lost") == 3
+    assert shown.count("Benchmark rows lost") == 6

@@ -1,0 +1,204 @@
+"""Measure what protection costs a pretrained model, from a cold cache to the verdict.
+
+DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Times are the processor's. The baseline is
+the faster of the stock `Trainer`'s step and the run's own pass over the target. Further flags replace a setting's own.
+"""
+
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from peft import PeftModel
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from retention_trainer import RetentionTrainer
+from retention_trainer.cli.commands import trainer_arguments
+from retention_trainer.cli.recipes.load import load_recipe
+from retention_trainer.optim.methods import register_method
+from retention_trainer.optim.methods.auto import Auto
+from retention_trainer.reference.scorer import Scorer
+from scripts import harness
+from scripts.retention.nl2bash import FLAN_T5_SKILLS, LORA, SMOLLM2
+from scripts.rivals.pretrained import resnet
+from scripts.verdict.smollm2 import TOPICS
+
+STOCK_STEPS = 12
+#: The processor's seconds in each part of the run so far.
+SPENT: Counter[str] = Counter()
+
+
+class Stopwatch:
+    """Books the time that passes to one part of the run after another."""
+
+    part, since = "start", 0.0
+
+    @classmethod
+    def switch(cls, part: str) -> None:
+        now = time.process_time()
+        SPENT[cls.part] += now - cls.since  # type: ignore[assignment]
+        cls.part, cls.since = part, now
+
+    @classmethod
+    @contextmanager
+    def during(cls, part: str) -> Iterator[None]:
+        before = cls.part
+        cls.switch(part)
+        yield
+        cls.switch(before)
+
+
+@register_method
+class BookedAuto(Auto):
+    name = "booked_auto"
+
+    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
+        Stopwatch.switch("repair")
+        return super().draws(step, batch_size)
+
+
+class BookedScorer(Scorer):
+    is_judging = False
+
+    def run_batches(self, *args: Any, **kwargs: Any) -> dict[int, Any]:
+        is_old = not self.is_judging or (
+            isinstance(self.model, PeftModel) and not self.model.get_model_status().enabled
+        )
+        with Stopwatch.during("old model" if is_old else "verdict"):
+            return super().run_batches(*args, **kwargs)
+
+
+class BookedTrainer(RetentionTrainer):
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
+        self._run.owns_model = True  # As on the command line.
+        #: `SPENT` as each step begins.
+        self.marks: list[Counter[str]] = []
+
+    @property
+    def _scorer(self) -> Scorer:
+        scorer = BookedScorer(self.model, self._objective, self.accelerator)
+        scorer.is_judging = Stopwatch.part == "verdict"
+        return scorer
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        Stopwatch.switch("probe")
+        self.marks.append(SPENT.copy())
+        return super().training_step(*args, **kwargs)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        Stopwatch.switch("target")
+        return super().compute_loss(*args, **kwargs)
+
+
+class StepTimes(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.process_time())
+
+
+class StopAtOnce(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = True
+
+
+def stock_step(ours: RetentionTrainer, folder: str) -> float:
+    """Return the seconds of a step of the stock `Trainer`, on the batches that `ours` began with."""
+    shared = ("per_device_train_batch_size", "bf16", "use_cpu", "seed", "remove_unused_columns")
+    settings = {name: getattr(ours.args, name) for name in shared}
+    args = TrainingArguments(folder, max_steps=STOCK_STEPS, save_strategy="no", disable_tqdm=True, **settings)
+    model = ours.accelerator.unwrap_model(ours.model, keep_fp32_wrapper=False)
+    Trainer(model, args, ours.data_collator, ours.train_dataset, callbacks=[clock := StepTimes()]).train()
+    return float(np.diff(clock.times).mean())
+
+
+def nl2bash(data: Path, work: Path) -> dict[str, Any]:
+    folder = data / "text" / "targets" / "nl2bash"
+    held_out = harness.write_rows(work / "test.jsonl", harness.read_rows(folder / "test.jsonl")[:100])
+    return {"train": str(folder / "train.jsonl"), "eval": held_out, "lora": LORA, "per_device_train_batch_size": 8}
+
+
+def smollm2(data: Path, work: Path, _: str | None, protected: str = TOPICS) -> dict[str, Any]:
+    keys = {"model_name_or_path": SMOLLM2, "protect": {"starter": protected}, "max_steps": 200, "learning_rate": 1e-3}
+    return nl2bash(data, work) | keys
+
+
+def flan_t5(data: Path, work: Path, _: str | None) -> dict[str, Any]:
+    protect = {skill: str(data / "text" / "skills" / skill / "train.jsonl") for skill in FLAN_T5_SKILLS}
+    keys = {"model_name_or_path": "google/flan-t5-small", "protect": protect, "max_steps": 30, "learning_rate": 3e-3}
+    return nl2bash(data, work) | keys
+
+
+def signs(data: Path, work: Path, backbone: str | None) -> dict[str, Any]:
+    setting = resnet(data, work, backbone)
+    for name, rows in (("new", setting.target), ("old", setting.protected)):
+        datasets.Dataset.from_list(rows).to_parquet(work / f"{name}.parquet")
+    protect = {"old": {"path": str(work / "old.parquet"), **setting.task}}
+    keys = {"model_name_or_path": setting.model(), "train": str(work / "new.parquet"), "protect": protect}
+    return keys | {"max_steps": 100, "learning_rate": setting.learning_rate, "per_device_train_batch_size": 16}
+
+
+SETTINGS: dict[str, Callable[[Path, Path, str | None], dict[str, Any]]] = {
+    "smollm2": smollm2,
+    "all-of-starter": partial(smollm2, protected="starter"),
+    "flan-t5": flan_t5,
+    "resnet": signs,
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__, "data", "work")
+    parser.add_argument("--setting", choices=list(SETTINGS), required=True)
+    parser.add_argument("--backbone", help="for resnet, in place of the pretrained one")
+    parser.add_argument("--until", choices=["step 1", "the last step", "the verdict"], default="the verdict")
+    options, flags = parser.parse_known_args()
+    keys = SETTINGS[options.setting](options.data, options.work, options.backbone)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        keys |= {"method": BookedAuto.name, "output_dir": f"{folder}/run", "reference_cache_dir": f"{folder}/cache"}
+        path = harness.write_recipe(options.work / "recipe.yaml", keys | {"save_strategy": "no"})
+        SPENT.clear()
+        Stopwatch.part, Stopwatch.since = "start", time.process_time()
+        trainer = BookedTrainer(**trainer_arguments(load_recipe(path, flags)))
+        if options.until == "step 1":
+            trainer.add_callback(StopAtOnce())
+        trainer.train()
+        Stopwatch.switch("verdict")
+        if options.until == "the verdict":
+            print(trainer.check())
+        Stopwatch.switch("end")
+        spent, marks = SPENT.copy(), trainer.marks
+        stock = stock_step(trainer, folder) if len(marks) > STOCK_STEPS else None
+    print(f"To step 1: {marks[0].total():.0f} s. In all: " + ", ".join(f"{k} {v:.0f} s" for k, v in spent.items()))
+    if stock is not None:
+        print(ratios(spent, marks, stock))
+
+
+def ratios(spent: Counter[str], marks: list[Counter[str]], stock: float) -> str:
+    """The first steps are on the stock `Trainer`'s batches, and so tell which of the two passes is faster."""
+    against_own = stock / ((marks[STOCK_STEPS]["target"] - marks[1]["target"]) / (STOCK_STEPS - 1))
+    best, half = min(against_own, 1), marks[len(marks) // 2]
+    rows = [["The stock `Trainer`'s step, against our own pass", f"{against_own:.2f}x", ""]]
+    for name, own in (("A step, first half", half - marks[0]), ("A step, second half", spent - half)):
+        parts = {part: own[part] / (best * own["target"]) for part in ("target", "probe", "repair")}
+        rows.append([name, f"{sum(parts.values()):.2f}x", _listed(parts)])
+    parts = {part: seconds / (spent["start"] + best * spent["target"]) for part, seconds in spent.items()}
+    rows.append(["The whole run", f"{sum(parts.values()):.2f}x", _listed(parts)])
+    return harness.table(["What", "Ratio", "Of which"], rows)
+
+
+def _listed(parts: dict[str, float]) -> str:
+    return ", ".join(f"{name} {share:.2f}" for name, share in parts.items())
+
+
+if __name__ == "__main__":
+    main()
