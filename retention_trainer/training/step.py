@@ -93,11 +93,13 @@ class ProtectedStep:
         which follows, averages it with the rest. So a process with nothing to repair cannot hold the others up.
         """
         method, batch_tokens = self.method, self.shared_batch_tokens or batch_tokens
-        with eval_mode(self.scorer.model, checkpointing=True):
-            probed = []
-            if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
+        if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
+            with eval_mode(self.scorer.model, checkpointing=True):
                 probed = self.prober.probe(method, self.replayer.rows_drawn, batch_tokens * self.probe_factor)
-            self.replayer.backward(list(self._repairs(step, probed)), batch_tokens)
+                self.replayer.backward(list(self._repairs(step, probed)), batch_tokens)
+        elif repairs := list(self._repairs(step, [])):  # With none, even the switch of mode is saved.
+            with eval_mode(self.scorer.model, checkpointing=True):
+                self.replayer.backward(repairs, batch_tokens)
         self.prefetcher.expect(self._expected_rows(step + 1))
         self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
         self.warnings.advise([self.constraints[number].task.name for number in method.overpowered.tolist()], AT_CAP)
