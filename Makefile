@@ -5,7 +5,7 @@ CODE := retention_trainer tests scripts recipes
 
 .PHONY: quickstart test test-gpu
 
-quickstart: .venv/installed
+quickstart: .venv/installed-package
 	$(BIN)/retention-trainer train recipes/quickstart/recipe.yaml $(FLAGS)
 
 test: .venv/installed
@@ -21,8 +21,12 @@ test-gpu: $(if $(GPU_PYTHON),,.venv/installed)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m scripts.cost.speed --device cuda $(FLAGS)
 
 # torch goes first, at the version that the tests and the published figures use.
-.venv/installed: pyproject.toml
+.venv/installed-package: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: .venv/installed-package
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .comparison import check
     from .config import ProtectedTask, RetentionConfig
     from .errors import InputError
     from .evaluation.report import Report
     from .mixin import RetentionMixin
     from .trainer import RetentionTrainer
 
-__all__ = ["InputError", "ProtectedTask", "Report", "RetentionConfig", "RetentionMixin", "RetentionTrainer"]
+__all__ = ["InputError", "ProtectedTask", "Report", "RetentionConfig", "RetentionMixin", "RetentionTrainer", "check"]
 
 # Loaded on first use, so that `optim` and `--help` do not import Transformers.
 _MODULES = {
@@ -20,6 +21,7 @@ _MODULES = {
     "RetentionConfig": ".config",
     "RetentionMixin": ".mixin",
     "RetentionTrainer": ".trainer",
+    "check": ".comparison",
 }
 
 

@@ -259,6 +259,9 @@ class RetentionConfig(TrainingArguments):
         "512, or twice max_new_tokens if that is more. 0 turns it off.",
     )
     dataset_num_proc: int | None = _setting(None, "Processes that encode the target of a model that writes text.")
+    forgetting_patience: int | None = _setting(
+        None, "Stop the run once a task's estimate has been over its tolerance for this many steps in a row."
+    )
 
     def __post_init__(self) -> None:
         self._check_retention()
@@ -287,6 +290,7 @@ class RetentionConfig(TrainingArguments):
         _require_choice(self, "method", tuple(METHODS), optional=False)
         _require_choice(self, "penalty", tuple(SLOPES))
         _require_positive(self, "step_size", "rows_per_probe", "class_temperature", "dataset_num_proc")
+        _require_positive(self, "forgetting_patience")
         require(self, "rows_per_probe", (self.rows_per_probe or 0) % 1 == 0, "a whole number")
         if self.rho is None:
             self.rho = default_rho(self.penalty or self.method_class.default_penalty)

@@ -31,6 +31,14 @@ class UnusableRow(InputError):
     """A row has nothing to learn from, such as an empty answer. A few of these are dropped and counted."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal has ended the command."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Put `place` in front of any `InputError` from code that does not know where its input came from."""

@@ -202,6 +202,8 @@ class RetentionMixin(_Host):
         # `DataParallel` spreads the target's batch over its GPUs. A protected pass has only one of them.
         batch_tokens = self._objective.batch_size(inputs) // max(self.args.n_gpu, 1)
         self._run.backward(self._scorer, self.state, batch_tokens, self.optimizer)
+        if self._run.step and self._run.step.gives_up and self.accelerator.sync_gradients:
+            self.control.should_training_stop = True
         return super().training_step(model, inputs, *args, **kwargs)
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
@@ -238,6 +240,13 @@ class RetentionMixin(_Host):
         if "loss" in logs:
             logs |= self._run.logs()
         super().log(logs, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """During training, add each protected task's change on its watch rows to the metrics."""
+        output = super().evaluation_loop(*args, **kwargs)
+        if self.is_in_train:
+            output.metrics.update(self._run.evaluation_logs(self._scorer))
+        return output
 
     def check(self) -> Report:
         """Judge the model against the old one on held-out rows. Call it on every process.

@@ -1,7 +1,9 @@
 """What a recipe describes: one run, or a run of stages."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
@@ -9,6 +11,9 @@ from peft import LoraConfig
 from .checkpoint.refusals import InputFiles, input_files
 from .config import BenchmarkSettings, ProtectedTask, RetentionConfig
 from .data.sources import Source
+from .errors import InputError
+from .modeling.loading import ModelSource, locate_model
+from .objectives.registry import make_objective
 from .tasks.target import StageTarget
 
 
@@ -40,10 +45,36 @@ class Recipe:
     scripts: list[str] = field(default_factory=list)
     benchmarks: dict[str, BenchmarkSettings] = field(default_factory=dict)
 
-    def input_files(self) -> InputFiles:
+    def input_files(self, *other_models: str) -> InputFiles:
         """Return all that the recipe reads from disk."""
         data: list[Any] = [self.train, self.eval, *self.protect.values(), *self.benchmarks.values()]
         for stage in self.stages:
             data += [stage.target and stage.target.spec, *stage.protect.values()]
         metrics = [args.metric for args in (self.args, *(stage.args for stage in self.stages))]
-        return input_files([self.model], data, [*self.scripts, *metrics])
+        return input_files([self.model, *other_models], data, [*self.scripts, *metrics])
+
+
+def old_model_of(old: str | None, new: str, args: RetentionConfig) -> str:
+    """Return `old` or, if that is `None`, the model under the adapter `new`."""
+    if old is not None:
+        return locate_model(old, Path())
+    if not (source := ModelSource(locate_model(new, Path()), args.model_init_kwargs)).is_adapter:
+        raise InputError(
+            f"{new}: it is no adapter, so it does not say what it was trained from. Name that with --old."
+        )
+    return source.base
+
+
+def default_protection(model: str, args: RetentionConfig) -> dict[str, ProtectedTask]:
+    """Return the starter set, for a chat model."""
+    writer = make_objective(ModelSource(model, args.model_init_kwargs), args).writer
+    if writer is None or writer.chat is None:
+        raise InputError(
+            '"protect" is missing, and only a chat model has a default. Add it, as in --protect.old data/old.jsonl'
+        )
+    if args.process_index == 0:
+        print(
+            "No task is named to protect, so the starter set is used: built-in prompts for chat models.",
+            file=sys.stderr,
+        )
+    return {"starter": ProtectedTask("starter")}

@@ -19,6 +19,7 @@ from .modeling.distributed import place_for_scoring
 from .modeling.loading import ModelSource
 from .modeling.weights import keep_trainable
 from .objectives.adapters import add_adapter, check_adapter, warn_of_adapter
+from .objectives.base import Objective
 from .objectives.registry import make_objective
 from .objectives.rows import IGNORED
 from .tasks.inputs import Inputs
@@ -85,6 +86,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
         objective = make_objective(
             model, args, processing_class, data_collator, row_loss, legacy_encoding=resumes_legacy_run(args)
         )
+        model = self._model_to_train(model, objective)
         check_engine(args, objective, model)
         check_adapter(model, peft_config, objective)
         kwargs |= optimizer_arguments(args, kwargs)
@@ -126,6 +128,10 @@ class RetentionTrainer(RetentionMixin, Trainer):
         self._chunked_loss = (
             ChunkedHeadLoss() if chunks_logits and not (args.torch_compile or args.use_liger_kernel) else None
         )
+
+    def _model_to_train(self, model: Any, objective: Objective) -> Any:
+        """Return where training starts, given the old model. Only a repair starts elsewhere."""
+        return model
 
     def _prepare_run(self, checkpoint: Path | None) -> None:
         if self.args.packing:

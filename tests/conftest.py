@@ -89,6 +89,12 @@ def old_model(trained_once):
     return trained_once("old", tiny.teach)
 
 
+@pytest.fixture(scope="session")
+def tuned_model(trained_once, old_model):
+    """`tuned_model(lora)` is the folder of that model, after the stock `Trainer` has taught it the new skill alone."""
+    return lambda lora: trained_once(f"tuned-{lora}", partial(tiny.fine_tune, old_model, lora))
+
+
 @pytest.fixture
 def make_config(tmp_path, seed):
     def make(name="run", **settings):

@@ -26,6 +26,8 @@ LAYERS = [
     "__init__",
     "__main__",
     "cli",
+    "repair",
+    "comparison",
     "stages",
     "recipe",
     "trainer",

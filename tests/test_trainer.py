@@ -128,6 +128,7 @@ def test_the_worst_task_and_the_multipliers_are_logged(make_trainer):
     trainer.train()
     log = trainer.state.log_history[0]
     assert (log["retention/worst_task"], log["retention/worst_estimate"]) == ("hard", pytest.approx(1, abs=1e-5))
+    assert log["retention/change/hard"] == pytest.approx(0, abs=1e-5)
     multipliers = [log["retention/multiplier/___easy"], log["retention/multiplier/hard"]]
     assert multipliers == [task.multiplier for task in trainer.check().tasks]
     assert multipliers[0] < 0.5 < multipliers[1]

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import product
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import (
     DataCollatorForSeq2Seq,
@@ -85,6 +86,18 @@ def teach(folder):
     stock_trainer(model, rows, folder, max_steps=400, learning_rate=5e-3, per_device_train_batch_size=32).train()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def fine_tune(old_model, lora, folder):
+    set_seed(0)
+    model = LlamaForCausalLM.from_pretrained(old_model)
+    if lora:
+        model = get_peft_model(
+            model, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        )
+    stock_trainer(model, skill_rows("new")[:256], folder, max_steps=150, learning_rate=4e-3).train()
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
 
 
 def full_loss(model, tokenizer, rows):

@@ -10,7 +10,7 @@ from accelerate.utils import broadcast_object_list
 
 from ..modeling.distributed import engine_name
 from ..objectives.anchor import divergences
-from ..objectives.rows import Output, ScoredRow
+from ..objectives.rows import SURE, Output, ScoredRow
 from ..reference.scorer import Scorer
 from ..tasks.roles import LEAST_ROWS_KEPT, MOST_ROWS_CUT
 from ..tasks.task import Task
@@ -19,28 +19,38 @@ from .folders import checkpoints_in, is_complete
 
 #: The most rows that are scored to judge one checkpoint, unless that would leave a task too few.
 ROWS_READ = 4096
+Watched = list[tuple[Task, Sequence[ScoredRow]]]
 
 
-def over_tolerance(watched: list[tuple[Task, Sequence[ScoredRow]]], scorer: Scorer) -> list[str]:
-    """Return the tasks and pools that are past their limit on their probe rows, in loss or in distance.
+def read_watched(watched: Watched, scorer: Scorer) -> list[np.ndarray]:
+    """Return, for each task, three figures for each of its probe rows, in an array of shape (rows, 3).
 
+    They are the change in loss, the distance, and whether a label that the old model was sure of is now under 1/2.
     Held-out rows are not used, because choosing a checkpoint by them would bias the verdict.
     """
     most = min(max(ROWS_READ // len(watched), LEAST_ROWS_KEPT), MOST_ROWS_CUT)
     rows = [(task, scores[index]) for task, scores in watched for index in range(min(len(scores), most))]
     quiet = scorer.progress("", 0)
 
-    def past_the_limits(number: int, output: Output) -> tuple[float, float]:
+    def measure(number: int, output: Output) -> tuple[float, float, bool]:
         task, row = rows[number]
         has_distance = task.are_own_words and row.anchored_classes is not None
         distance = divergences([row], [output]).mean().item() if has_distance else 0
-        rise = output.losses.mean().item() - row.loss
-        return rise - task.allow - task.tolerance, distance - max(task.allow, 0) - task.tolerance
+        losses = output.losses.float().cpu().numpy()
+        may_have_flipped = (row.token_losses <= -np.log(SURE)) & (losses > np.log(2))
+        return float(losses.mean()) - row.loss, distance, bool(may_have_flipped.any())
 
-    excess: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for (task, _), pair in zip(rows, scorer.score([row for _, row in rows], past_the_limits, quiet), strict=True):
-        excess[task.pool or task.name].append(pair)
-    return [name for name, pairs in excess.items() if not (np.mean(pairs, axis=0) <= 0).all()]
+    ends = np.cumsum([min(len(scores), most) for _, scores in watched])
+    return np.split(np.array(scorer.score([row for _, row in rows], measure, quiet)), ends[:-1])
+
+
+def over_tolerance(watched: Watched, scorer: Scorer, share: float = 1.0, counts_flips: bool = False) -> list[str]:
+    """Return the tasks and pools that are past this `share` of their tolerance on their probe rows."""
+    excess: dict[str, list[np.ndarray]] = defaultdict(list)
+    for (task, _), readings in zip(watched, read_watched(watched, scorer), strict=True):
+        room, flips = share * task.tolerance, task.flip_tolerance if counts_flips else 1
+        excess[task.pool or task.name].extend(readings - [task.allow + room, max(task.allow, 0) + room, flips])
+    return [name for name, rows in excess.items() if not (np.mean(rows, axis=0) <= 0).all()]
 
 
 def advice_on_earlier_checkpoint(folder: Path, accelerator: Accelerator) -> str | None:

@@ -3,15 +3,22 @@
 import gc
 import io
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from ..errors import InputError, is_out_of_space
+from ..errors import InputError, Interrupted, is_out_of_space
 from ..text import printable
-from .arguments import build_parser
+from .arguments import build_parser, split_recipe
+from .interruption import Interruption
+from .recipes.required import require_keys
+from .recipes.tree import Node, read_tree
 
 BAD_INPUT = 2
 CHECK_EXIT_CODES = {"kept": 0, "forgot": 3, "unsure": 4}
+#: As in a shell, a command that a signal ends exits with this plus the signal's number.
+_SIGNALLED = 128
 _NO_SPACE = (
     "the disk seems full. Make room for output_dir, reference_cache_dir and TMPDIR. Then --resume_from_checkpoint "
     "goes on from the last whole checkpoint."
@@ -33,24 +40,19 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    options, flags = build_parser().parse_known_args(argv)
-    with _without_garbage_collection():
-        from . import commands  # This import takes seconds, which --help should not wait for.
-
+    words = sys.argv[1:] if argv is None else argv
+    options, others = build_parser().parse_known_args(words)
+    (recipe, flags), interruption, has_stages = split_recipe(others), Interruption(), False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.
     try:
-        if options.command == "train":
-            (commands.dry_run if options.dry_run else commands.train)(options.recipe, flags)
-            return 0
-        if options.command == "prepare":
-            commands.prepare(options.recipe, flags)
-            return 0
-        if options.command == "merge":
-            report = commands.merge(options.recipe, flags, options.new, options.to)
-        else:
-            report = commands.check(options.recipe, flags, options.old, options.new, options.report)
-        return CHECK_EXIT_CODES[report.verdict]
+        with interruption.handling_signals():
+            tree = read_tree(None if options.command == "init" else recipe, flags)
+            require_keys(tree, options.command, vars(options))
+            has_stages = options.command == "train" and "stages" in tree.value
+            return _run(options, recipe, tree, interruption)
+    except Interrupted as stop:
+        code = _SIGNALLED + stop.signal
     except InputError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return BAD_INPUT
@@ -59,3 +61,31 @@ def main(argv: list[str] | None = None) -> int:
             raise
         print(printable(f"error: {_NO_SPACE} ({error})"), file=sys.stderr)
         return BAD_INPUT
+    gc.collect()  # That closes the progress bars, which would otherwise draw over the advice.
+    print(printable(interruption.advice(words, has_stages)), file=sys.stderr)
+    return code
+
+
+def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interruption) -> int:
+    with _without_garbage_collection():  # These imports take seconds, which --help and a missing key do not wait for.
+        from . import commands, init
+        from .recipes.load import recipe_of
+        from .stopping import SaveOnSignal
+
+    if options.command == "init":
+        init.write_recipe(path, tree)
+        return 0
+    recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None))
+    if options.command == "check":
+        return CHECK_EXIT_CODES[commands.check(recipe, options.old, options.new, options.report).verdict]
+    if options.command == "merge":
+        return CHECK_EXIT_CODES[commands.merge(recipe, options.new, options.to).verdict]
+    if options.command == "prepare":
+        commands.prepare(recipe)
+    elif options.command == "repair":
+        commands.repair(recipe, options.old, options.new, set(tree.value), [SaveOnSignal(interruption)])
+    elif options.dry_run:
+        commands.dry_run(recipe)
+    else:
+        commands.train(recipe, [SaveOnSignal(interruption)])
+    return 0

@@ -1,38 +1,74 @@
 """The commands and their arguments."""
 
 import argparse
+from importlib.metadata import version
 from pathlib import Path
 
-_FLAGS = "Any recipe key can follow the recipe as a flag: --learning_rate 1e-4 --lora.r 8 --protect.chat.tolerance 0.1"
+_SETTINGS = """\
+common settings:
+  --model_name_or_path NAME  the model to start from: a hub id or a folder
+  --train FILE               the rows to learn
+  --eval FILE                held-out rows of those, to measure what was learnt
+  --protect.NAME FILE        rows of something to keep; a chat model defaults to built-in prompts
+  --benchmarks.NAME FILE     rows that are judged, and never trained on
+  --output_dir FOLDER        gets the model and the report
+  --lora.r 16                train a LoRA adapter; --lora.target_modules all-linear adapts every layer
+  --tolerance 0.05           the rise in a task's loss that still counts as kept
+  --max_new_tokens 64        how much of each answer is protected and compared
+  --learning_rate, --max_steps, --per_device_train_batch_size, --bf16, ...  as in TrainingArguments
+
+RECIPE is an optional YAML file of the same keys, and a flag wins over it. docs/recipes.md lists them all."""
+_VERDICT_CODES = "0 kept, 2 bad input, 3 forgot, 4 unsure"
+_TRAINING_CODES = "0 finished, 2 bad input, 130 or 143 interrupted"
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="retention-trainer", description="Fine-tune a model without forgetting, and see what was kept."
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('retention-trainer')}")
+    commands = parser.add_subparsers(dest="command", required=True, prog=parser.prog)
 
-    def add_command(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
-        description = f"{summary} Exit codes: {exit_codes}."
-        command = commands.add_parser(name, help=summary, description=description, epilog=_FLAGS, allow_abbrev=False)
-        command.add_argument("recipe", type=Path, help="a YAML file")
-        return command
+    def add_command(name: str, summary: str, exit_codes: str, recipe: str = "[RECIPE]") -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            usage=f"%(prog)s {recipe} [options] [--SETTING VALUE ...]",
+            description=f"{summary}\nExit codes: {exit_codes}.",
+            epilog=_SETTINGS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
 
-    train = add_command("train", "Train, save the model, and print and write the report.", "0 finished, 2 bad input")
+    check = add_command("check", "Find what a fine-tuned model or adapter forgot.", _VERDICT_CODES)
+    repair = add_command("repair", "Train back what a fine-tuned model or adapter forgot.", _TRAINING_CODES)
+    for command, default in ((check, " (default: output_dir)"), (repair, "")):
+        command.add_argument(
+            "--old", metavar="PATH", help="the model before (default: the recipe's, or an adapter's base)"
+        )
+        command.add_argument("--new", metavar="PATH", help=f"the fine-tuned model or adapter{default}")
+    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this .json or .html file")
+    train = add_command("train", "Fine-tune without forgetting, and report what was kept.", _TRAINING_CODES)
     train.add_argument(
         "--dry_run", "--dry-run", action="store_true", help="show the tasks, their rows and the cost; load no weights"
     )
+    add_command("init", "Write a commented recipe for a model and a file.", "0 written, 2 bad input", "RECIPE")
     summary = "Have the old model answer and score the protected rows, ahead of training."
     add_command("prepare", summary, "0 finished, 2 bad input")
-    check = add_command(
-        "check", "Judge a model or adapter against another.", "0 kept, 2 bad input, 3 forgot, 4 unsure"
-    )
-    check.add_argument("--old", metavar="PATH", help="the model to compare with (default: the recipe's)")
-    check.add_argument("--new", metavar="PATH", help="the model or adapter to judge (default: output_dir)")
-    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this .json or .html file")
-    merge = add_command(
-        "merge", "Save an adapter merged into its model, and judge that.", "0 kept, 2 bad input, 3 forgot, 4 unsure"
-    )
+    merge = add_command("merge", "Save an adapter merged into its model, and judge that.", _VERDICT_CODES)
     merge.add_argument("--to", metavar="PATH", type=Path, required=True, help="a new folder for the model and report")
     merge.add_argument("--new", metavar="PATH", help="the adapter (default: output_dir)")
     return parser
+
+
+def split_recipe(words: list[str]) -> tuple[Path | None, list[str]]:
+    """Return the recipe among the words that `argparse` left, if there is one, and the flags.
+
+    It can only be the first word that is no flag. After a flag that may take a value, it has to be a YAML file.
+    """
+    for index, word in enumerate(words):
+        if not word.startswith("--"):
+            flag = words[index - 1] if index else "="
+            is_recipe = "=" in flag or (word.endswith((".yaml", ".yml")) and not flag.startswith("--benchmarks"))
+            return (Path(word), words[:index] + words[index + 1 :]) if is_recipe else (None, words)
+    return None, words

@@ -1,12 +1,14 @@
-"""What the `train`, `prepare`, `check` and `merge` commands do."""
+"""What the `train`, `repair`, `prepare`, `check` and `merge` commands do."""
 
 import errno
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
+from transformers import TrainerCallback
 
 from ..checkpoint.contents import PAGE_NAME
 from ..checkpoint.encoding import resumes_legacy_run
@@ -14,35 +16,64 @@ from ..checkpoint.lock import LOCK_NAME, FolderLock, require_writable, shared_re
 from ..checkpoint.record import DRAFTS_NAME, RECORD_NAME
 from ..checkpoint.refusals import check_cache, check_output_dir
 from ..checkpoint.results import write_report
+from ..comparison import Comparison
 from ..errors import InputError
 from ..evaluation.evaluate import Evaluator
 from ..evaluation.report import Report
 from ..modeling.distributed import require_unsharded
-from ..modeling.loading import ModelSource, is_quantized
+from ..modeling.loading import ModelSource, is_quantized, locate_model
 from ..objectives.adapters import check_adapter
 from ..objectives.registry import make_objective
 from ..recipe import Recipe
 from ..reference.answers import describe_answers
+from ..repair.target import with_answers
+from ..repair.trainer import RepairTrainer
+from ..run_warnings import RunWarnings
 from ..stages.continuation import stages_done
 from ..stages.run import rehearse, train_stages
 from ..tasks.inputs import Inputs
 from ..text import printable
 from ..trainer import RetentionTrainer
 from ..training.engine_support import check_engine
-from .comparison import Comparison
 from .dry_run import describe_run
-from .recipes.load import load_recipe
 from .report_file import check_report_path, save_report
 
 
-def train(recipe_path: Path, flags: list[str]) -> Report:
-    recipe = load_recipe(recipe_path, flags)
-    report = train_stages(recipe) if recipe.stages else _train_once(recipe)
+def train(recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
+    if recipe.stages:
+        report = train_stages(recipe, callbacks)
+    else:
+        report = _run(recipe, partial(_Runner, **trainer_arguments(recipe), callbacks=callbacks))
+    _show(recipe, report)
+
+
+def repair(recipe: Recipe, old: str | None, new: str, given: set[str], callbacks: list[TrainerCallback]) -> None:
+    """`given` has the keys that the user has set. The repair chooses some of the others."""
+    args = recipe.args
+    require_unsharded(args, "repair")
+    for key in sorted(given & {"stages", "lora"}):
+        if getattr(recipe, key):
+            raise InputError(f"repair trains the tuned model as it is, so it takes no {key}. Add --{key} null.")
+    if not args.method_class.protects:
+        raise InputError(f"method {args.method} protects nothing, so it cannot repair. Remove it.")
+    recipe.model = locate_model(old, Path()) if old else recipe.model
+    before = ModelSource(recipe.model, args.model_init_kwargs)
+    tuned = ModelSource(locate_model(new, Path()), args.model_init_kwargs, before.base)
+
+    def trainer() -> RetentionTrainer:
+        objective = make_objective(before, args, row_loss=recipe.row_loss)
+        target = with_answers(recipe.train, tuned, objective, RunWarnings(args.process_index == 0))
+        arguments = trainer_arguments(recipe) | {"train_dataset": target, "callbacks": callbacks}
+        return RepairTrainer(tuned, given, **arguments)
+
+    _show(recipe, _run(recipe, trainer, tuned.name))
+
+
+def _show(recipe: Recipe, report: Report) -> None:
     if recipe.args.process_index == 0:
         print(report)
         print(printable(f"The model, retention.json and {PAGE_NAME} are in {recipe.args.output_dir}"))
     PartialState().destroy_process_group()
-    return report
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
@@ -59,20 +90,23 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
 
 
 class _Runner(RetentionTrainer):
-    def run(self, lock: FolderLock) -> Report:
-        self._output.lock, self._run.owns_model = lock, True
-        self.train(self.args.resume_from_checkpoint)
-        self.save_model()
-        return self.check()
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._run.owns_model = True
 
 
-def _train_once(recipe: Recipe) -> Report:
+def _run(recipe: Recipe, make_trainer: Callable[[], RetentionTrainer], *other_models: str) -> Report:
+    """Train, save and judge, having refused an `output_dir` that would lose something before any weights load."""
     args = recipe.args
     lock = FolderLock("output_dir", args.should_save)
     with lock.together(Path(args.output_dir)):
         with shared_refusal():
-            check_output_dir(args, args.resume_from_checkpoint, recipe.input_files())
-        return _Runner(**trainer_arguments(recipe)).run(lock)
+            check_output_dir(args, args.resume_from_checkpoint, recipe.input_files(*other_models))
+        trainer = make_trainer()
+        trainer._output.lock = lock
+        trainer.train(args.resume_from_checkpoint)
+        trainer.save_model()
+        return trainer.check()
 
 
 class _Preparer(RetentionTrainer):
@@ -93,12 +127,9 @@ class _Preparer(RetentionTrainer):
         return lines
 
 
-def prepare(recipe_path: Path, flags: list[str]) -> None:
-    recipe = load_recipe(recipe_path, flags)
+def prepare(recipe: Recipe) -> None:
     if recipe.stages:
-        raise InputError(
-            f"{recipe_path}: a stage's old model exists only once the stage before it has run. Use train."
-        )
+        raise InputError("prepare: a stage's old model exists only once the stage before it has run. Use train.")
     require_unsharded(recipe.args, "prepare")
     check_cache(recipe.args)
     folder = recipe.args.cache_folder
@@ -113,8 +144,7 @@ def prepare(recipe_path: Path, flags: list[str]) -> None:
     PartialState().destroy_process_group()
 
 
-def dry_run(recipe_path: Path, flags: list[str]) -> None:
-    recipe = load_recipe(recipe_path, flags)
+def dry_run(recipe: Recipe) -> None:
     model = ModelSource(recipe.model, recipe.args.model_init_kwargs)
     describe = partial(describe_run, model=model, has_adapter=recipe.lora is not None or model.is_adapter)
     if recipe.stages:
@@ -134,8 +164,7 @@ def dry_run(recipe_path: Path, flags: list[str]) -> None:
     print(describe(inputs, evaluator.benchmarks))
 
 
-def check(recipe_path: Path, flags: list[str], old: str | None, new: str | None, report_path: Path | None) -> Report:
-    recipe = load_recipe(recipe_path, flags)
+def check(recipe: Recipe, old: str | None, new: str | None, report_path: Path | None) -> Report:
     if report_path is not None:
         check_report_path(recipe, report_path)
     comparison = Comparison(recipe, old, new)
@@ -148,8 +177,7 @@ def check(recipe_path: Path, flags: list[str], old: str | None, new: str | None,
     return report
 
 
-def merge(recipe_path: Path, flags: list[str], new: str | None, folder: Path) -> Report:
-    recipe = load_recipe(recipe_path, flags)
+def merge(recipe: Recipe, new: str | None, folder: Path) -> Report:
     # Merged into 4-bit weights, most of an adapter would be rounded away.
     (recipe.args.model_init_kwargs or {}).pop("quantization_config", None)
     with FolderLock("--to", recipe.args.process_index == 0).together(folder):

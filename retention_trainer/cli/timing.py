@@ -33,7 +33,7 @@ class Pace:
         args = objective.args
         with unless_unsupported(), torch.no_grad():
             model = source.skeleton(objective.class_for(source)).eval()
-            objective.forward(model, [row])  # The first pass may include trials of the model.
+            model.set_attn_implementation("eager")  # The others look at the mask's values, and here there are none.
             with FlopCounterMode(display=False) as counter:
                 objective.forward(model, [row])
             operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size

@@ -118,9 +118,10 @@ class Evaluator:
             differences=[*differences, *generation_differences(*blank.generation)],
         )
 
-    def result(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow]) -> TaskResult:
-        """Judge one task, with no progress bar."""
+    def result(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow], writes: bool = True) -> TaskResult:
+        """Judge one task, with no progress bar. Unless it `writes` answers, that takes one pass."""
         outputs = self._outputs(self._blank_outputs(scorer, None), task, rows, [])
+        outputs.answer_count *= writes
         run_held_out(scorer, [[outputs]], _read_row, "")
         return judge_task(self._evidence(task, outputs))
 

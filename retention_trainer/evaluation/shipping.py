@@ -33,6 +33,7 @@ class Shipment:
     Attributes:
         objective: The old model's, with the new model's tokenizer or processor.
         differences: How that differs from the old model's.
+        has_other_rows: Whether it gives some held-out row other tokens.
         answers_alike: Whether the two models' generation settings give the same answers.
         source: The new model, in the precision that it is to be read in.
     """
@@ -44,15 +45,15 @@ class Shipment:
             self.objective = self._old
             lacks = processor is None and self._old.processor is not None
             self.differences = ["no tokenizer or processor is saved with it, so the old model's is used"] * lacks
-            self._has_other_rows = False
+            self.has_other_rows = False
         else:
             with located(new.name):
                 self.objective = self._old.with_processor(processor)
                 rows = (item.row for task in inputs.tasks for item in task.eval)
                 self.objective.longest_row = max((len(row.input_ids) for row in rows), default=0)
                 self.differences = processor_differences(self._old.processor, processor)
-                self._has_other_rows = Reencoder(inputs, self.objective).check()
-            if self._has_other_rows and not self.differences:
+                self.has_other_rows = Reencoder(inputs, self.objective).check()
+            if self.has_other_rows and not self.differences:
                 self.differences = ["tokenizer or processor: it gives some held-out rows other tokens"]
         writer = self._old.writer
         before, after = (generation_settings(source.generation_config()) if writer else {} for source in (old, new))
@@ -99,7 +100,7 @@ class Shipment:
             if not self.answers_alike:
                 count = self._old.args.compared_answers if task else target.answer_count
                 rows = answered_rows(old_scorer, items, rows, count, {AS_SHIPPED: True, "max_new_tokens": most})
-            if not self._has_other_rows:
+            if not self.has_other_rows:
                 return rows
             return list(map(reencoder.scored, rows, reencoder.encoded(task, items)))
 

@@ -1,6 +1,7 @@
 """Loading models, adapters and processors."""
 
 import json
+import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -228,6 +229,12 @@ class ModelSource:
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."
             ) from error
+
+
+def locate_model(name: str, folder: Path) -> str:
+    """Return a hub id as it is, and a path from `folder` as an absolute one, which an adapter can record."""
+    is_folder = name.startswith((".", "~", "/")) or name.count("/") > 1 or (folder / name).exists()
+    return str((folder / os.path.expanduser(name)).resolve()) if is_folder else name  # noqa: PTH111 (Path's may raise)
 
 
 def _some(names: Collection[str]) -> str:

@@ -155,7 +155,7 @@ class Reference:
                 found[number] = stored
 
         def lacking(files: list[_File]) -> list[_File]:
-            opened = [ScoredRows.find(self.folder / file.name) for file in files]
+            opened = [self._open(file.name) for file in files]
             absent = set(gather_object([index for index, rows in enumerate(opened) if rows is None]))
             for index, (file, rows) in enumerate(zip(files, opened, strict=True)):
                 found.update(file.split(rows, requests) if rows is not None and index not in absent else {})
@@ -166,6 +166,10 @@ class Reference:
         apart, joined = apart_and_joined(missing, lambda file: len(requests[file.numbers[0]].items))
         shared = _File(_name([file.name for file in joined]), [file.numbers[0] for file in joined])
         return found, apart + lacking([shared] if joined else [])
+
+    def _open(self, name: str) -> ScoredRows | None:
+        rows = ScoredRows.find(self.folder / name)
+        return ScoredRows.find(self.write_folder / name) if rows is None and self.write_folder != self.folder else rows
 
     def _write(self, files: list[_File], requests: list[Request], runner: RequestRunner) -> None:
         for is_shared, alike in groupby(files, lambda file: len(file.numbers) > 1):

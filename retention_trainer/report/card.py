@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..text import printable
-from . import summary, tables
+from . import repair, summary, tables
 from .results import Results
 
 CARD_NAME = "README.md"
@@ -63,6 +63,8 @@ def _section(report: Results) -> str:
     for section in tables.sections(report, shown):
         blocks += [f"### {section.title}", _table(section.table), _list(section.legend)]
     blocks.append(_text(" ".join(left_out + tables.general_notes(report))))
+    if before := report.before_repair:
+        blocks += ["### Repair", _text(repair.summary(before)), _table(repair.table(report, before))]
     if report.stages:
         blocks += ["### Stages", *map(_table, tables.stage_tables(report.stages, SHOWN_TASKS))]
         blocks.append(_list(tables.stage_lines(report.stages, SHOWN_TASKS)))

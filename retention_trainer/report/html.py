@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from ..text import excerpt, printable
-from . import excerpts, summary, tables
+from . import excerpts, repair, summary, tables
 from .results import REPORT_NAME, Results, TaskResult
 
 #: Rows before a table folds.
@@ -72,6 +72,7 @@ def render(report: Results) -> str:
         report=report,
         tables=tables,
         summary=summary,
+        repair=repair,
         excerpts=excerpts,
         sections=tables.sections(report, shown),
         folded={section.name: section for section in folded},

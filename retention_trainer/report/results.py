@@ -276,6 +276,22 @@ class Diagnostics:
 
 
 @dataclass
+class BeforeRepair:
+    """The tuned model's results against the old one's, and what the repair then took."""
+
+    verdict: str
+    target: TargetResult
+    tasks: list[TaskResult]
+    pooled: list[TaskResult]
+    steps: int
+    learning_rate: float
+
+    @classmethod
+    def of(cls, report: "Results", steps: int, learning_rate: float) -> Self:
+        return cls(report.verdict, report.target, report.tasks, report.pooled, steps, learning_rate)
+
+
+@dataclass
 class Results(ABC):
     """All that a report holds. `Report` adds the columns that the verdict's criteria give it."""
 
@@ -291,6 +307,7 @@ class Results(ABC):
     diagnostics: Diagnostics | None = None
     #: How the new model's tokenizer, template, processor and generation settings differ from the old one's.
     differences: list[str] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
+    before_repair: BeforeRepair | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
 
     @abstractmethod
     def columns(self) -> list[Column]: ...

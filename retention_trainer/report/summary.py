@@ -17,8 +17,8 @@ _AS_IT_SHIPS = "The new model was judged as it ships, with these changes:"
 _UNDO_DIFFERENCES = "If those changes were not meant, undo them in the new model's folder, and check again."
 _TRAIN_AGAIN = "Train again with a lower learning_rate, or protect more rows like the lost ones."
 _TRAIN_PROTECTED = (
-    "Train again with method: auto. If that was the method, lower learning_rate, or protect more rows like the lost "
-    "ones."
+    "Use the repair command, or train again with method: auto. If that was the method, lower learning_rate, or "
+    "protect more rows like the lost ones."
 )
 _PROTECT_ITS_KIND = "Training never reads a benchmark. Protect other rows of its kind, and train again."
 _MORE_ROWS = "Judge more held-out rows."

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..text import excerpt, printable
-from . import excerpts, summary, tables
+from . import excerpts, repair, summary, tables
 from .results import REPORT_NAME, FlippedRow, Results, TaskResult
 
 SHOWN_TASKS = 20
@@ -129,6 +129,9 @@ def _tables(page: _Page, report: Results, shown: list[TaskResult], left_out: lis
         page.table(section.table)
         page.block(*section.legend, hang=2)
     page.block(*left_out, *tables.general_notes(report), hang=2)
+    if before := report.before_repair:
+        page.table(repair.table(report, before))
+        page.block(repair.summary(before))
     if report.stages:
         for table in tables.stage_tables(report.stages, SHOWN_TASKS):
             page.table(table)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from accelerate.utils import gather_object
+from transformers import TrainerCallback
 
 from ..checkpoint.encoding import checkpoint_to_resume, resumes_legacy_run
 from ..checkpoint.lock import FolderLock, shared_refusal
@@ -123,13 +124,13 @@ def rehearse(recipe: Recipe) -> Iterator[tuple[Stage, Evaluator]]:
         objective, state = planned, replace(state, tasks=tasks, readings=state.readings | {stage.name: unread})
 
 
-def train_stages(recipe: Recipe) -> Report:
+def train_stages(recipe: Recipe, callbacks: list[TrainerCallback]) -> Report:
     require_unsharded(recipe.args, "stages")
     with FolderLock("output_dir", recipe.args.should_save).together(Path(recipe.args.output_dir)):
-        return _train_stages(recipe)
+        return _train_stages(recipe, callbacks)
 
 
-def _train_stages(recipe: Recipe) -> Report:
+def _train_stages(recipe: Recipe, callbacks: list[TrainerCallback]) -> Report:
     args, output_dir, done = recipe.args, Path(recipe.args.output_dir), stages_done(recipe)
     folders = [stage_folder(output_dir, number) for number in range(1, len(recipe.stages) + 1)]
     with shared_refusal():
@@ -152,6 +153,7 @@ def _train_stages(recipe: Recipe) -> Report:
             benchmarks=recipe.benchmarks,
             peft_config=None if number else recipe.lora,
             row_loss=recipe.row_loss,
+            callbacks=callbacks,
         )
         if args.process_index == 0:
             print(f"Stage {number + 1} of {len(folders)}: {stage.name!r}", flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerState
 
 from ..checkpoint import state
-from ..checkpoint.best import over_tolerance
+from ..checkpoint.best import over_tolerance, read_watched
 from ..checkpoint.scratch import scratch_for_read_only_cache
 from ..modeling.distributed import engine_name, is_sharded
 from ..modeling.weights import fingerprint, trainable_parameters_digest, trains_only_fresh_lora
@@ -18,7 +18,7 @@ from ..reference.scorer import Scorer
 from ..reference.scores import HeldOut, Reference
 from ..tasks.inputs import Inputs
 from .constraints import Draws
-from .logs import constraint_logs
+from .logs import constraint_logs, evaluation_logs
 from .step import ProtectedStep
 
 
@@ -120,4 +120,10 @@ class ProtectedRun:
     def logs(self) -> dict[str, Any]:
         if self.step is None:
             return {}
-        return constraint_logs(self.step.method, [constraint.task.name for constraint in self.step.constraints])
+        return constraint_logs(self.step.method, self.inputs.tasks)
+
+    def evaluation_logs(self, scorer: Scorer) -> dict[str, float]:
+        if self.step is None:
+            return {}
+        watched = [(one.task, one.probe_rows) for one in self.step.constraints]
+        return evaluation_logs(self.inputs.tasks, read_watched(watched, scorer))

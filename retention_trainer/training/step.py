@@ -22,12 +22,17 @@ from .history import History
 from .memory import try_longest_row
 from .prefetch import Prefetcher
 from .replay import Repair, Replayer
+from .stopping import Patience
 
 #: On a device with memory to spare, a pass without gradients may have this many times the target's tokens.
 MOST_PROBE_FACTOR = 4
 AT_CAP = (
     "the penalty is at its cap and the loss is still over its tolerance, so the target pulls harder than training "
     "may pull back. Lower the learning rate, add rows, or accept some loss with allow."
+)
+_GAVE_UP = (
+    "over the tolerance for {steps} steps in a row, so forgetting_patience stops the run at step {step}. The target "
+    "pulls harder than the protected rows pull back: lower the learning rate, add rows, or raise allow."
 )
 
 
@@ -49,7 +54,9 @@ class ProtectedStep:
         self.prefetcher = Prefetcher(inputs.objective)
         self.prober = Prober(self.constraints, self.scorer, self.prefetcher, draws.rows_per_probe, self.warnings)
         self.replayer = Replayer(self.constraints, self.scorer, self.prefetcher, self.warnings)
-        self.history = History()
+        self.history, self.patience = History(), Patience(args.forgetting_patience)
+        #: Whether some task has been over its tolerance for `forgetting_patience` steps.
+        self.gives_up = False
 
         lengths = torch.tensor([constraint.row_length for constraint in self.constraints]).double()
         self.budget = Budget(lengths, draws.batch_size * inputs.target.mean_row_length)
@@ -77,7 +84,7 @@ class ProtectedStep:
         self.method.load_state_dict(state["method"])
         self.prober.load_state_dict(state)
         self.replayer.rows_drawn = list(state["repairs_read"])
-        self.history = History(**state["history"])
+        self.history, self.patience = History(**state["history"]), Patience(self.patience.steps)
 
     def check_memory(self, batch_tokens: int, optimizer: Any) -> None:
         """Refuse, before the first step, a run whose longest protected row does not fit."""
@@ -103,6 +110,9 @@ class ProtectedStep:
         self.prefetcher.expect(self._expected_rows(step + 1))
         self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
         self.warnings.advise([self.constraints[number].task.name for number in method.overpowered.tolist()], AT_CAP)
+        lost = [self.constraints[number].task.name for number in self.patience.update(method)]
+        self.gives_up = bool(lost)
+        self.warnings.advise(lost, _GAVE_UP.format(steps=self.patience.steps, step=step + 1))
 
     def _expected_rows(self, step: int) -> Iterator[ScoredRow]:
         """Yield this process's rows at `step`, should its probe leave the draws as the multipliers now give them."""

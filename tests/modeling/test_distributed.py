@@ -128,6 +128,14 @@ def stage_command(recipe, folder):
     return train(staged, folder / "stage")
 
 
+def repair_command(recipe, tuned, folder):
+    """Repair with no target in one process, and return the command that does the same in two."""
+    flags = ["--new", tuned, "--train", "null", "--eval", "null", "--max_steps", 4, "--warmup_steps", 0]
+    alone = train(recipe, folder / "one-repair", *flags, "--per_device_train_batch_size", 8, "--use_cpu")
+    assert main(["repair", *alone[1:]]) == 0
+    return ["repair", *train(recipe, folder / "repair", *flags)[1:]]
+
+
 def assert_same_clip(folder):
     def files(name):
         return {file.name: load_file(file) for file in (folder / name / "checkpoint-4").glob("*.safetensors")}
@@ -138,7 +146,7 @@ def assert_same_clip(folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
-def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trained_once):
+def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trained_once, tuned_model):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     alone = {name: recipe for name, recipe in alone.items() if name not in LEFT_OUT[engine]}
@@ -154,6 +162,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         reentrant = ["--gradient_checkpointing_kwargs", "{use_reentrant: true}"]
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
+        commands["repair"] = repair_command(alone["auto"], tuned_model(True), tmp_path)
         commands["stage"] = stage_command(alone["vit"], tmp_path)
     commands["check"] = ["check", *commands["auto"][1:]]
     if engine == "fsdp2":
@@ -181,6 +190,8 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         with subtests.test("a stage, with its fits of the head"):
             two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("stage", "one-stage"))
             assert_close(two, one, atol=1e-2, rtol=0)  # L-BFGS stops a little short, and not in the same place.
+        with subtests.test("a repair"):
+            assert_same(tmp_path / "one-repair", tmp_path / "repair")
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):

@@ -3,40 +3,29 @@
 from pathlib import Path
 
 from ...errors import InputError
-from ...recipe import Recipe
+from ...modeling.loading import locate_model
+from ...recipe import Recipe, default_protection, old_model_of
 from ...stages.stage_state import stage_folder
-from .parts import (
-    locate_model,
-    read_benchmarks,
-    read_config,
-    read_lora,
-    read_protect,
-    read_row_loss,
-    read_source,
-    setting_types,
-)
+from .parts import read_benchmarks, read_config, read_lora, read_protect, read_row_loss, read_source, setting_types
+from .required import require_keys
 from .stages import read_stages
-from .tree import read_tree
+from .tree import Node, read_tree
 
-_REQUIRED = {
-    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "train": "data/train.jsonl",
-    "protect": "{chat: data/prompts.jsonl}",
-    "output_dir": "runs/first",
-}
-_OPTIONAL = ("eval", "stages", "lora", "row_loss", "benchmarks")
+_PARTS = ("model_name_or_path", "train", "protect", "eval", "stages", "lora", "row_loss", "benchmarks")
 
 
-def load_recipe(path: Path, flags: list[str]) -> Recipe:
-    """Read and check a recipe. Its paths are relative to it, and those in flags to the working folder."""
-    given = read_tree(path, flags).entries("the recipe", [*_REQUIRED, *_OPTIONAL, *setting_types()])
-    parts = {key: node for key in (*_REQUIRED, *_OPTIONAL) if (node := given.get(key)) and not node.is_null}
-    for key, example in _REQUIRED.items():
-        if not (key in parts and parts[key].value) and not ("stages" in parts and key in ("train", "protect")):
-            raise InputError(f'{path}: "{key}" is missing. Add it, as in {key}: {example}')
+def load_recipe(path: Path | None, flags: list[str]) -> Recipe:
+    """Read and check a recipe for training. Its paths are relative to it, and those in flags to the working folder."""
+    require_keys(tree := read_tree(path, flags), "train", {})
+    return recipe_of(tree)
+
+
+def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Recipe:
+    """If the recipe names no model, it gets `old`, or else the base of the adapter `new`."""
+    given = tree.entries("the recipe", [*_PARTS, *setting_types()])
+    parts = {key: node for key in _PARTS if (node := given.get(key)) and not node.is_null}
     settings = {key: node for key, node in given.items() if key in setting_types()}
-    model, protect = parts["model_name_or_path"], read_protect(parts.get("protect"))
-    stages = []
+    protect, stages = read_protect(parts.get("protect")), []
     if "stages" in parts:
         for key in parts.keys() & {"train", "eval"}:
             raise InputError(f"{parts[key].place}: {key} cannot stand beside stages. Move it into a stage.")
@@ -47,15 +36,23 @@ def load_recipe(path: Path, flags: list[str]) -> Recipe:
             stage.args.output_dir = str(stage_folder(Path(stage.args.output_dir), number))
             stage.args.resume_from_checkpoint = not stage.args.overwrite_output_dir
             stage.args.overwrite_output_dir = True
+    args = read_config(settings, tree.place, has_eval=bool(stages) or "eval" in parts)
+    if named := parts.get("model_name_or_path"):
+        model = locate_model(named.typed("model_name_or_path", str), named.folder)
+    else:
+        model = old_model_of(old, new or args.output_dir, args)
     return Recipe(
-        args=read_config(settings, str(path), has_eval=bool(stages) or "eval" in parts),
-        model=locate_model(model.typed("model_name_or_path", str), model.folder),
+        args=args,
+        model=model,
         train=read_source(parts["train"], "train") if "train" in parts else None,
         eval=read_source(parts["eval"], "eval") if "eval" in parts else None,
-        protect=protect,
+        protect=protect if protect or stages else default_protection(model, args),
         benchmarks=read_benchmarks(parts.get("benchmarks")),
         stages=stages,
         lora=read_lora(parts["lora"]) if "lora" in parts else None,
         row_loss=read_row_loss(parts["row_loss"]) if "row_loss" in parts else None,
-        scripts=[str(path), *(str(node.folder / str(node.value)) for key, node in parts.items() if key == "row_loss")],
+        scripts=[
+            tree.place,
+            *(str(node.folder / str(node.value)) for key, node in parts.items() if key == "row_loss"),
+        ],
     )

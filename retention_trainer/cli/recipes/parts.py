@@ -59,12 +59,6 @@ def read_row_loss(node: Node) -> Callable[..., Any]:
         ) from error
 
 
-def locate_model(name: str, folder: Path) -> str:
-    # Absolute, because an adapter records where its base model is.
-    is_folder = name.startswith((".", "~", "/")) or name.count("/") > 1 or (folder / name).exists()
-    return str(Path(_from(folder, name)).resolve()) if is_folder else name
-
-
 def _from(folder: Path, path: str) -> str:
     return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 

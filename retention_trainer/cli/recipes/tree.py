@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin
 
 import yaml
 
@@ -37,6 +37,8 @@ class Node:
     place: str
     folder: Path
     quoted: bool = False
+    #: The place of a tree that has flags alone.
+    COMMAND_LINE: ClassVar[str] = "the command line"
 
     @property
     def is_null(self) -> bool:
@@ -103,8 +105,7 @@ def _convert(text: str, kind: type) -> Any:
     return None
 
 
-def read_tree(path: Path, flags: list[str]) -> Node:
-    """Read a recipe, and lay `--key value` and `--outer.inner value` flags over it."""
+def _read_file(path: Path) -> Node:
     try:
         # A pipe, such as /dev/stdin, can be read only once.
         with path.open("rb") as file:
@@ -117,7 +118,12 @@ def read_tree(path: Path, flags: list[str]) -> Node:
         raise InputError(f"{path}: damaged text, or a mix of encodings. Save the recipe as UTF-8.") from error
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path}: more than {MAX_CHARACTERS:,} characters. Give the recipe, and name the data in it.")
-    root = _parse(text, str(path), path.parent, numbered=True)
+    return _parse(text, str(path), path.parent, numbered=True)
+
+
+def read_tree(path: Path | None, flags: list[str]) -> Node:
+    """Read a recipe, if there is one, and lay `--key value` and `--outer.inner value` flags over it."""
+    root = Node({}, Node.COMMAND_LINE, Path()) if path is None else _read_file(path)
     root.entries("the recipe")
     for name, values in _flag_values(flags):
         place = f"--{name}"

@@ -40,7 +40,7 @@ def without_mask(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
 def _ignores_padding(model: Any, cache_name: str) -> bool:
     # Older models, such as GPT-2, warn of a missing mask. An adapter's virtual tokens need one.
     has_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    if has_prompt or not getattr(text_config(model), "rope_parameters", None):
+    if has_prompt or model.device.type == "meta" or not getattr(text_config(model), "rope_parameters", None):
         return False
     one, other = torch.tensor([[[1, 2, 3, 4]], [[1, 2, 5, 6]]], device=model.device)
     with unless_unsupported():

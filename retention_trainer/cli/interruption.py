@@ -1,0 +1,53 @@
+"""Ctrl-C and SIGTERM: training saves a checkpoint first, and the command then says how to go on."""
+
+import os
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from ..errors import Interrupted
+
+
+class Interruption:
+    """Holds a signal back while `is_deferred`, for the training loop to act on. A second signal always acts at once.
+
+    Attributes:
+        signal: The one that has come, or 0.
+        has_checkpoint: Whether this command has saved a checkpoint, or has resumed from one.
+    """
+
+    def __init__(self) -> None:
+        self.signal, self.is_deferred, self.has_checkpoint = 0, False, False
+        self._signalled_at = 0.0
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        # A launcher passes on the Ctrl-C that this process has had already, so a repeat within a second is ignored.
+        if self.signal and time.monotonic() - self._signalled_at < 1:
+            return
+        is_first, self.signal, self._signalled_at = not self.signal, number, time.monotonic()
+        if not (is_first and self.is_deferred):
+            raise Interrupted(number)
+        os.write(2, b"\nSaving a checkpoint after this step. Interrupt again to stop at once.\n")
+
+    def advice(self, words: list[str], has_stages: bool) -> str:
+        """Say how to go on with the command that `words` gave."""
+        if has_stages:  # Stages resume by themselves, unless they are told to start over.
+            words = [*words, "--overwrite_output_dir", "false"] if "--overwrite_output_dir" in words else words
+        elif self.has_checkpoint:
+            words = [*words, "--resume_from_checkpoint"]
+        else:
+            return "Interrupted, with no checkpoint to resume from."
+        launcher = ", under the same launcher" * ("LOCAL_RANK" in os.environ)
+        return f"Interrupted. To go on{launcher}:\n  {shlex.join(['retention-trainer', *words])}"

@@ -1,0 +1,1 @@
+"""Training back what a fine-tune forgot, from the fine-tuned weights."""

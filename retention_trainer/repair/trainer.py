@@ -1,0 +1,125 @@
+"""A trainer that starts from a fine-tuned model, under constraints that the model before it sets."""
+
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..checkpoint import state
+from ..checkpoint.best import over_tolerance
+from ..errors import InputError
+from ..evaluation.report import Report
+from ..modeling.differences import tokenizer_differences
+from ..modeling.loading import ModelSource
+from ..modeling.weights import fingerprint, keep_trainable
+from ..objectives.base import Objective
+from ..optim.methods.base import TrackingMethod
+from ..reference.scorer import Scorer
+from ..report.results import BeforeRepair
+from ..trainer import RetentionTrainer
+from . import pace
+from .target import placeholder_rows
+
+#: The watch rows have to be within this share of each tolerance, so that the verdict's bounds can be within all of it.
+MARGIN = 0.5
+_NO_TARGET = (
+    "there are no rows of the new skill, so what it lost in the repair cannot be measured. Give them as train."
+)
+
+
+class RepairTrainer(RetentionTrainer):
+    """Takes the old model as `model`, and trains `tuned`. It chooses the rate and length, unless `given`."""
+
+    def __init__(self, tuned: ModelSource, given: Collection[str], **arguments: Any) -> None:
+        self._tuned, args = tuned, arguments["args"]
+        self._chooses_rate = "learning_rate" not in given
+        for name, value in pace.DEFAULTS.items():
+            if name not in given and not (name == "max_steps" and "num_train_epochs" in given):
+                setattr(args, name, value)
+        super().__init__(**arguments)
+        self._output.models.append(tuned.name)
+        self._has_target = self.train_dataset is not None
+        if not self._has_target:
+            self._inputs.warnings.warn(_NO_TARGET)
+            rows = self.get_total_train_batch_size(args) * pace.CHECK_INTERVAL
+            self.train_dataset = placeholder_rows(self._inputs.tasks, self._objective, rows)
+            args.remove_unused_columns = False
+            self.add_callback(pace.PullBack(self.model))
+        self._stop = pace.StopWhenHeld(self._holds)
+        self.add_callback(self._stop)
+
+    def _model_to_train(self, model: Any, objective: Objective) -> ModelSource:
+        self._old, shipped = model, self._tuned.processor(objective.processor_class)
+        objective.compare_with(self._tuned, model.name)
+        if shipped is not None and (changes := tokenizer_differences(objective.processor, shipped)):
+            raise InputError(
+                f"{self._tuned.name}: it reads text in another way than {model.name} ({'; '.join(changes)}), which "
+                "training cannot repair. Save it with the old model's tokenizer and chat template."
+            )
+        return self._tuned
+
+    def _prepare_run(self, checkpoint: Path | None) -> None:
+        target = [self._target_digest, fingerprint(self.model)]  # A checkpoint is of one tuned model.
+        with self._old_scorer() as scorer:
+            self._run.prepare(scorer, checkpoint, target, self._draws)
+            self._evaluator.benchmarks.run_old(self._run.reference(scorer))
+            if self._chooses_rate:
+                self.args.learning_rate = pace.learning_rate(self.model, scorer.model)
+            assert self._run.step is not None
+            self._run.step.scorer.model = self.model  # The step keeps this scorer, and must not keep the old model.
+        self._before = self._evaluator.report(self._scorer, self._run.held_out(self._scorer))
+        if checkpoint:
+            vars(self._stop).update(state.read(checkpoint)[pace.PROGRESS_KEY])
+        if self._stop.has_held:
+            self._output.resumed_at = self._draws().steps  # So that no further step is taken.
+        self._inputs.warnings.say(
+            f"the tuned model's verdict is {self._before.verdict}. The rate is {self.args.learning_rate:.1e}."
+        )
+
+    @contextmanager
+    def _old_scorer(self) -> Iterator[Scorer]:
+        """Give the old model the device, while the tuned one waits on the host."""
+        is_movable = not hasattr(self.model, "hf_device_map")
+        if is_movable:
+            self.model.to("cpu")
+        old = self._objective.load(self._old)
+        self._objective.adapt(old)
+        keep_trainable(old)
+        yield Scorer(old.to(self.args.device) if is_movable else old, self._objective, self.accelerator)
+        del old
+        gc.collect()
+        if is_movable:
+            self.model.to(self.args.device)
+
+    def _holds(self) -> bool:
+        assert self._run.step is not None
+        method, constraints = self._run.step.method, self._run.step.constraints
+        if isinstance(method, TrackingMethod) and (method.estimates > method.width).all():
+            return False  # Reading all the watch rows would only confirm it.
+        watched = [(one.task, one.probe_rows) for one in constraints]
+        return not over_tolerance(watched, self._scorer, MARGIN, counts_flips=True)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._has_target or not model.training:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        # DDP averages the protected gradient only in a backward pass through its wrapper, so one row is still run.
+        return 0 * super().compute_loss(model, _first_row(inputs), *args, **kwargs)
+
+    def _report(self) -> Report:
+        if not self._stop.has_held:
+            self._inputs.warnings.warn(
+                f"the watch rows did not show every task held after {self.state.global_step} steps. Raise max_steps, "
+                "or the tolerance."
+            )
+        before = BeforeRepair.of(self._before, self.state.global_step, self.args.learning_rate)
+        return replace(super()._report(), before_repair=before)
+
+
+def _first_row(batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the batch's first row, or all of it if some input is not laid out by row."""
+    sizes = {len(value) if isinstance(value, Tensor) and value.dim() else None for value in batch.values()}
+    return {name: value[:1] for name, value in batch.items()} if len(sizes) == 1 and None not in sizes else batch

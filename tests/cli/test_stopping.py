@@ -1,0 +1,79 @@
+"""Watching a run, and ending it early: by a signal, or because its tasks cannot be held."""
+
+import os
+import shlex
+import signal
+
+import pytest
+
+from retention_trainer import ProtectedTask, Report, RetentionTrainer
+from retention_trainer.cli import main
+
+from .. import tiny
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    def arrange(number, step):
+        training_step, sent = RetentionTrainer.training_step, []
+
+        def interrupted(self, *args):
+            if self.state.global_step == step and not sent:
+                sent.append(os.kill(os.getpid(), number))
+            return training_step(self, *args)
+
+        monkeypatch.setattr(RetentionTrainer, "training_step", interrupted)
+
+    return arrange
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint_and_gives_the_command_that_goes_on(
+    make_recipe, signal_at, tmp_path, capsys, number
+):
+    protect = {"first": {"path": "first.jsonl", "max_rows": 20}}
+    recipe, handler = (
+        str(make_recipe(protect=protect, save_strategy="no", compared_answers=0)),
+        signal.getsignal(number),
+    )
+    assert main(["train", recipe, "--output_dir", str(tmp_path / "unbroken")]) == 0
+    signal_at(number, step=1)
+    assert main(["train", recipe]) == 128 + number and signal.getsignal(number) is handler
+    _, *command = shlex.split(capsys.readouterr().err.partition("To go on:")[2].splitlines()[1])
+
+    assert main(["check", recipe]) == 2 and "unfinished, at step 2" in capsys.readouterr().err
+    report = tmp_path / "report.json"
+    main(["check", recipe, "--new", str(tmp_path / "run" / "checkpoint-2"), "--report", str(report)])
+    assert "unfinished, at step 2 of 4" in "".join(Report.load(report).warnings)
+
+    assert main(command) == 0
+    ours, expected = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("run", "unbroken"))
+    assert ours == expected
+
+
+def test_a_signal_before_training_ends_the_command_at_once(make_recipe, monkeypatch, capsys):
+    monkeypatch.setattr(RetentionTrainer, "_prepare_run", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    assert main(["train", str(make_recipe())]) == 143
+    assert capsys.readouterr().err.endswith("Interrupted, with no checkpoint to resume from.\n")
+
+
+def test_patience_stops_a_run_and_names_the_task(make_trainer):
+    rows = tiny.unseen_rows("first", 20)
+    tasks = {"hard": ProtectedTask(rows, allow=-1), "easy": ProtectedTask(tiny.unseen_rows("last", 20))}
+    settings = {"learning_rate": 0, "max_steps": 9, "gradient_accumulation_steps": 2, "compared_answers": 0}
+    trainer = make_trainer(trainer={"protected_datasets": tasks}, forgetting_patience=3, **settings)
+    trainer.train()
+    (warning,) = [warning for warning in trainer.check().warnings if "forgetting_patience" in warning]
+    assert trainer.state.global_step == 3 and warning.startswith("hard: over the tolerance for 3 steps")
+
+
+def test_evaluation_reports_each_tasks_change_on_its_watch_rows(make_trainer, tokenizer):
+    rows = tiny.unseen_rows("first", 24)
+    arguments = {"protected_datasets": {"first": ProtectedTask(rows[4:], watch=rows[:4])}}
+    arguments["eval_dataset"] = tiny.skill_rows("new")[300:304]
+    trainer = make_trainer(trainer=arguments, eval_strategy="steps", eval_steps=4, compared_answers=0)
+    before = tiny.full_loss(trainer.model, tokenizer, rows[:4]).item()
+    trainer.train()
+    (log,) = [log for log in trainer.state.log_history if "eval_loss" in log]
+    change = tiny.full_loss(trainer.model, tokenizer, rows[:4]).item() - before
+    assert log["eval_retention/change/first"] == pytest.approx(change, abs=1e-5) and abs(change) > 1e-3

@@ -1,0 +1,124 @@
+"""Commands from flags alone, `init`, and `check` in Python."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import retention_trainer
+from retention_trainer import Report
+from retention_trainer.cli import main
+from retention_trainer.cli.arguments import split_recipe
+from retention_trainer.cli.recipes.load import load_recipe
+
+from .. import tiny, tiny_classifiers
+
+SHORT = ["--max_new_tokens", "4", "--max_whole_answer_tokens", "0", "--reference_cache_dir", "cache"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "new.jsonl", tiny.skill_rows("new")[:40])
+    for skill in ("first", "last"):
+        tiny.write_jsonl(
+            tmp_path / f"{skill}.jsonl", [{"prompt": row["prompt"]} for row in tiny.unseen_rows(skill, 60)]
+        )
+
+
+@pytest.fixture
+def chat_model():
+    tiny.make_model(tokenizer := tiny.make_tokenizer(tiny.CHATML)).save_pretrained("chat")
+    tokenizer.save_pretrained("chat")
+    return "chat"
+
+
+@pytest.mark.parametrize(
+    ("words", "recipe"),
+    [
+        ("r --seed 1", "r"),
+        ("--seed=1 r", "r"),
+        ("--bf16 r.yaml", "r.yaml"),
+        ("--train a.jsonl b.jsonl", None),
+        ("--benchmarks.own lm_eval:task.yaml", None),
+        ("--bf16", None),
+    ],
+)
+def test_which_word_is_the_recipe(words, recipe):
+    assert split_recipe(words.split()) == (recipe and Path(recipe), [one for one in words.split() if one != recipe])
+
+
+def test_every_missing_key_is_named_before_the_heavy_imports():
+    code = "import sys; from retention_trainer.cli import main; print(main(['train']), 'torch' in sys.modules)"
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(tiny.__file__).parents[1]
+    )
+    assert result.stdout.split() == ["2", "False"]
+    assert (
+        '"model_name_or_path", "train", "output_dir" are missing' in result.stderr and "--train data" in result.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"), [(["--version"], "retention-trainer 0."), (["train", "--help"], "--lora.r")]
+)
+def test_version_and_help(words, shown, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(words)
+    assert shown in capsys.readouterr().out
+
+
+def test_check_needs_only_an_adapter_and_shows_each_finding_as_it_comes(tuned_model, capsys):
+    flags = ["--protect.first", "first.jsonl", "--protect.last", "last.jsonl", *SHORT, "--report", "report.json"]
+    assert main(["check", "--new", tuned_model(True), *flags]) == 3
+    shown = capsys.readouterr().err
+    for task in Report.load("report.json").tasks:
+        assert (
+            f"So far, {task.name}: {task.flips.flipped} of 12 answers flipped, and the KL is {task.kl:.3f}." in shown
+        )
+    assert shown.index("So far, first") < shown.index("Old model, held-out rows")
+    assert not Path("cache").exists()
+
+
+def test_check_in_python(old_model, tuned_model, make_config):
+    arguments = {"protected_datasets": {"first": tiny.unseen_rows("first", 160)}, "args": make_config()}
+    verdicts = [
+        retention_trainer.check(old_model, new, **arguments).verdict for new in (old_model, tuned_model(False))
+    ]
+    assert verdicts == ["kept", "forgot"]
+
+
+def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_model, capsys):
+    flags = ["--train", "new.jsonl", "--output_dir", "run", "--dry_run"]
+    assert main(["train", "--model_name_or_path", chat_model, *flags]) == 0
+    printed = capsys.readouterr()
+    assert "the starter set is used" in printed.err and "starter/reasoning: 96 repair" in printed.out
+    assert "for the old model" in printed.out and " min: " in printed.out
+    assert main(["train", "--model_name_or_path", old_model, *flags]) == 2
+    assert "only a chat model has a default" in capsys.readouterr().err
+
+
+def test_init_writes_a_recipe_that_runs_from_its_own_folder(old_model, capsys):
+    Path("recipes").mkdir()
+    words = ["init", "recipes/mine.yaml", "--model_name_or_path", old_model, "--train", "new.jsonl"]
+    assert main([*words, "--protect.first", "first.jsonl", "--max_steps", "1"]) == 0
+    written = Path("recipes/mine.yaml").read_text()
+    assert "# The rows to learn" in written and "train: ../new.jsonl\n" in written
+    assert main(["train", "recipes/mine.yaml", *SHORT]) == 0
+    assert Report.load("recipes/runs/mine/retention.json").tasks[0].name == "first"
+    assert main(words) == 2 and Path("recipes/mine.yaml").read_text() == written
+
+
+def test_init_suits_the_model_and_the_file(chat_model, old_classifier, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("retention_trainer.cli.init.LARGE_MODEL", 60_000)
+    assert main(["init", "chat.yaml", "--model_name_or_path", chat_model, "--train", "new.jsonl"]) == 0
+    recipe = load_recipe(Path("chat.yaml"), [])
+    assert (recipe.protect["starter"].path, recipe.lora.r, recipe.args.num_train_epochs) == ("starter", 16, 5)
+    words = ["init", "bert.yaml", "--model_name_or_path", old_classifier("bert"), "--train"]
+    assert main([*words, "new.jsonl"]) == 2 and "new.jsonl, line 1" in capsys.readouterr().err
+    tiny.write_jsonl(tmp_path / "labels.jsonl", tiny_classifiers.rows("bert", tiny.WORDS, 0, 300))
+    assert main([*words, "labels.jsonl"]) == 0 and "your old rows" in capsys.readouterr().out
+    keys = yaml.safe_load(Path("bert.yaml").read_text())
+    assert (keys["protect"]["old"]["split_by"], keys["num_train_epochs"], "lora" in keys) == ("label", 1, False)
