@@ -101,7 +101,7 @@ def test_bad_lines(load, line, message):
         (["--protect.no.tolerence", "3"], 'Did you mean "tolerance"'),
         (["--protect.typo.tolerance", "3"], 'task "typo" has no path'),
         (["--protect.no.answers", "own"], "Use one of: given, model"),
-        (["--protect", "{}"], '"protect" is missing'),
+        (["--output_dir", "null"], '"output_dir" is missing'),
         (["--seed", "1", "2"], '"2" follows no flag'),
     ],
 )

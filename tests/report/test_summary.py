@@ -58,7 +58,7 @@ def test_a_loss_is_told_in_the_tasks_metric_with_its_own_advice():
 
 def test_a_task_without_advice_gets_a_default():
     (lost,), (unsure,) = (points(report([one], one.verdict))["To do"] for one in (task("a", 0.5), task("a", 0.05)))
-    assert lost.startswith("Train again") and "more held-out rows" in unsure
+    assert lost.startswith("Use the repair command, or train again") and "more held-out rows" in unsure
 
 
 @pytest.mark.parametrize(("estimates", "suggests_auto"), [([], True), ([0.1], False)])
