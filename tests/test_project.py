@@ -37,7 +37,7 @@ LAYERS = [
     "checkpoint",
 ]
 LAYERS += ["reference", "tasks", "report", "objectives", "modeling", "data", "config", "optim"]
-LAYERS += ["run_warnings", "errors", "text"]
+LAYERS += ["run_warnings", "errors", "text", "version"]
 
 
 def run(*command, **kwargs):

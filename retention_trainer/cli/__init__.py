@@ -42,14 +42,13 @@ def _without_garbage_collection() -> Iterator[None]:
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     options, others = build_parser().parse_known_args(words)
-    (recipe, flags), interruption, has_stages = split_recipe(others), Interruption(), False
+    (recipe, flags), interruption = split_recipe(others), Interruption()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.
     try:
         with interruption.handling_signals():
             tree = read_tree(None if options.command == "init" else recipe, flags)
             require_keys(tree, options.command, vars(options))
-            has_stages = options.command == "train" and "stages" in tree.value
             return _run(options, recipe, tree, interruption)
     except Interrupted as stop:
         code = _SIGNALLED + stop.signal
@@ -62,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         print(printable(f"error: {_NO_SPACE} ({error})"), file=sys.stderr)
         return BAD_INPUT
     gc.collect()  # That closes the progress bars, which would otherwise draw over the advice.
-    print(printable(interruption.advice(words, has_stages)), file=sys.stderr)
+    print(printable(interruption.advice(words)), file=sys.stderr)
     return code
 
 
@@ -83,9 +82,9 @@ def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interr
     if options.command == "prepare":
         commands.prepare(recipe)
     elif options.command == "repair":
-        commands.repair(recipe, options.old, options.new, set(tree.value), [SaveOnSignal(interruption)])
+        commands.repair(recipe, options.old, options.new, set(tree.value), [SaveOnSignal(interruption, recipe)])
     elif options.dry_run:
         commands.dry_run(recipe)
     else:
-        commands.train(recipe, [SaveOnSignal(interruption)])
+        commands.train(recipe, [SaveOnSignal(interruption, recipe)])
     return 0

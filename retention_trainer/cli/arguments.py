@@ -1,8 +1,9 @@
 """The commands and their arguments."""
 
 import argparse
-from importlib.metadata import version
 from pathlib import Path
+
+from ..version import __version__
 
 _SETTINGS = """\
 common settings:
@@ -26,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="retention-trainer", description="Fine-tune a model without forgetting, and see what was kept."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('retention-trainer')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, prog=parser.prog)
 
     def add_command(name: str, summary: str, exit_codes: str, recipe: str = "[RECIPE]") -> argparse.ArgumentParser:

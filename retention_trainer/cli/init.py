@@ -16,7 +16,8 @@ from ..objectives.base import Objective
 from ..objectives.registry import make_objective
 from ..tasks.reading import read
 from ..text import printable
-from .recipes.parts import read_source
+from .recipes.load import recipe_keys
+from .recipes.parts import read_config, read_row_loss, read_source, setting_types
 from .recipes.tree import Node
 
 #: A model with more weights than this gets an adapter.
@@ -24,6 +25,10 @@ LARGE_MODEL = 100_000_000
 #: A small file gets as many epochs as give it this many steps, up to `MOST_EPOCHS`.
 LEAST_STEPS, MOST_EPOCHS = 300, 5
 BATCH_SIZE = 8
+_LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+#: The keys whose values are paths if such a file exists, and those whose values always are.
+_DATA_KEYS = ("model_name_or_path", "train", "eval", "path", "watch", "row_loss", "metric", "checks")
+_FOLDER_KEYS = ("output_dir", "reference_cache_dir", "include_path")
 _COMMENTS = {
     "train": "The rows to learn. Add eval: FILE to measure that on held-out rows.",
     "protect": "What to keep. Give each task at least 150 rows.",
@@ -36,14 +41,21 @@ _COMMENTS = {
 def write_recipe(path: Path | None, tree: Node) -> None:
     if path is None:
         raise InputError("init needs the name of the recipe to write, as in: init recipe.yaml --train ...")
-    given = tree.entries("the flags")
+    given = tree.entries("the flags", recipe_keys())
     name = locate_model(given["model_name_or_path"].typed("model_name_or_path", str), Path())
-    source = ModelSource(name)
-    objective = make_objective(source, RetentionConfig())
+    args = read_config(
+        {key: node for key, node in given.items() if key in setting_types()}, tree.place, "eval" in given
+    )
+    source = ModelSource(name, args.model_init_kwargs)
+    objective = make_objective(
+        source, args, row_loss=read_row_loss(given["row_loss"]) if "row_loss" in given else None
+    )
     examples = read(read_source(given["train"], "train"), objective)
     rows = sum(1 for _ in islice(examples, LEAST_STEPS * BATCH_SIZE))
-    keys = {"model_name_or_path": None, "train": None} | _suggested(source, objective, rows, path)
-    keys |= {key: _relative_to(path.parent, node.untyped(), key == "output_dir") for key, node in given.items()}
+    keys = {"model_name_or_path": None, "train": None} | _suggested(source, objective, rows, path, "lora" in given)
+    for key, node in given.items():
+        value = _relative_to(path.parent, key, node.untyped())
+        keys[key] = _LORA | value if key == "lora" and isinstance(value, dict) else value
     lines = [
         (f"# {_COMMENTS[key]}\n" if key in _COMMENTS else "")
         + yaml.safe_dump(
@@ -66,24 +78,31 @@ def _is_chat(objective: Objective) -> bool:
     return bool(objective.writer and objective.writer.chat)
 
 
-def _suggested(source: ModelSource, objective: Objective, rows: int, path: Path) -> dict[str, Any]:
+def _suggested(source: ModelSource, objective: Objective, rows: int, path: Path, wants_lora: bool) -> dict[str, Any]:
     old_rows = {"path": "OLD_ROWS"} | ({"split_by": "label"} if objective.classifier else {})
     keys: dict[str, Any] = {"protect": {"starter": "starter"} if _is_chat(objective) else {"old": old_rows}}
     layers = source.skeleton(objective.model_class)
     has_linear = any(isinstance(layer, torch.nn.Linear) for layer in layers.base_model.modules())
-    if is_adapted := layers.num_parameters() > LARGE_MODEL and has_linear and not source.is_adapter:
-        keys["lora"] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+    is_large = layers.num_parameters() > LARGE_MODEL
+    if is_adapted := wants_lora or (is_large and has_linear and not source.is_adapter):
+        keys["lora"] = _LORA
     keys |= {"output_dir": f"runs/{path.stem}", "learning_rate": 2e-4 if is_adapted or source.is_adapter else 5e-5}
     keys["num_train_epochs"] = min(math.ceil(LEAST_STEPS * BATCH_SIZE / rows), MOST_EPOCHS)
     keys |= {"per_device_train_batch_size": BATCH_SIZE, "tolerance": RetentionConfig.tolerance}
     return keys | ({"max_new_tokens": RetentionConfig.max_new_tokens} if objective.writer else {})
 
 
-def _relative_to(folder: Path, value: Any, is_path: bool = False) -> Any:
+def _relative_to(folder: Path, key: str, value: Any) -> Any:
     """Rewrite the paths in a flag's value, which start from the working folder, to start from the recipe's."""
+    if key in ("protect", "benchmarks") and isinstance(value, dict):
+        return {name: _relative_to(folder, "path", own) for name, own in value.items()}
+    if key not in (*_DATA_KEYS, *_FOLDER_KEYS):
+        return value
     if isinstance(value, dict):
-        return {key: _relative_to(folder, own) for key, own in value.items()}
+        return {name: _relative_to(folder, name, own) for name, own in value.items()}
     if isinstance(value, list):
-        return [_relative_to(folder, own) for own in value]
-    is_local = isinstance(value, str) and (is_path or os.path.exists(value) or "*" in value)  # noqa: PTH110
-    return os.path.relpath(value, folder) if is_local and not Path(value).is_absolute() else value
+        return [_relative_to(folder, key, own) for own in value]
+    if not isinstance(value, str) or value.startswith(("/", "~")):
+        return value
+    is_there = os.path.exists(value.partition(":")[0]) or "*" in value  # noqa: PTH110 (Path's raises on long text)
+    return os.path.relpath(value, folder) if is_there or key in _FOLDER_KEYS else value

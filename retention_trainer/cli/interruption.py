@@ -17,16 +17,18 @@ class Interruption:
 
     Attributes:
         signal: The one that has come, or 0.
-        has_checkpoint: Whether this command has saved a checkpoint, or has resumed from one.
+        resume_flags: What to add to the command so that it goes on. `None` while there is nothing to go on from.
     """
 
     def __init__(self) -> None:
-        self.signal, self.is_deferred, self.has_checkpoint = 0, False, False
+        self.signal, self.is_deferred = 0, False
+        self.resume_flags: list[str] | None = None
         self._signalled_at = 0.0
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(setattr, self, "is_deferred", False)
             if threading.current_thread() is threading.main_thread():  # No other may set a handler.
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self._handle))
@@ -41,13 +43,9 @@ class Interruption:
             raise Interrupted(number)
         os.write(2, b"\nSaving a checkpoint after this step. Interrupt again to stop at once.\n")
 
-    def advice(self, words: list[str], has_stages: bool) -> str:
+    def advice(self, words: list[str]) -> str:
         """Say how to go on with the command that `words` gave."""
-        if has_stages:  # Stages resume by themselves, unless they are told to start over.
-            words = [*words, "--overwrite_output_dir", "false"] if "--overwrite_output_dir" in words else words
-        elif self.has_checkpoint:
-            words = [*words, "--resume_from_checkpoint"]
-        else:
+        if self.resume_flags is None:
             return "Interrupted, with no checkpoint to resume from."
         launcher = ", under the same launcher" * ("LOCAL_RANK" in os.environ)
-        return f"Interrupted. To go on{launcher}:\n  {shlex.join(['retention-trainer', *words])}"
+        return f"Interrupted. To go on{launcher}:\n  {shlex.join(['retention-trainer', *words, *self.resume_flags])}"

@@ -1,5 +1,6 @@
 """The training loop's side of an interruption."""
 
+import os
 import signal
 from typing import Any
 
@@ -9,33 +10,51 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..checkpoint.state import STATE_KEY
 from ..errors import Interrupted
+from ..recipe import Recipe
 from .interruption import Interruption
 
 
 class SaveOnSignal(TrainerCallback):
     """Saves a checkpoint at the end of the step in which any process gets a signal, and then ends the run."""
 
-    def __init__(self, interruption: Interruption) -> None:
+    def __init__(self, interruption: Interruption, recipe: Recipe) -> None:
         self.interruption, self.is_stopping = interruption, False
+        # Stages resume by themselves, unless they are told to start over.
+        self._flags = ["--overwrite_output_dir", "false"] if recipe.stages else ["--resume_from_checkpoint"]
+        if recipe.stages or recipe.args.resume_from_checkpoint:
+            interruption.resume_flags = []
+        if recipe.args.dataloader_num_workers and hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_process_group)
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.interruption.is_deferred, self.interruption.has_checkpoint = True, state.global_step > 0
+    def _leave_process_group(self) -> None:
+        """A signal to the whole group would kill the loader's workers, and torch then raises before the save."""
+        if self.interruption.is_deferred:
+            os.setpgid(0, 0)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.interruption.is_deferred = True
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.is_stopping = bool(self.interruption.signal)
-        if args.world_size > 1:
-            self.is_stopping = bool(reduce(torch.tensor(int(self.is_stopping), device=args.device), "sum"))
-        if self.is_stopping:
+        if self._agree(args):
             control.should_save = True
             state.stateful_callbacks[STATE_KEY].setdefault("holds", False)  # There may be no time to judge it.
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        self.interruption.has_checkpoint = True
+        self.interruption.resume_flags = self._flags
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self.is_stopping:
             raise Interrupted(self.interruption.signal or signal.SIGTERM)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self.interruption.is_deferred = False
-        self.on_step_begin()
+        # With no checkpoints, stopping now would lose the whole run just before its model is saved.
+        if self.is_stopping or (args.save_strategy != "no" and self._agree(args)):
+            self.on_step_begin()
+
+    def _agree(self, args: TrainingArguments) -> bool:
+        """Whether any process has had a signal."""
+        self.is_stopping = bool(self.interruption.signal)
+        if args.world_size > 1:
+            self.is_stopping = bool(reduce(torch.tensor(int(self.is_stopping), device=args.device), "sum"))
+        return self.is_stopping

@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checkpoint.state import STATE_KEY
+from ..errors import InputError
 
 #: The rate is such that Adam would need this many steps to cover the distance between the old and the tuned weights.
 STEPS_TO_UNDO = 30
@@ -24,7 +25,7 @@ PROGRESS_KEY = "repair"
 
 @torch.no_grad()
 def learning_rate(tuned: Any, old: Any) -> float:
-    """Return a rate that suits how far the weights that will train have moved. `old` may be `None` for an adapter."""
+    """Return a rate that suits how far the weights that will train have moved."""
     trained = {name: weight for name, weight in tuned.named_parameters() if weight.requires_grad}
     if isinstance(tuned, PeftModel):  # LoRA starts with one factor at 0.
         changes = [weight for name, weight in trained.items() if "lora_B" in name or "lora_embedding_A" in name]
@@ -36,7 +37,9 @@ def learning_rate(tuned: Any, old: Any) -> float:
         )
         sums = [((one.cpu().float() - other.cpu()).square().sum().item(), one.numel()) for one, other in pairs]
     squares, count = (sum(column) for column in zip((0.0, 0), *sums, strict=True))
-    return math.sqrt(squares / max(count, 1)) / STEPS_TO_UNDO
+    if not count:
+        raise InputError("the tuned weights cannot be matched with the old ones, to choose a rate. Set learning_rate.")
+    return math.sqrt(squares / count) / STEPS_TO_UNDO
 
 
 class StopWhenHeld(TrainerCallback):

@@ -56,6 +56,11 @@ class _StageTrainer(RetentionTrainer):
         reference = self._run.reference(self._scorer)
         freeze_scores(inputs.digested_tasks, reference, rules, "Old model, newly protected rows")
         self.train(not whole_run.overwrite_output_dir)
+        if self._run.step and self._run.step.gives_up:
+            raise InputError(
+                f'stage "{stage.name}": forgetting_patience has stopped it, so it is not finished. Do as the warning '
+                "says, or remove that setting."
+            )
         if self.args.method_class.fits_head:
             fit_all_classes(self._scorer, inputs)
         for task, method_state in zip(inputs.tasks, self._run.task_states(), strict=True):

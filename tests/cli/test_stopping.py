@@ -1,8 +1,10 @@
 """Watching a run, and ending it early: by a signal, or because its tasks cannot be held."""
 
+import multiprocessing
 import os
 import shlex
 import signal
+import time
 
 import pytest
 
@@ -39,7 +41,7 @@ def test_a_signal_saves_a_checkpoint_and_gives_the_command_that_goes_on(
     assert main(["train", recipe, "--output_dir", str(tmp_path / "unbroken")]) == 0
     signal_at(number, step=1)
     assert main(["train", recipe]) == 128 + number and signal.getsignal(number) is handler
-    _, *command = shlex.split(capsys.readouterr().err.partition("To go on:")[2].splitlines()[1])
+    command = resume_command(capsys)
 
     assert main(["check", recipe]) == 2 and "unfinished, at step 2" in capsys.readouterr().err
     report = tmp_path / "report.json"
@@ -49,6 +51,54 @@ def test_a_signal_saves_a_checkpoint_and_gives_the_command_that_goes_on(
     assert main(command) == 0
     ours, expected = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("run", "unbroken"))
     assert ours == expected
+
+
+def resume_command(capsys):
+    return shlex.split(capsys.readouterr().err.partition("To go on:")[2].splitlines()[1])[1:]
+
+
+def test_the_command_that_goes_on_keeps_the_finished_stages(make_recipe, monkeypatch, tmp_path, capsys):
+    stages = [{"name": name, "train": {"path": f"{name}.jsonl", "max_rows": 20}} for name in ("first", "last")]
+    recipe = make_recipe(train=None, protect=None, stages=stages, overwrite_output_dir=True, compared_answers=0)
+    training_step, steps = RetentionTrainer.training_step, []
+
+    def interrupted(*args):
+        steps.append(os.kill(os.getpid(), signal.SIGINT) if len(steps) == 5 else None)
+        return training_step(*args)
+
+    monkeypatch.setattr(RetentionTrainer, "training_step", interrupted)
+    assert main(["train", str(recipe)]) == 130
+    assert main(resume_command(capsys)) == 0 and len(steps) == 2 * 4
+
+
+def test_patience_leaves_a_stage_unfinished(make_recipe, tmp_path, capsys):
+    protect, stages = (
+        {"hard": {"path": "first.jsonl", "max_rows": 20, "allow": -1}},
+        [{"name": "a", "train": "new.jsonl"}],
+    )
+    recipe = make_recipe(train=None, protect=protect, stages=stages, forgetting_patience=2, compared_answers=0)
+    assert main(["train", str(recipe)]) == 2 and "has stopped it" in capsys.readouterr().err
+    assert not list(tmp_path.glob("run/stage-1/protected"))
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_whole_group_spares_the_loaders_workers(make_recipe, monkeypatch, tmp_path):
+    recipe = make_recipe(protect={"first": {"path": "first.jsonl", "max_rows": 20}}, dataloader_num_workers=1)
+    training_step = RetentionTrainer.training_step
+
+    def interrupted(*args):
+        os.killpg(os.getpid(), signal.SIGTERM)  # The group that `job` makes, and no other.
+        time.sleep(0.2)
+        return training_step(*args)
+
+    def job():
+        os.setsid()
+        os._exit(main(["train", str(recipe), "--compared_answers", "0"]))
+
+    monkeypatch.setattr(RetentionTrainer, "training_step", interrupted)
+    (process := multiprocessing.get_context("fork").Process(target=job)).start()
+    process.join(120)
+    assert process.exitcode == 143 and (tmp_path / "run" / "checkpoint-1").exists()
 
 
 def test_a_signal_before_training_ends_the_command_at_once(make_recipe, monkeypatch, capsys):

@@ -103,9 +103,12 @@ def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_mod
 def test_init_writes_a_recipe_that_runs_from_its_own_folder(old_model, capsys):
     Path("recipes").mkdir()
     words = ["init", "recipes/mine.yaml", "--model_name_or_path", old_model, "--train", "new.jsonl"]
-    assert main([*words, "--protect.first", "first.jsonl", "--max_steps", "1"]) == 0
+    assert main([*words, "--lerning_rate", "1"]) == 2
+    flags = ["--protect.first", "first.jsonl", "--max_steps", "1", "--lora.target_modules", ".*q_proj"]
+    assert main([*words, *flags, "--run_name", "recipes"]) == 0
     written = Path("recipes/mine.yaml").read_text()
     assert "# The rows to learn" in written and "train: ../new.jsonl\n" in written
+    assert "run_name: recipes\n" in written and yaml.safe_load(written)["lora"]["r"] == 16
     assert main(["train", "recipes/mine.yaml", *SHORT]) == 0
     assert Report.load("recipes/runs/mine/retention.json").tasks[0].name == "first"
     assert main(words) == 2 and Path("recipes/mine.yaml").read_text() == written

@@ -318,6 +318,17 @@ def test_a_sampled_mistake_is_found_among_tokens_that_the_old_model_never_consid
     assert task.details["sampled"][1] == pytest.approx(drawn, abs=0.04)
 
 
+def test_in_chunks_a_tail_that_sampling_cuts_off_is_no_mistake(check, old_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "MOST_LOGITS", 2000)
+    generation(do_sample=True, temperature=0.7, top_p=0.8, top_k=20)(
+        old := Path(shutil.copytree(old_model, tmp_path / "old"))
+    )
+    less_sure = weights(lambda model: model.lm_head.weight.mul_(0.55))
+    task = {"path": "few.jsonl", "eval": "held.jsonl", "tolerance": 10}
+    (task,) = check(less_sure, old, rows=tiny.unseen_rows("first", 50), protect={"given": task}).tasks
+    assert task.details["sampled"] == pytest.approx([1, 1])
+
+
 @pytest.mark.parametrize(
     ("settings", "verdict"),
     [({"max_new_tokens": 99}, "kept"), ({"max_new_tokens": 3}, "forgot"), ({"temperature": 3.0}, "forgot")],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, IA3Config, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -112,6 +112,11 @@ def test_a_model_that_needs_no_repair_comes_out_as_it_was(repair, old_model):
         assert repair("--old", old_model, "--new", old_model, "--learning_rate", 1, *flags) == 0
         assert json.loads(Path("fixed/retention.json").read_text())["before_repair"]["steps"] == 1
         assert torch.equal(tiny.weights(load("fixed")), tiny.weights(load(old_model)))
+
+
+def test_a_rate_that_cannot_be_chosen_is_asked_for(repair, old_model, capsys):
+    get_peft_model(load(old_model), IA3Config(task_type="CAUSAL_LM")).save_pretrained("tuned")
+    assert repair("--new", "tuned", "--compared_answers", 0) == 2 and "Set learning_rate" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

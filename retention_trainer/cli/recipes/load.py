@@ -14,6 +14,10 @@ from .tree import Node, read_tree
 _PARTS = ("model_name_or_path", "train", "protect", "eval", "stages", "lora", "row_loss", "benchmarks")
 
 
+def recipe_keys() -> list[str]:
+    return [*_PARTS, *setting_types()]
+
+
 def load_recipe(path: Path | None, flags: list[str]) -> Recipe:
     """Read and check a recipe for training. Its paths are relative to it, and those in flags to the working folder."""
     require_keys(tree := read_tree(path, flags), "train", {})
@@ -22,7 +26,7 @@ def load_recipe(path: Path | None, flags: list[str]) -> Recipe:
 
 def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Recipe:
     """If the recipe names no model, it gets `old`, or else the base of the adapter `new`."""
-    given = tree.entries("the recipe", [*_PARTS, *setting_types()])
+    given = tree.entries("the recipe", recipe_keys())
     parts = {key: node for key in _PARTS if (node := given.get(key)) and not node.is_null}
     settings = {key: node for key, node in given.items() if key in setting_types()}
     protect, stages = read_protect(parts.get("protect")), []

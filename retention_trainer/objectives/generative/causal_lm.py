@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ...config import sharding
 from ...data.files.lines import Record
 from ..losses import TOP_CLASSES
-from ..rows import IGNORED, Output, Row, ScoredRow, pad, to_device
+from ..rows import IGNORED, Output, Row, pad, to_device
 from .causal_encoding import CausalEncoding
 from .head import chunk_positions, has_known_logits, head_at, next_labels, read_in_chunks, text_config
 from .unmasked import without_mask
@@ -74,10 +74,7 @@ class CausalLM(CausalEncoding):
             own = (row.anchored_classes for row in rows)
             parts = [np.full((n, width), -1) if part is None else part for part, n in zip(own, counts, strict=True)]
             classes = to_device(np.concatenate(parts, dtype=np.int64), model.device)
-            is_new = not all(isinstance(row, ScoredRow) for row in rows)
-            return read_in_chunks(model, lambda: model(**batch, use_cache=False), shifted, classes, is_new).split(
-                counts
-            )
+            return read_in_chunks(model, lambda: model(**batch, use_cache=False), shifted, classes).split(counts)
         with head_at(model, keep):
             logits = model(**batch, use_cache=False).logits[0]
         return Output.of(logits.float().log_softmax(-1), to_device(shifted[keep], logits.device)).split(counts)

@@ -50,7 +50,7 @@ def chunk_positions(model: Any) -> int:
 class Coarse(Output):
     """What is kept of positions read in chunks. `log_probs` has a column for each of `classes`, and one for the rest.
 
-    A pass with gradients leaves out `choices`, and only one that `describes` has `entropies`.
+    A pass with gradients leaves out `choices` and `entropies`.
     """
 
     classes: Tensor
@@ -96,9 +96,7 @@ def has_known_logits(model: Any) -> bool:
     return _KNOWN[head]
 
 
-def read_in_chunks(
-    model: Any, forward: Callable[[], Any], labels: Tensor, classes: Tensor | None = None, describes: bool = False
-) -> Coarse:
+def read_in_chunks(model: Any, forward: Callable[[], Any], labels: Tensor, classes: Tensor | None = None) -> Coarse:
     """Call `forward`, which runs `model`, with logits made a chunk at a time and recomputed in the backward pass.
 
     The chunks run inside one call of the head, so that a sharded head's weights are there, and every process makes
@@ -107,12 +105,11 @@ def read_in_chunks(
     Args:
         labels: What each position has to predict.
         classes: Those to keep at each supervised position, or -1 for its likeliest. By default, none.
-        describes: Whether to find those likeliest classes, and the entropy, as the old model's scores need.
     """
     config, head, keep = text_config(model), model.get_output_embeddings(), labels != IGNORED
     wanted = to_device(labels[keep], getattr(model, "module", model).device)
     given = wanted.new_zeros(len(wanted), 0) if classes is None else classes
-    project, chooses = head.forward, not torch.is_grad_enabled()
+    project, describes = head.forward, not torch.is_grad_enabled()
     side: list[Tensor] = []
     returned: list[Tensor] = []
 
@@ -125,8 +122,6 @@ def read_in_chunks(
             if describes:
                 top, spread = top_classes(log_probs), entropy(log_probs)
                 own, choices = torch.where(own < 0, top, own), top[:, 0]
-            elif chooses:
-                choices = log_probs.topk(1).indices[:, 0]
             columns.append(coarsen(log_probs, own.clamp(min=0)))
         return torch.cat(columns, dim=1), own, choices, spread
 
