@@ -1,5 +1,6 @@
 """The pretrained settings of `frontier.py`. They are kept out of tuning, and so have test rows alone."""
 
+from functools import partial
 from pathlib import Path
 
 from scripts import harness
@@ -7,7 +8,7 @@ from scripts.data import public
 from scripts.harness import Rows
 from scripts.retention import new_classes
 from scripts.retention.nl2bash import FLAN_T5_SKILLS, LORA, SMOLLM2, SMOLLM2_SKILLS
-from scripts.rivals.settings import Builder, Setting
+from scripts.rivals.settings import Builder, Setting, spaced_rows
 
 REPLAY_WEIGHTS = (0.3, 1, 3)
 
@@ -52,8 +53,8 @@ def flan_t5(data: Path, work: Path, model: str | None) -> Setting:
     )
 
 
-def resnet(data: Path, work: Path, model: str | None) -> Setting:
-    """ResNet-18 learns six more traffic signs, and protects the rows that it was trained on."""
+def resnet(data: Path, work: Path, model: str | None, rows: int | None = None) -> Setting:
+    """ResNet-18 learns six more traffic signs, and protects the rows that it was trained on, or `rows` of each class."""
     signs, folder = new_classes.signs(data, validation=False, model=model), work / "resnet-18"
 
     def part(rows: Rows, new: bool) -> Rows:
@@ -65,13 +66,16 @@ def resnet(data: Path, work: Path, model: str | None) -> Setting:
     return Setting(
         lambda: str(folder),
         part(signs.train, new=True),
-        part(signs.train, new=False),
+        spaced_rows(part(signs.train, new=False), rows),
         {"test": (part(signs.held_out, new=True), part(signs.held_out, new=False))},
-        steps=100,
+        steps=400,
         learning_rate=1e-4,
         task={"split_by": "label", "group_by": "track"},
+        args={"bf16": True},
+        twin="resnet",
         is_classifier=True,
     )
 
 
 PRETRAINED: dict[str, Builder] = {"smollm2": smollm2, "flan-t5": flan_t5, "resnet": resnet}
+PRETRAINED |= {f"resnet-{rows}": partial(resnet, rows=rows) for rows in (10, 5)}

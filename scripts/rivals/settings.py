@@ -115,14 +115,19 @@ def old_classifier(network: Network, inputs: Tensor, rows: Rows, path: Path) -> 
     return model
 
 
-def classifier_setting(setting: Setting, rows_per_class: int | None, twin: str | None) -> Setting:
-    """Make each class a task, and leave it `rows_per_class` evenly spaced rows."""
+def spaced_rows(rows: Rows, per_class: int | None) -> Rows:
+    """Return `per_class` evenly spaced rows of each class, or all the rows."""
+    if not per_class:
+        return rows
     by_class = defaultdict(list)
-    for row in setting.protected:
+    for row in rows:
         by_class[row["label"]].append(row)
-    if rows_per_class:
-        spaced = (rows[:: max(len(rows) // rows_per_class, 1)][:rows_per_class] for rows in by_class.values())
-        setting.protected = [row for rows in spaced for row in rows]
+    return [row for own in by_class.values() for row in own[:: max(len(own) // per_class, 1)][:per_class]]
+
+
+def classifier_setting(setting: Setting, rows_per_class: int | None, twin: str | None) -> Setting:
+    """Make each class a task, and leave it `rows_per_class` rows."""
+    setting.protected = spaced_rows(setting.protected, rows_per_class)
     task, args = setting.task | {"split_by": "label"}, {"objective": "text_classification"}
     return replace(setting, task=task, args=args, is_classifier=True, twin=twin)
 
