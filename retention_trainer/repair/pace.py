@@ -48,6 +48,9 @@ class StopWhenHeld(TrainerCallback):
     def __init__(self, holds: Callable[[], bool]) -> None:
         self.holds, self.has_held, self.held_last_time = holds, False, True
 
+    def load_state_dict(self, saved: dict[str, bool]) -> None:
+        self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
+
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step == 1 or state.global_step % CHECK_INTERVAL == 0:
             holds = self.holds()

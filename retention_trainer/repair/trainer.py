@@ -73,7 +73,7 @@ class RepairTrainer(RetentionTrainer):
             self._run.step.scorer.model = self.model  # The step keeps this scorer, and must not keep the old model.
         self._before = self._evaluator.report(self._scorer, self._run.held_out(self._scorer))
         if checkpoint:
-            vars(self._stop).update(state.read(checkpoint)[pace.PROGRESS_KEY])
+            self._stop.load_state_dict(state.read(checkpoint)[pace.PROGRESS_KEY])
         if self._stop.has_held:
             self._output.resumed_at = self._draws().steps  # So that no further step is taken.
         self._inputs.warnings.say(

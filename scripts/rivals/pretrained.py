@@ -54,7 +54,7 @@ def flan_t5(data: Path, work: Path, model: str | None) -> Setting:
 
 
 def resnet(data: Path, work: Path, model: str | None, rows: int | None = None) -> Setting:
-    """ResNet-18 learns six more traffic signs, and protects the rows that it was trained on, or `rows` of each class."""
+    """ResNet-18 learns six more traffic signs. It protects the rows that it was trained on, or `rows` a class."""
     signs, folder = new_classes.signs(data, validation=False, model=model), work / "resnet-18"
 
     def part(rows: Rows, new: bool) -> Rows:
@@ -71,7 +71,6 @@ def resnet(data: Path, work: Path, model: str | None, rows: int | None = None) -
         steps=400,
         learning_rate=1e-4,
         task={"split_by": "label", "group_by": "track"},
-        args={"bf16": True},
         twin="resnet",
         is_classifier=True,
     )
