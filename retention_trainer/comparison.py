@@ -178,7 +178,7 @@ class Comparison:
         gc.collect()
 
     def _show(self, task: Task, rows: Sequence[ScoredRow], scorer: Scorer) -> None:
-        result = self.evaluator.result(scorer, task, rows, writes=False)
+        (result,) = self.evaluator.results(scorer, [task], [rows], writes=False)
         if self.accelerator.is_main_process and result.flips:
             flips = f"{result.flips.flipped} of {result.flips.rows} answers flipped"
             print(printable(f"So far, {task.name}: {flips}, and the KL is {number(result.kl)}."), file=sys.stderr)

@@ -278,6 +278,10 @@ class RetentionConfig(TrainingArguments):
         return METHODS[self.method]
 
     @property
+    def uses_anchor(self) -> bool:
+        return self.method_class.uses_anchor and self.anchor_weight > 0
+
+    @property
     def cache_folder(self) -> Path:
         return Path(self.reference_cache_dir or Path(constants.HF_ASSETS_CACHE) / "retention-trainer").expanduser()
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 from .text import printable
 
@@ -56,6 +57,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if len(choices) <= 16:
         return f"Use one of: {', '.join(choices)}."
     return f'Remove it, or correct it (the nearest is "{get_close_matches(word, choices, n=1, cutoff=0)[0]}").'
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(f'{extra} needs {" and ".join(missing)}. Run: pip install "retention-trainer[{extra}]"')
 
 
 def is_out_of_space(error: Exception) -> bool:

@@ -35,6 +35,7 @@ from .tasks.inputs import Inputs
 from .tasks.target import HostTarget
 from .training.constraints import Draws
 from .training.engine_support import check_engine
+from .training.hosts import batch_tokens, require_trainers_loop
 from .training.run import ProtectedRun
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class RetentionMixin(_Host):
         benchmarks: What to judge and never train on, by name. A value is rows, `"lm_eval:TASK"`, or a dict with
             either as its `path` and settings such as `metric`.
         retention_kwargs: The settings that `RetentionConfig` adds to `TrainingArguments`.
+        row_loss: The protected rows' loss, as for `RetentionTrainer`, if the model has no built-in objective.
 
     Example:
         >>> class RetentionSFTTrainer(RetentionMixin, SFTTrainer): ...
@@ -70,14 +72,16 @@ class RetentionMixin(_Host):
         protected_datasets: Mapping[str, Any] | None = None,
         benchmarks: Mapping[str, Any] | None = None,
         retention_kwargs: Mapping[str, Any] | None = None,
+        row_loss: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        require_trainers_loop(type(self), RetentionMixin)
         super().__init__(*args, **kwargs)
         target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
         settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
         config = RetentionConfig.from_host_args(self.args, settings)
         objective = make_objective(
-            self.model, config, self.processing_class, legacy_encoding=resumes_legacy_run(config)
+            self.model, config, self.processing_class, row_loss=row_loss, legacy_encoding=resumes_legacy_run(config)
         )
         check_engine(config, objective, self.model)
         self._benchmarks = benchmark_settings(benchmarks)
@@ -199,9 +203,7 @@ class RetentionMixin(_Host):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        # `DataParallel` spreads the target's batch over its GPUs. A protected pass has only one of them.
-        batch_tokens = self._objective.batch_size(inputs) // max(self.args.n_gpu, 1)
-        self._run.backward(self._scorer, self.state, batch_tokens, self.optimizer)
+        self._run.backward(self._scorer, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
         if self._run.step and self._run.step.gives_up and self.accelerator.sync_gradients:
             self.control.should_training_stop = True
         return super().training_step(model, inputs, *args, **kwargs)
@@ -227,6 +229,8 @@ class RetentionMixin(_Host):
                 self._objective.save(self.model, draft)
             with nullcontext() if is_checkpoint else distributed.saving_full_state_dict(self.accelerator):
                 super().save_model(str(draft), *args, **kwargs)
+            if self.args.should_save and not is_checkpoint:
+                self._objective.finish_saving(self.model, draft)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """As in `Trainer`, but a card that the user wrote or edited only gets the report added."""

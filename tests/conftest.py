@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from retention_trainer import RetentionConfig, RetentionTrainer
 
-from . import tiny, tiny_classifiers, tiny_sight
+from . import tiny, tiny_classifiers, tiny_kinds, tiny_sight
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -162,3 +162,23 @@ def old_classifier(trained_once):
 @pytest.fixture(scope="session")
 def seeing_model(trained_once):
     return trained_once("seeing", tiny_sight.teach)
+
+
+@pytest.fixture(scope="session")
+def old_of_kind(trained_once):
+    """The folder of a model of one of `tiny_kinds.KINDS` that has learnt its old rows."""
+    return lambda kind: trained_once(f"old-{kind}", tiny_kinds.KINDS[kind].teach)
+
+
+@pytest.fixture
+def make_of_kind(old_of_kind, make_config):
+    """Like `make_trainer`, for a model of one of those kinds."""
+
+    def make(kind, name="run", trainer=None, **settings):
+        own = tiny_kinds.KINDS[kind]
+        arguments = {"model": old_of_kind(kind), "train_dataset": own.rows("new", 0, 96)}
+        arguments |= {} if "train_dataset" in (trainer or {}) else {"eval_dataset": own.rows("new", 500, 30)}
+        arguments |= {"protected_datasets": {"old": own.rows("old", 1000, 160)}}
+        return RetentionTrainer(args=make_config(name, **own.keys | settings), **arguments | (trainer or {}))
+
+    return make

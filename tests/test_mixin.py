@@ -9,17 +9,16 @@ from transformers import AutoModelForCausalLM, set_seed
 pytest.importorskip("trl")  # A machine set up for `make test-gpu` may lack it.
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from retention_trainer import InputError, RetentionMixin
+from retention_trainer import InputError, ProtectedTask, RetentionMixin
 
 from . import tiny
+from .hosts import PROTECTED, ROWS, make_host, preference
 
 #: Turns with nothing around them, as the old model learnt them.
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
     "{% else %}{{ m.content }}{% endif %}{% endfor %}"
 )
-PROTECTED = {skill: tiny.unseen_rows(skill, 160) for skill in tiny.OLD_SKILLS}
-ROWS = tiny.skill_rows("new")[:256]
 
 
 class RetentionSFTTrainer(RetentionMixin, SFTTrainer):
@@ -33,11 +32,6 @@ class RetentionDPOTrainer(RetentionMixin, DPOTrainer):
 def conversation(row):
     turns = zip(("user", "assistant"), row.values(), strict=True)
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
-
-
-def preference(row):
-    a = row["prompt"].split()[1]
-    return {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f"{a} comes first"}
 
 
 @pytest.fixture
@@ -121,3 +115,48 @@ def test_a_held_out_row_in_the_hosts_target_is_left_out(make):
 def test_bad_settings_are_refused(make, retention, cause):
     with pytest.raises(InputError, match=cause):
         make(RetentionSFTTrainer, retention=retention)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "KTO", "Reward"])
+def test_other_hosts_take_their_own_steps_and_add_the_constraints(old_model, old_of_kind, tmp_path, name):
+    model, weights = old_of_kind("rewards") if name == "Reward" else old_model, {}
+    for method in (None, "none", "replay", "auto"):
+        (trainer := make_host(name, model, tmp_path, method)).train()
+        weights[method] = tiny.weights(trainer.model)
+    assert torch.equal(weights[None], weights["none"]) and not torch.equal(weights[None], weights["replay"])
+    assert all(task.kl > 0 and task.multipliers for task in trainer.check().tasks)
+
+
+@pytest.mark.outcome
+def test_grpo_earns_its_reward_and_keeps_what_it_alone_forgets(old_model, tokenizer, tmp_path, seed):
+    settings = {"max_steps": 60, "logging_steps": 10, "per_device_train_batch_size": 16, "learning_rate": 5e-3}
+    trainers = [make_host("GRPO", old_model, tmp_path, method, seed, **settings) for method in (None, "auto")]
+    for trainer in trainers:
+        trainer.train()
+    alone, held = (worst_rise(trainer.model, old_model, tokenizer) for trainer in trainers)
+    assert alone > 0.5 and held < 0.1
+    rewards = [entry["reward"] for entry in trainers[1].state.log_history if "reward" in entry]
+    assert rewards[-1] > 0.7 > rewards[0]
+
+
+def test_a_host_with_a_loop_of_its_own_is_refused(old_model):
+    class OwnLoop(SFTTrainer):
+        def train(self):
+            self.optimizer.step()
+
+    with pytest.raises(InputError, match="OwnLoop has a training loop of its own"):
+        type("Mixed", (RetentionMixin, OwnLoop), {})(old_model, protected_datasets=PROTECTED)
+    with pytest.raises(InputError, match="needs a subclass of"):
+        RetentionMixin(old_model, protected_datasets=PROTECTED)
+
+
+def test_it_takes_a_row_loss(make, old_model, tokenizer):
+    def row_loss(model, rows, processing_class):
+        return torch.stack([tiny.full_loss(model, processing_class, [row]) for row in rows])
+
+    rows = tiny.unseen_rows("first", 10)
+    protected = {"first": ProtectedTask(rows[:5], eval=rows[5:])}
+    (trainer := make(RetentionSFTTrainer, trainer={"row_loss": row_loss, "protected_datasets": protected})).train()
+    (task,) = trainer.check().tasks
+    assert task.after == pytest.approx(row_loss(trainer.model.eval(), rows[5:], tokenizer).mean().item(), rel=1e-4)

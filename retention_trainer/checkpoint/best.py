@@ -34,7 +34,7 @@ def read_watched(watched: Watched, scorer: Scorer) -> list[np.ndarray]:
 
     def measure(number: int, output: Output) -> tuple[float, float, bool]:
         task, row = rows[number]
-        has_distance = task.are_own_words and row.anchored_classes is not None
+        has_distance = task.are_own_words and row.has_anchor
         distance = divergences([row], [output]).mean().item() if has_distance else 0
         losses = output.losses.float().cpu().numpy()
         may_have_flipped = (row.token_losses <= -np.log(SURE)) & (losses > np.log(2))

@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ..modeling.loading import CLASSES_NAME
+from ..modeling.sentence_transformers import INPUT_SETTINGS_NAME, MODEL_SETTINGS_NAME, MODULES_NAME
 from ..report.card import CARD_NAME, without_report
 from ..report.results import REPORT_NAME
 from .folders import checkpoints_in, step_of
@@ -48,6 +49,13 @@ MODEL_FILES = {
         ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
         rb'"processor_class"|_(processor|extractor)_type"',
     ),
+    MODULES_NAME: rb'"type": "sentence_transformers',
+    INPUT_SETTINGS_NAME: rb'"(max_seq_length|transformer_task)"',
+    MODEL_SETTINGS_NAME: rb'"__version__"',
+    "*_Pooling/config.json": rb'"pooling_mode',
+    "*_Normalize/config.json": rb"\A\{",
+    "*_Dense/config.json": rb'"in_features"',
+    "*_Dense/model.safetensors": _SAFETENSORS,
     TRAINING_ARGS_NAME: _TORCH,
 }
 #: What `Trainer`, FSDP and DeepSpeed put beside the model in a checkpoint.

@@ -22,7 +22,10 @@ Message = dict[str, Any]
 COLUMNS = (
     *("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools"),
     *("text_pair", "image", "label", "caption", "images", "chat_template_kwargs", "finish_reason"),
+    *("tokens", "tags", "objects", "anchor", "positive", "negative", "chosen", "rejected", "audio", "language"),
 )
+#: The prompt of a row that is a recording.
+AUDIO = "<audio>"
 
 
 def digest(value: Any) -> int:
@@ -49,8 +52,14 @@ class Example:
     text_pair: str | None = None
     #: An input that is not text: an image file or several, a tensor, or a row for the user's own function.
     payload: bytes | None = None
-    #: A class's name, or in an encoded row its number.
-    label: str | int | None = None
+    #: A class's name, or in an encoded row its number. A list has the row's tags, classes or objects.
+    label: str | int | list[Any] | None = None
+    #: Whether the row has an input and no label, so that only the old model can say what is right.
+    is_unlabelled: bool = False
+    #: The input, where it has several parts: words, or the two sides of a preference.
+    parts: list[Any] = field(default_factory=list)
+    #: What encoding needs to know of the other rows. See `PredictsValues.add_context`.
+    context: Any = None
     #: What is said of an image.
     caption: str | None = None
     tokenised: Record | None = None
@@ -69,9 +78,9 @@ class Example:
 
     @property
     def is_unanswered(self) -> bool:
-        return bool(self.messages) and (
-            self.messages[-1]["role"] != "assistant" or self.first_supervised == len(self.messages)
-        )
+        if not self.messages:
+            return self.is_unlabelled
+        return self.messages[-1]["role"] != "assistant" or self.first_supervised == len(self.messages)
 
     @property
     def prompt(self) -> list[Message]:
@@ -161,7 +170,21 @@ class Cells:
 
     def lacking(self, names: Iterable[str], message: str) -> InputError:
         """Return the error for a row with no value in `names`: `UnusableRow` if such a column is there, but empty."""
-        return UnusableRow(message) if self._row.keys() & names else InputError(message)
+        return UnusableRow(message) if self.has_column(*names) else InputError(message)
+
+    def has_column(self, *names: str) -> bool:
+        return bool(self._row.keys() & names)
+
+    def first(self, *names: str) -> Any:
+        """Return the value of the first of these columns that has one."""
+        for name in names:
+            if name in self.values:
+                return self.values[name]
+        raise self.lacking(
+            names,
+            f'no "{names[0]}" (found {self.found}; accepted: {", ".join(names)}). Add it, or map the column that '
+            f"holds it, as in columns: {{{names[0]}: NAME}}.",
+        )
 
     def _column(self, name: str) -> Any:
         if normalised(name) not in self._row:

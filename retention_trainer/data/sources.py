@@ -45,6 +45,8 @@ class Source:
                 f"{self.label}: a {type(self.rows).__name__} is not a set of rows. Give a path, a hub id, a list of "
                 'dicts or one split of a dataset, such as dataset["train"].'
             )
+
+    def check_columns(self) -> None:
         with located(self.label):
             check_column_map(self.columns or {})
 

@@ -24,7 +24,7 @@ from .bounds import finite_mean
 from .criteria import CRITERIA
 from .criteria.base import Evidence
 from .criteria.loss import row_losses
-from .criteria.metric import measure_metric
+from .criteria.metric import TaskMetric, measure_metric
 from .examples import flipped_rows, tasks_to_show, worst_rows
 from .metrics import Metric, load_metric
 from .outputs import HeldOutOutputs, run_held_out
@@ -33,6 +33,8 @@ from .verdict import judge_task, judge_tasks, run_verdict, shared_alpha
 
 #: The same weights can give losses this far apart, in batches of another shape.
 ROUNDING = 1e-5
+#: The most rows whose labels a metric is tried on.
+TRIAL_ROWS = 100
 #: What a greedy answer is written with, whatever its model ships with.
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
@@ -45,16 +47,17 @@ class Evaluator:
         self._metrics: dict[int | str, Metric] = {}
         for task in inputs.tasks + inputs.learnt:
             with located(f'task "{task.family}"'):
-                self._metric(task.metric)
+                self._metric(task.metric, task.repair)
                 self._check_settings(task)
-        self.target_metric = self._metric(inputs.target.metric)
+        self.target_metric = self._metric(inputs.target.metric, inputs.target.items)
         self.benchmarks = Benchmarks(benchmarks, inputs)
 
-    def _metric(self, given: Any) -> Metric | None:
+    def _metric(self, given: Any, items: Sequence[Item] = ()) -> Metric | None:
         if not given:
             return None
         if (key := given if isinstance(given, str) else id(given)) not in self._metrics:
-            self._metrics[key] = load_metric(given, self.objective)
+            example = self.objective.trial_predictions([item.row for item in items[:TRIAL_ROWS]])
+            self._metrics[key] = load_metric(given, self.objective, example)
         return self._metrics[key]
 
     def _check_settings(self, task: Task) -> None:
@@ -94,7 +97,7 @@ class Evaluator:
         for one in outputs:
             one.is_untried = AS_SHIPPED in blank.decoding and not has_written
         target_result = self._target_result(target)
-        tasks, pooled = judge_tasks(list(map(self._evidence, inputs.tasks, outputs)), alpha)
+        tasks, pooled = judge_tasks(self._all_evidence(inputs.tasks, outputs), alpha)
         self._warn_of_gaps(tasks)
 
         shown = tasks_to_show(tasks)
@@ -118,12 +121,16 @@ class Evaluator:
             differences=[*differences, *generation_differences(*blank.generation)],
         )
 
-    def result(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow], writes: bool = True) -> TaskResult:
-        """Judge one task, with no progress bar. Unless it `writes` answers, that takes one pass."""
-        outputs = self._outputs(self._blank_outputs(scorer, None), task, rows, [])
-        outputs.answer_count *= writes
-        run_held_out(scorer, [[outputs]], _read_row, "")
-        return judge_task(self._evidence(task, outputs))
+    def results(
+        self, scorer: Scorer, tasks: list[Task], scores: Sequence[Sequence[ScoredRow]], writes: bool = True
+    ) -> list[TaskResult]:
+        """Judge each task alone, with no progress bar. Unless it `writes` answers, that takes one pass."""
+        blank = self._blank_outputs(scorer, None)
+        outputs = [self._outputs(blank, task, rows, []) for task, rows in zip(tasks, scores, strict=True)]
+        for one in outputs:
+            one.answer_count *= writes
+        run_held_out(scorer, [[one] for one in outputs], _read_row, "")
+        return list(map(judge_task, self._all_evidence(tasks, outputs)))
 
     def _blank_outputs(self, scorer: Scorer, old: dict[str, Any] | None) -> HeldOutOutputs:
         """Return how the new model is to answer, with no rows yet. `old` is the old model's `generation_settings`.
@@ -147,10 +154,19 @@ class Evaluator:
         if not task.own_answers:  # An earlier stage may have stored fewer of the old model's answers than that.
             answered = {item.group for item, row in zip(task.eval, rows, strict=True) if row.old_answer is not None}
             count = min(count, len(answered))
-        outputs = blank.on(task.eval, rows, count)
+        outputs = replace(blank.on(task.eval, rows, count), class_name=task.class_name)
         if whole_rows := [item.row for item in whole if isinstance(item.row, ScoredRow)]:
             outputs.whole = blank.on(whole, whole_rows, count, max_new_tokens=args.whole_answer_tokens)
         return outputs
+
+    def _all_evidence(self, tasks: list[Task], outputs: list[HeldOutOutputs]) -> list[Evidence]:
+        """A class's metric is read on all the rows of its `whole`, since its own would hide its false positives."""
+        evidence = list(map(self._evidence, tasks, outputs))
+        by_name = {task.name: own for task, own in zip(tasks, outputs, strict=True)}
+        for task, one in zip(tasks, evidence, strict=True):
+            if task.whole and (whole := by_name.get(task.whole)):
+                one.measured[TaskMetric.name] = list(whole.predicted(whole.compare(task.class_name)).values())
+        return evidence
 
     def _evidence(self, task: Task, outputs: HeldOutOutputs) -> Evidence:
         measured = {criterion.name: criterion.measure(task, outputs) for criterion in CRITERIA}
@@ -174,6 +190,8 @@ class Evaluator:
                     f"no old answer passes {', '.join(idle)}, so nothing is shown there. Is max_new_tokens too low?"
                 )
                 warnings.warn_about([task.name], cause)
+            if self.objective.has_users_loss and task.metric and result.rows and result.kl is None:
+                warnings.warn_about([task.name], "row_loss returns no logits, so the metric has no predictions.")
         for metric in self._metrics.values():
             if metric.failure:
                 warnings.warn(f"the metric {metric.name} is left out where it failed ({metric.failure}).")

@@ -7,6 +7,7 @@ from os.path import commonprefix
 import numpy as np
 
 from ..data.files.images import open_image, to_png
+from ..objectives.values import PredictsValues
 from ..report.results import VERDICTS, FlippedRow, TaskResult, WorstRow
 from ..tasks.task import Task
 from .criteria.flips import Change, row_flips
@@ -48,7 +49,7 @@ def _shown(outputs: HeldOutOutputs, index: int, before: float, after: float) -> 
     objective, row = outputs.objective, outputs.rows[index]
     expected = old = new = None
     if (prediction := outputs.predictions.get(index)) is not None:
-        name = objective.classifier.prediction_name if objective.classifier else str
+        name = owner.prediction_name if (owner := objective.classifier or objective.predictor) else str
         expected, old, new = map(name, (prediction.reference, prediction.old, prediction.new))
     text, image = outputs.items[index].question or objective.show(row), _thumbnail(outputs, index)
     return WorstRow(input=text, image=image, expected=expected, old=old, new=new, before=before, after=after)
@@ -56,6 +57,8 @@ def _shown(outputs: HeldOutOutputs, index: int, before: float, after: float) -> 
 
 def flipped_rows(task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
     """Return the flips that the old model was surest of, one for each prompt. Some may lie past `max_new_tokens`."""
+    if (predictor := outputs.objective.predictor) is not None:
+        return _lost_findings(predictor, task, outputs)
     found = [
         (flip.change, part, index)
         for part in filter(None, [outputs, outputs.whole])
@@ -66,6 +69,21 @@ def flipped_rows(task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
         part.items[index].group: (change, part, index) for change, part, index in sorted(found, key=_probability)
     }
     return [_flipped(*one) for one in sorted(surest.values(), key=_probability, reverse=True)[:WORST_ROWS]]
+
+
+def _lost_findings(predictor: PredictsValues, task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
+    flips = zip(outputs.compared, row_flips(task, outputs), strict=True)
+    lost = [(index, one) for index, (one, flip) in enumerate(flips) if flip and flip.has_flipped]
+    return [
+        FlippedRow(
+            input=outputs.items[index].question or outputs.objective.show(outputs.rows[index]),
+            image=_thumbnail(outputs, index),
+            old=predictor.prediction_name(one.old),
+            new=predictor.prediction_name(one.new),
+            probability=one.probability,
+        )
+        for index, one in sorted(lost, key=lambda pair: -(pair[1].probability or 0))[:WORST_ROWS]
+    ]
 
 
 def _probability(found: tuple[Change, HeldOutOutputs, int]) -> float:
@@ -106,5 +124,8 @@ def _flipped(change: Change, outputs: HeldOutOutputs, index: int) -> FlippedRow:
 def _thumbnail(outputs: HeldOutOutputs, index: int) -> str | None:
     if not (file := outputs.objective.image(outputs.rows[index])):
         return None
+    predictor = outputs.objective.predictor
     (image := open_image(file)).thumbnail(THUMBNAIL)
+    if predictor is not None:
+        predictor.draw_lost(image, outputs.compared[index])
     return base64.b64encode(to_png(image)).decode()

@@ -128,14 +128,8 @@ def _function_in_file(name: str) -> Callable[..., Any] | None:
     return found
 
 
-def load_metric(given: Any, objective: Objective, example: list[Any] | None = None) -> Metric:
-    """`example` has predictions to try it on, in place of made-up ones."""
-    if objective.writer is None and objective.classifier is None:
-        raise InputError("metric: a row_loss function makes no predictions to measure. Remove metric.")
-    # Some metrics take two classes and no more, so the trial has every class.
-    example = example or (
-        list(range(max(len(objective.classifier.class_names), 2))) if objective.classifier else ["a b", "c"]
-    )
-    if isinstance(given, str) and given in objective.metrics:
-        return Metric(objective.metrics[given], example, name=given)
+def load_metric(given: Any, objective: Objective, example: list[Any]) -> Metric:
+    """`example` has predictions to try it on."""
+    if isinstance(given, str) and (own := objective.own_metric(given)):
+        return Metric(own, example, name=given)
     return Metric(given, example)

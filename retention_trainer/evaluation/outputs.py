@@ -11,6 +11,7 @@ from ..objectives.base import Objective
 from ..objectives.capabilities import AS_SHIPPED, WritesAnswers
 from ..objectives.chat.answer import Answer
 from ..objectives.rows import Output, ScoredRow
+from ..objectives.values import Compared, ValueOutput
 from ..reference.batches import apart_and_joined, bundles
 from ..reference.scorer import Scorer
 from ..tasks.task import Item, distinct_prompts
@@ -62,6 +63,11 @@ class HeldOutOutputs:
     #: By row number, for the rows that both models have made a prediction on.
     predictions: dict[int, Prediction] = field(default_factory=dict)
     answers: list[ComparedAnswer] = field(default_factory=list)
+    #: For a model that `PredictsValues`: the new one's on each row, and both models' predictions.
+    values: list[np.ndarray] = field(default_factory=list)
+    compared: list[Compared] = field(default_factory=list)
+    #: As in `Task`.
+    class_name: str | None = None
 
     def on(self, items: list[Item], rows: Sequence[ScoredRow], count: int, **decoding: Any) -> "HeldOutOutputs":
         """Return outputs for other rows, to be read and answered in the same way."""
@@ -71,6 +77,17 @@ class HeldOutOutputs:
     @property
     def asked(self) -> list[int]:
         return distinct_prompts(self.items, self.answer_count)
+
+    def compare(self, class_name: str | None) -> list[Compared]:
+        predictor = self.objective.predictor
+        return predictor.compare(self.rows, self.values, class_name) if predictor and self.values else []
+
+    def predicted(self, compared: list[Compared]) -> dict[int, Prediction]:
+        return {
+            index: Prediction(self.items[index].group, one.reference, one.old, one.new)
+            for index, one in enumerate(compared)
+            if one.counts
+        }
 
 
 def run_held_out(scorer: Scorer, groups: list[list[HeldOutOutputs]], read: RowReader, description: str) -> None:
@@ -107,20 +124,26 @@ def answered_rows(
 
 def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read: RowReader, bar: tqdm) -> None:
     places = [(owner, index) for owner, part in enumerate(parts) for index in range(len(part.rows))]
-    rows, classifier = [row for part in parts for row in part.rows], scorer.objective.classifier
+    rows, objective = [row for part in parts for row in part.rows], scorer.objective
 
-    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None, bool]:
+    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None, bool, bytes | None]:
         row, (owner, _) = rows[position], places[position]
-        predicted = classifier.predictions(row, output) if classifier else None
-        is_retraced = scorer.objective.writer is not None and _retraces(row, output)
-        return read(row, output, parts[owner]), predicted, is_retraced
+        is_retraced = objective.writer is not None and _retraces(row, output)
+        values = output.values.float().cpu().numpy().tobytes() if isinstance(output, ValueOutput) else None
+        return read(row, output, parts[owner]), objective.row_predictions(row, output), is_retraced, values
 
     results = scorer.score(rows, keep, bar, owners=[owners[owner] for owner, _ in places])
-    for (owner, index), (reading, predicted, is_retraced) in zip(places, results, strict=True):
+    for (owner, index), (reading, predicted, is_retraced, values) in zip(places, results, strict=True):
         parts[owner].readings.append(reading)
         parts[owner].retraced.append(is_retraced)
         if predicted is not None:
             parts[owner].predictions[index] = Prediction(parts[owner].items[index].group, *predicted)
+        if values is not None:
+            parts[owner].values.append(np.frombuffer(values, np.float32))
+    for part in parts:
+        if part.values:
+            part.compared = part.compare(part.class_name)
+            part.predictions = part.predicted(part.compared)
 
 
 def _retraces(row: ScoredRow, output: Output) -> bool:

@@ -31,6 +31,7 @@ from .weights import is_offloaded, place_adapter
 #: Beside a classifier's adapter: the names of its head's classes.
 CLASSES_NAME = "classes.json"
 _ADAPTER_HEAD = "AdapterForClassification"
+_HEADS_WITH_CLASSES = ("Classification", "ForObjectDetection")
 _IF_PRESENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 # What peft puts between an embedding's name and its saved weight.
 _EMBEDDING_WRAPPERS = ("", "base_layer.", "token_adapter.base_layer.")
@@ -76,6 +77,7 @@ class ModelSource:
                 require_format(saved.get("format_version"), 1, file)
                 self.config = deepcopy(self.config)
                 self.config.id2label = dict(enumerate(saved["classes"]))
+                self.config.problem_type = saved.get("problem_type", self.config.problem_type)
                 self.config.architectures = [*(self.config.architectures or ()), _ADAPTER_HEAD]
 
     def processor(self, processor_class: Any, **settings: Any) -> Any:
@@ -272,7 +274,7 @@ def config_of(model: Any) -> Any:
     """Return the config of a model or a `ModelSource`. A classifier's gets its class in `architectures`."""
     config = getattr(model, "config", None)
     kind = type(model.get_base_model() if isinstance(model, PeftModel) else model).__name__
-    if kind.endswith("Classification") and config is not None:
+    if kind.endswith(_HEADS_WITH_CLASSES) and config is not None:
         config = deepcopy(config)
         config.architectures = [kind]
     return config
@@ -281,7 +283,7 @@ def config_of(model: Any) -> Any:
 def class_names(config: Any) -> list[str]:
     """Return the classes of a model's trained head. A backbone has none, whatever its config says."""
     saved_as = getattr(config, "architectures", None)
-    if config is None or (saved_as and not any("Classification" in name for name in saved_as)):
+    if config is None or (saved_as and not any(head in name for name in saved_as for head in _HEADS_WITH_CLASSES)):
         return []
     return [str(config.id2label[number]) for number in range(config.num_labels)]
 

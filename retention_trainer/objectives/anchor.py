@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .losses import coarsen
 from .rows import SURE, Output, ScoredRow, to_device
+from .values import ValueOutput
 
 
 def divergences(
@@ -15,8 +16,11 @@ def divergences(
 ) -> Tensor:
     """Return `KL(old || new)` at each position of each row, joined. The rows must store equally many classes.
 
-    With `class_count`, the new model is read as if it had only that many classes.
+    With `class_count`, the new model is read as if it had only that many classes. A `ValueOutput` has one position,
+    and its own measure of distance.
     """
+    if distances := [output.distance for output in outputs if isinstance(output, ValueOutput)]:
+        return torch.stack(distances)
     log_probs = torch.cat([output.log_probs for output in outputs if output.log_probs is not None])
     if class_count is not None:
         is_new = torch.arange(log_probs.shape[1], device=log_probs.device) >= class_count

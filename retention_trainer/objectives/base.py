@@ -13,8 +13,9 @@ from ..data.examples import Cells, Example
 from ..errors import InputError
 from .capabilities import HasClasses, WritesAnswers
 from .model_hooks import ModelHooks
-from .rows import Output, Row
+from .rows import Output, Row, ScoredRow
 from .target_hooks import TargetHooks
+from .values import PredictsValues
 
 
 class Objective(ModelHooks, TargetHooks):
@@ -39,6 +40,8 @@ class Objective(ModelHooks, TargetHooks):
     model_types: ClassVar[Container[str]] = ()
     #: The part of a name in `config.architectures` that marks this kind, such as `ForImageClassification`.
     architecture: ClassVar[str | None] = None
+    #: Whether it is chosen only by `objective`, since its checkpoints look like any backbone.
+    needs_naming: ClassVar[bool] = False
     #: What messages call such models, if `name` would not tell a newcomer.
     description: ClassVar[str | None] = None
     #: The settings of `RetentionConfig` that it takes, among those that only some kinds do.
@@ -50,6 +53,8 @@ class Objective(ModelHooks, TargetHooks):
     is_encoder_decoder: ClassVar[bool] = False
     #: Whether `forward` is one call of the model, and touches no weight outside it.
     can_be_sharded: ClassVar[bool] = True
+    #: Whether the loss is the user's own function, whose rows may have any columns and whose losses have to be tried.
+    has_users_loss: ClassVar[bool] = False
     #: Whether `decoded` does work that is worth giving to other threads.
     can_decode_ahead: ClassVar[bool] = False
     #: Softens the anchor, `KL(old || new)`. A classifier is so sure of most rows that at 1 the anchor has no gradient
@@ -80,13 +85,16 @@ class Objective(ModelHooks, TargetHooks):
         return self if isinstance(self, HasClasses) else None
 
     @property
+    def predictor(self) -> PredictsValues | None:
+        return self if isinstance(self, PredictsValues) else None
+
+    @property
     def tokenizer(self) -> Any:
         is_bundle = isinstance(self.processor, ProcessorMixin)
         return getattr(self.processor, "tokenizer", None) if is_bundle else self.processor
 
-    @staticmethod
     @abstractmethod
-    def read_columns(cells: Cells) -> Example:
+    def read_columns(self, cells: Cells) -> Example:
         """Recognise a row's columns."""
 
     @abstractmethod
@@ -112,6 +120,23 @@ class Objective(ModelHooks, TargetHooks):
     def encode_protected(self, example: Example) -> Row | None:
         """Like `encode`, for a row that the old model has to be able to score."""
         return self.encode(example)
+
+    def metric_for(self, row: Row) -> str | None:
+        """Return the name of the default metric for rows like this one."""
+        return self.predictor.default_metric_for(row) if self.predictor else self.default_metric
+
+    def own_metric(self, name: str) -> Callable[..., float] | None:
+        return (self.predictor or self).metrics.get(name)
+
+    def row_predictions(self, row: ScoredRow, output: Output) -> tuple[Any, Any, Any] | None:
+        """Return the row's own class, the old model's and the new model's, if one pass tells them."""
+        return self.classifier.predictions(row, output) if self.classifier else None
+
+    def trial_predictions(self, rows: Sequence[Row]) -> list[Any]:
+        """Return predictions to try a metric on, for `rows` like these."""
+        if self.classifier:  # Some metrics take two classes and no more, so the trial has every class.
+            return list(range(max(len(self.classifier.class_names), 2)))
+        return self.predictor.example_predictions() if self.predictor else ["a b", "c"]
 
     def with_processor(self, processor: Any) -> Self:
         """Return a copy that encodes rows with another model's tokenizer or processor."""

@@ -12,17 +12,20 @@ import transformers
 from torch import Tensor
 
 from ..config import RetentionConfig
+from ..data.columns.any_row import row_as_json, row_from_json
+from ..data.columns.labelled import LABEL
 from ..data.examples import Cells, Example
 from ..data.files.lines import Record
 from ..errors import InputError
 from ..modeling.loading import ModelSource
-from .base import Objective
 from .classification.classes import head_modules
-from .rows import Output, Row, to_device
+from .embedding.saving import KeepsSentenceFiles
+from .rows import Output, Row, ScoredRow, to_device
 
 
-class Custom(Objective):
+class Custom(KeepsSentenceFiles):
     name = "custom"
+    has_users_loss = True
     can_be_sharded = False
     processor_class = transformers.AutoProcessor
     has_labels = False
@@ -38,6 +41,7 @@ class Custom(Objective):
     ) -> None:
         super().__init__(processor, model_config, args, collator)
         self.row_loss = row_loss
+        self._numbers = dict(getattr(model_config, "label2id", None) or {})
         self._known_as: list[str] | None = None
         saved_as = (getattr(model_config, "architectures", None) or ["AutoModel"])[0]
         self.model_class = getattr(transformers, saved_as, transformers.AutoModel)
@@ -45,10 +49,7 @@ class Custom(Objective):
     @staticmethod
     def read_columns(cells: Cells) -> Example:
         row = cells.as_lists() | {ours: cells.values.get(ours) for ours in cells.columns}
-        try:
-            return cells.example(payload=json.dumps(row, sort_keys=True).encode())
-        except TypeError as error:
-            raise InputError(f"{error}. For row_loss, rows hold text, numbers, lists and arrays.") from error
+        return cells.example(payload=row_as_json(row, cells.folder))
 
     def encode(self, example: Example) -> Row:
         return Row.of(payload=example.payload or b"")
@@ -64,7 +65,7 @@ class Custom(Objective):
         return self.collate
 
     def collate(self, records: list[Record]) -> dict[str, Any]:
-        rows = [json.loads(record["payload"]) for record in records]
+        rows = [row_from_json(record["payload"]) for record in records]
         return dict(self.user_collator(rows)) if self.user_collator else {"rows": rows}
 
     def batch_size(self, batch: dict[str, Any]) -> int:
@@ -111,6 +112,28 @@ class Custom(Objective):
             for loss, row in zip(losses, logits, strict=True)
         ]
 
+    def _reference(self, row: Row) -> Any:
+        """Return the row's label or labels, with the model's numbers for any names."""
+        cells = json.loads(row.payload)
+        label = next((cells[name] for name in LABEL if name in cells), None)
+        labels = label if isinstance(label, list) else [label]
+        numbers = [self._numbers.get(one, one) if isinstance(one, str) else one for one in labels]
+        return numbers if isinstance(label, list) else numbers[0]
+
+    def row_predictions(self, row: ScoredRow, output: Output) -> tuple[Any, Any, Any] | None:
+        if output.log_probs is None or not len(row.top_classes) or (reference := self._reference(row)) is None:
+            return None
+        old, new = row.first_choices(output.positions)[0].tolist(), output.first_choices().tolist()
+        return (reference, old, new) if isinstance(reference, list) or len(old) > 1 else (reference, old[0], new[0])
+
+    def trial_predictions(self, rows: Sequence[Row]) -> list[Any]:
+        if None in (references := list(map(self._reference, rows))):
+            raise InputError(
+                'metric: with row_loss, it compares the likeliest classes with a row\'s "label". Add that column, or '
+                "map it, as in columns: {label: NAME}."
+            )
+        return references or [0, 1]
+
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
         # The source of `row_loss` omits the functions that it calls, so also hash the old model's losses on some rows.
         if self._known_as is None:
@@ -127,4 +150,6 @@ class Custom(Objective):
         return [name for name in head_modules(model) if name in ("classifier", "score", "qa_outputs")]
 
     def show(self, row: Row) -> str:
-        return json.dumps(json.loads(row.payload), ensure_ascii=False)
+        return json.dumps(
+            row_from_json(row.payload), ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>"
+        )

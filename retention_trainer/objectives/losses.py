@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 #: How many of the old model's likeliest classes, or tokens, are stored at a position. The rest share one entry.
 TOP_CLASSES = 64
@@ -13,6 +14,12 @@ def label_loss(log_probs: Tensor, labels: Tensor) -> Tensor:
 
 def entropy(log_probs: Tensor) -> Tensor:
     return torch.special.entr(log_probs.exp()).sum(-1)
+
+
+def binary_divergence(old: Tensor, new: Tensor) -> Tensor:
+    """Return `KL(old || new)` for each logit of a yes or no."""
+    yes, no = (logsigmoid(sign * old) - logsigmoid(sign * new) for sign in (1, -1))
+    return old.sigmoid() * yes + (-old).sigmoid() * no
 
 
 def top_classes(log_probs: Tensor) -> Tensor:

@@ -18,6 +18,10 @@ class ModelHooks:
     peft_task: ClassVar[str | None] = None
     processor: Any
 
+    def meet(self, model: Any) -> None:
+        """Read what the rows depend on from the old model or its `ModelSource`, such as files stored with it."""
+        return
+
     def class_for(self, source: ModelSource) -> Any:
         """Return the class to load `source` as. An old and a new model may differ in it."""
         return self.model_class
@@ -47,6 +51,10 @@ class ModelHooks:
 
     def save(self, model: Any, folder: Path) -> None:
         """Write what `save_pretrained` leaves out."""
+        return
+
+    def finish_saving(self, model: Any, folder: Path) -> None:
+        """Correct what `Trainer` has saved of the final model."""
         return
 
     def resume(self, model: Any, checkpoint: Path) -> None:

@@ -8,14 +8,19 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from ..config import RetentionConfig
 from ..errors import InputError, suggest
 from ..modeling.loading import ModelSource, config_of, processor_of
+from ..modeling.sentence_transformers import is_sentence_transformer
 from .base import Objective
 from .classification.image import ImageClassification
 from .classification.text import TextClassification
+from .classification.tokens import TokenClassification
 from .contrastive.clip import Contrastive
 from .custom import Custom
+from .detection.detector import ObjectDetection
+from .embedding.embedder import Embedding
 from .generative.causal_lm import CausalLM
 from .generative.image_text_to_text import ImageTextToText
 from .generative.seq2seq import Seq2Seq
+from .generative.speech import Speech
 
 #: Every kind of model, in the order in which they are tried on a backbone that has no head.
 OBJECTIVES: list[type[Objective]] = [
@@ -25,9 +30,13 @@ OBJECTIVES: list[type[Objective]] = [
     Contrastive,
     ImageClassification,
     TextClassification,
+    TokenClassification,
+    ObjectDetection,
+    Speech,
+    Embedding,
 ]
 #: A checkpoint with one of these heads matches only a kind with that `architecture`. It never counts as a backbone.
-_TASK_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_TASK_HEADS = ("ForQuestionAnswering", "ForMultipleChoice")
 
 
 def make_objective(
@@ -45,30 +54,36 @@ def make_objective(
     """
     check_objective_name(args.objective)
     config = config_of(model)
-    kind = Custom if row_loss is not None else _choose(config, args.objective, model)
+    name = args.objective or (Embedding.name if is_sentence_transformer(model) else None)
+    kind = Custom if row_loss is not None else _choose(config, name, model)
     if kind is ImageTextToText and args.objective is None and isinstance(processor, PreTrainedTokenizerBase):
         kind = CausalLM  # A tokenizer reads no images.
     _check_settings(kind, args)
     if args.packing and collator is not None:
         raise InputError("packing is for causal_lm, with no data_collator of your own. Remove one of them.")
+    if processor is None and is_sentence_transformer(model):
+        processor = model.tokenizer
     if processor is None:
         processor = processor_of(model, kind.processor_class, **args.processor_kwargs or {})
     arguments = processor, config, args, collator
     objective = kind(*arguments) if row_loss is None else Custom(*arguments, row_loss)
     objective.legacy_encoding = legacy_encoding
+    objective.meet(model)
     if isinstance(model, ModelSource):
         objective.model_class = objective.class_for(model)
     return objective
 
 
 def _choose(config: Any, name: str | None, model: Any) -> type[Objective]:
+    if config is None and name in (Speech.name, Embedding.name, ObjectDetection.name):
+        raise InputError(f"{name} needs the model before training starts. Pass it as model, and not by model_init.")
     if config is None:
         return next(kind for kind in OBJECTIVES if kind.name == (name or CausalLM.name))
     saved_as = "".join(config.architectures or ())
     loading = [kind for kind in OBJECTIVES if config.model_type in kind.model_types]
     if not loading and hasattr(config, "auto_map"):  # A model with code of its own may be of any kind.
         loading = OBJECTIVES
-    fitting = [kind for kind in loading if kind.accepts(config, model)]
+    fitting = [kind for kind in loading if kind.accepts(config, model) and (name or not kind.needs_naming)]
     if name == CausalLM.name and ImageTextToText in fitting:  # Any vision-language model can learn from text alone.
         return CausalLM
     by_head = [kind for kind in fitting if kind.architecture and kind.architecture in saved_as]
@@ -100,4 +115,5 @@ def check_objective_name(name: str | None) -> None:
 
 def hosts_objective(model: Any, processor: Any) -> str | None:
     """Return the objective that another trainer's choice of processor implies, if it implies one."""
-    return ImageTextToText.name if isinstance(processor, ProcessorMixin) and model.can_generate() else None
+    reads_images = isinstance(processor, ProcessorMixin) and hasattr(processor, "image_processor")
+    return ImageTextToText.name if reads_images and model.can_generate() else None

@@ -27,7 +27,8 @@ class Row:
     """What the model reads, and what it should give.
 
     For a model that writes, `labels[i]` is `input_ids[i]` where that token is supervised, and `IGNORED` elsewhere.
-    For a classifier, `labels` holds the class alone. `payload` is any input that is not tokens, such as an
+    For a classifier, `labels` holds the class alone. Other kinds give it their own meaning, and never use `IGNORED`.
+    `payload` is any input that is not tokens, such as an
     image's file or, from `with_tensors`, any named tensors.
     """
 
@@ -104,6 +105,12 @@ class ScoredRow(Row):
     top_log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     #: What the old model answers, where that is not the row's own answer and the report will compare it.
     old_answer: np.ndarray | None = None
+    #: The old model's whole output, for a kind that `PredictsValues`.
+    old_values: np.ndarray | None = None
+
+    @property
+    def has_anchor(self) -> bool:
+        return bool(len(self.top_classes)) or self.old_values is not None
 
     @property
     def loss(self) -> float:

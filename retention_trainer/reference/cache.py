@@ -24,10 +24,13 @@ _SCHEMA = pa.schema(
         "top_classes": pa.large_list(pa.int32()),
         "top_log_probs": pa.large_list(pa.float32()),
         "old_answer": pa.list_(pa.int32()),
+        "old_values": pa.large_list(pa.float32()),
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
 _NAMES = _SCHEMA.names
+#: A file may lack the last column.
+_SCHEMAS = (_SCHEMA, _SCHEMA.remove(len(_NAMES) - 1))
 
 
 class ScoredRows(Sequence[ScoredRow]):
@@ -35,7 +38,7 @@ class ScoredRows(Sequence[ScoredRow]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not _mapped(self).schema.equals(_SCHEMA, check_metadata=True):
+        if not any(_mapped(self).schema.equals(schema, check_metadata=True) for schema in _SCHEMAS):
             raise pa.ArrowInvalid(f"{path} is not a reference cache of format {FORMAT_VERSION}")
 
     @classmethod
@@ -53,7 +56,7 @@ class ScoredRows(Sequence[ScoredRow]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        cells = {name: column[index] for name, column in zip(_NAMES, _mapped(self).columns, strict=True)}
+        cells = {name: column[index] for name, column in zip(_NAMES, _mapped(self).columns, strict=False)}
         entropy, payload = (cells.pop(name).as_py() for name in ("entropy", "payload"))
         arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
         return ScoredRow(entropy=entropy, payload=payload, **arrays)
@@ -71,6 +74,20 @@ class Span(Sequence[ScoredRow]):
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
         return self.rows[self.indices[index]]
+
+
+@dataclass
+class Joined(Sequence[ScoredRow]):
+    """Several files' rows. All but the last file have `size` rows."""
+
+    parts: list[Sequence[ScoredRow]]
+    size: int
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
+        return self.parts[index // self.size][index % self.size]
 
 
 @lru_cache(MOST_MAPPED_FILES)

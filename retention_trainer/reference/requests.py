@@ -10,6 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..objectives.rows import Output, Row, ScoredRow
+from ..objectives.values import ValueOutput
 from ..tasks.task import Item, distinct_prompts
 from .answers import AnswerStore
 from .batches import BUNDLED_ROWS, bundles, chunks
@@ -102,8 +103,8 @@ class RequestRunner:
             return dict(zip(asked, scorer.answer(prompts, self.bar, own, decoding, self.store(decoding)), strict=True))
 
         compared = answer([i for i, (request, index) in enumerate(places) if index in request.to_answer], None, True)
-        unanswered = [position for position, (request, _) in enumerate(places) if request.own_answers]
         decoding, writer = self._decoding(bundle[0]), scorer.objective.writer
+        unanswered = [position for position, (request, _) in enumerate(places) if request.own_answers and writer]
         # A small batch takes nearly as long as a full one, and only a tie makes a greedy answer depend on its batch.
         is_greedy = writer is not None and writer.is_plain_greedy(scorer.model, decoding)
         for position, ids in answer(unanswered, decoding, apart=not is_greedy).items():
@@ -121,6 +122,8 @@ def _numbers(output: Output, distributions: bool) -> _Numbers:
     if distributions and output.log_probs is not None:
         classes, log_probs = output.top()
         tensors |= {"top_classes": classes.int(), "top_log_probs": log_probs.float()}
+    if isinstance(output, ValueOutput):
+        tensors["old_values"] = output.values.float()
     return output.entropy(), {name: values.cpu().numpy().tobytes() for name, values in tensors.items()}
 
 

@@ -26,6 +26,7 @@ from .cache import ScoredRows, Span
 from .requests import Decoding, Request, RequestRunner
 from .review import review_answers
 from .scorer import Scorer
+from .steadiness import require_steady_loss
 
 #: How many of a task's answers that `max_new_tokens` cuts are followed to their end.
 WHOLE_ANSWERS = 16
@@ -80,6 +81,8 @@ class Reference:
     def held_out(self, reviews: bool = True) -> HeldOut:
         """Return the scores that the verdict needs. With `reviews`, warn of what they show about the tasks."""
         tasks = self.inputs.tasks
+        if self.scorer.objective.has_users_loss:
+            require_steady_loss(self.scorer, tasks + self.inputs.learnt)
         requests = [self.held_out_request(task) for task in tasks]
         scores = self.scores(requests, "Old model, held-out rows")
         of_target = Request(self.inputs.target.items, False, True, self.inputs.target.answer_count, as_old=False)

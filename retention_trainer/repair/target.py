@@ -51,6 +51,6 @@ def with_answers(source: Source | None, tuned: ModelSource, objective: Objective
 def placeholder_rows(tasks: list[Task], objective: Objective, count: int) -> list[Record]:
     """Return rows for `Trainer` to iterate over where there is no target. They give no gradient."""
     row = tasks[0].repair[0].row
-    if tasks[0].own_answers:
-        row = row.with_answer(row.prompt_ids[-1:] * objective.writer.answer_room(row) if objective.writer else [])
+    if tasks[0].own_answers and objective.writer:
+        row = row.with_answer(row.prompt_ids[-1:] * objective.writer.answer_room(row))
     return [objective.record(row, training=False)] * count

@@ -24,8 +24,9 @@ from ..objectives.adapters import check_adapter
 from ..objectives.registry import make_objective
 from ..recipe import Recipe, Stage
 from ..reference.scores import Reference
-from ..report.results import REPORT_NAME
+from ..report.results import REPORT_NAME, TaskResult
 from ..tasks.inputs import Inputs
+from ..tasks.task import Task
 from ..trainer import RetentionTrainer
 from ..training.constraints import AnswerRules
 from .continuation import stages_done, starting_point
@@ -68,16 +69,16 @@ class _StageTrainer(RetentionTrainer):
         self.save_model()
         report = self._report()
         protected = [result for result in report.tasks if not result.is_benchmark]
-        readings = [Reading.of(task.family, result) for task, result in zip(inputs.tasks, protected, strict=True)]
+        readings = _readings(inputs.tasks, protected)
 
         self._objective.mark_learnt()
         with tempfile.TemporaryDirectory() as own:
             scratch = gather_object([own])[self.args.process_index - self.args.local_process_index]
             reference = Reference(self._scorer, inputs, fingerprint(self.model), Path(scratch))
             freeze_scores(inputs.learnt, reference, rules, "New model, the rows that it learnt")
-            for task in inputs.learnt:
-                rows = reference.held_out_request(task).stored or []
-                readings.append(Reading.of(task.family, self._evaluator.result(self._scorer, task, rows)))
+            scores = [reference.held_out_request(task).stored or [] for task in inputs.learnt]
+            results = self._evaluator.results(self._scorer, inputs.learnt, scores)
+            readings += _readings(inputs.learnt, results)
             state = StageState(
                 inputs.tasks + inputs.learnt,
                 earlier.readings | {stage.name: readings},
@@ -93,6 +94,11 @@ class _StageTrainer(RetentionTrainer):
                     self._evaluator.benchmarks.hand_on(draft / FOLDER_NAME)
                 add_to_card(report, folder)
             self.accelerator.wait_for_everyone()
+
+
+def _readings(tasks: list[Task], results: list[TaskResult]) -> list[Reading]:
+    """The rows of a task that has a `whole` are counted there."""
+    return [Reading.of(task.family, result) for task, result in zip(tasks, results, strict=True) if not task.whole]
 
 
 def _protected(stage: Stage, state: StageState) -> dict[str, object]:

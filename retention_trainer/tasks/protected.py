@@ -1,7 +1,7 @@
 """The user's protected datasets as tasks, with rows encoded and given their roles. Needs no weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +13,11 @@ from ..data.starter import fitted_to_template, named_topics, starter_rows
 from ..data.tally import Tally
 from ..errors import InputError, located
 from ..objectives.base import Objective
+from ..objectives.rows import Row
 from ..run_warnings import RunWarnings
+from .classes import by_class
 from .duplicates import Clusters
-from .reading import Encoder, encoded, given_answers, one_row, read, report_tally, report_unread
+from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally, report_unread
 from .roles import MAX_TASKS, ONE_IN, TARGET_ONE_IN, cut, sample
 from .task import ROLES, Item, Task
 
@@ -37,8 +39,8 @@ def starter_names(protected: Mapping[str, Any]) -> set[str]:
     return {str(name) for name, given in protected.items() if named_topics(getattr(given, "path", given))}
 
 
-def chosen_metric(given: Any, args: RetentionConfig, objective: Objective) -> Any:
-    return given or args.metric or objective.default_metric
+def chosen_metric(given: Any, args: RetentionConfig, objective: Objective, items: Sequence[Item] = ()) -> Any:
+    return given or args.metric or objective.metric_for(items[0].row if items else Row.of())
 
 
 def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, objective: Objective) -> None:
@@ -48,7 +50,7 @@ def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, objec
     task.flip_tolerance = args.flip_tolerance if spec.flip_tolerance is None else spec.flip_tolerance
     # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
     has_metric = spec.metric or spec.metric_tolerance or task.has_given_answers or not task.are_own_words
-    task.metric = chosen_metric(spec.metric, args, objective) if has_metric else None
+    task.metric = chosen_metric(spec.metric, args, objective, task.repair) if has_metric else None
 
 
 def read_family(
@@ -56,12 +58,15 @@ def read_family(
 ) -> Iterator[Task]:
     """Yield the task that `spec` gives, or each of its `split_by`. A target's rows may be new to the old model."""
     with located(f'task "{name}"'):
-        if spec.answers in ("model", "imported") and objective.writer is None:
+        can_answer = objective.writer or (objective.predictor and spec.answers == "model")
+        if spec.answers in ("model", "imported") and not can_answer:
             raise InputError(
                 f"answers: {spec.answers} is for models that write, and this one is {objective.name}. Remove it."
             )
         if topics := named_topics(spec.path, objective.legacy_encoding):
             spec = _starter_set(spec, topics, objective, warnings)
+    if (predictor := objective.predictor) and spec.split_by in predictor.class_columns:
+        spec = replace(spec, split_by=None, judge=None if spec.judge == "pooled" else spec.judge)
     examples, tallies = _sampled(name, spec, objective, warnings)
     are_classes = spec.split_by is not None and objective.classifier is not None
     are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
@@ -78,7 +83,6 @@ def read_family(
         )
         held_out = by_role.get("eval", by_role["repair"])
         task.has_given_answers = task.own_answers and any(map(_given_answer, held_out))
-        apply_settings(task, spec, objective.args, objective)
         items = {}
         for role, chosen in by_role.items():
             pairs = encoded(
@@ -94,11 +98,15 @@ def read_family(
             getattr(task, role).append(item)
         for role, given in items.items():
             setattr(task, role, given)
+        apply_settings(task, spec, objective.args, objective)
+        source = [item.example for role in ROLES for item in getattr(task, role) if item.example]
+        for role in ROLES:
+            put_in_context(getattr(task, role), source, task_encoder(task, objective), objective)
         for item in task.eval if task.has_given_answers else ():
             item.given_answer = _given_answer(item.example) if item.example else None
         for item in task.repair + task.watch:
             item.example = None  # Only held-out rows are encoded again.
-        yield task
+        yield from by_class(task, predictor, spec.judge != "each") if predictor and not spec.split_by else [task]
     for tally in tallies.values():
         report_tally(tally, warnings)
 
@@ -150,6 +158,8 @@ def _starter_set(spec: ProtectedTask, topics: list[str], objective: Objective, w
 def task_encoder(task: Task, objective: Objective) -> Encoder:
     if task.own_answers and objective.writer:
         return partial(one_row, objective.writer.encode_prompt)
+    if task.own_answers:
+        return lambda example: one_row(objective.encode_protected, replace(example, is_unlabelled=True))
     if task.is_imported and objective.writer:
         return partial(one_row, objective.writer.encode_imported)
     return partial(given_answers, objective, is_protected=not task.was_learnt)

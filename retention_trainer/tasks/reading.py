@@ -11,6 +11,7 @@ from ..errors import InputError, UnusableRow
 from ..objectives.base import Objective
 from ..objectives.rows import Row
 from ..run_warnings import RunWarnings
+from .task import Item
 
 #: Returns the rows that an example becomes: none if `max_length` leaves nothing to supervise.
 Encoder = Callable[[Example], list[Row]]
@@ -24,6 +25,8 @@ def read(
     only: Collection[int] | None = None,
 ) -> Iterator[Example]:
     """Yield the rows that can be read. The others are counted in `tally`."""
+    if not objective.has_users_loss:
+        source.check_columns()
     has_turns = objective.writer and objective.writer.chat and objective.args.apply_chat_template
     for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only):
         if example.from_strings and not has_turns:
@@ -35,6 +38,8 @@ def given_answers(objective: Objective, example: Example, is_protected: bool = F
     """The `Encoder` of an example whose own answer carries the loss."""
     if example.flaw:
         raise UnusableRow(example.flaw)
+    if example.is_unlabelled:
+        raise UnusableRow('no "label" to learn. Add one, or map the column that holds it with columns.')
     if objective.writer and not objective.legacy_encoding:
         return objective.windows(example)
     return one_row(objective.encode_protected if is_protected else objective.encode, example)
@@ -42,6 +47,15 @@ def given_answers(objective: Objective, example: Example, is_protected: bool = F
 
 def one_row(encode: Callable[[Example], Row | None], example: Example) -> list[Row]:
     return [] if (row := encode(example)) is None else [row]
+
+
+def put_in_context(items: list[Item], source: list[Example] | None, encode: Encoder, objective: Objective) -> None:
+    """Encode again the rows that depend on the others. `source` is as in `PredictsValues.add_context`."""
+    if (predictor := objective.predictor) is not None:
+        predictor.add_context([item.example for item in items if item.example], source)
+        for item in items:
+            if item.example and item.example.context is not None:
+                (item.row,) = encode(item.example)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from ..run_warnings import RunWarnings
 from .encoded_rows import EncodedRows, Encoding
 from .overlap import Overlap
 from .protected import chosen_metric
-from .reading import given_answers, one_row, read
+from .reading import given_answers, one_row, put_in_context, read
 from .roles import sample
 from .target_cache import TargetCache, encode_for_this_run
 from .target_dataset import Observer, left_as_given, stored_dataset, streamed_dataset
@@ -66,7 +66,6 @@ class Target:
         self._set_aside: set[int] = set()
         #: The training rows that `_sample` takes, once they are known, so that it need not read them all again.
         self._sampled: list[Example] | None = None
-        self.metric = chosen_metric(self.stage and self.stage.spec.metric, objective.args, objective)
         self.train: Any = None
         self.eval: Any = None
         self.items: list[Item] = []
@@ -82,7 +81,8 @@ class Target:
             self._set_aside |= {key for item in aside for key in (item.input_key, item.text_key) if key is not None}
         self.eval = self.dataset(evaluation, "eval_dataset")
         if self.stage:
-            return sorted((item for task in learnt for item in task.eval), key=lambda item: item.row_key)[:TARGET_ROWS]
+            items = (item for task in learnt if not task.whole for item in task.eval)
+            return sorted(items, key=lambda item: item.row_key)[:TARGET_ROWS]
         parts = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
         return [item for rows in parts for item in self._sample(_source(rows, "eval_dataset"), TARGET_ROWS)]
 
@@ -128,6 +128,10 @@ class Target:
     def report_on(self, held_out: list[Item]) -> None:
         self.is_held_out = bool(held_out)
         self.items = held_out or self._sample(self._train, TARGET_TRAINING_ROWS)
+
+    @property
+    def metric(self) -> Any:
+        return chosen_metric(self.stage and self.stage.spec.metric, self.objective.args, self.objective, self.items)
 
     @property
     def is_users_dataset(self) -> bool:
@@ -203,7 +207,9 @@ class Target:
         is_known = source is self._train and self._sampled is not None
         examples = sample(self._sampled or () if is_known else self._bounded_examples(source), count).get("", [])
         windows = count // max(len(examples), 1)
-        return [Item.of(example, row) for example in examples for row in self._rows(example)[:windows]]
+        items = [Item.of(example, row) for example in examples for row in self._rows(example)[:windows]]
+        put_in_context(items, None, self._rows, self.objective)
+        return items
 
     def _rows(self, example: Example) -> list[Row]:
         with suppress(UnusableRow), located(example.place):

@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 
 from ..config import RetentionConfig
-from ..data.examples import Example, digest
+from ..data.examples import AUDIO, Example, digest
 from ..objectives.rows import Row, ScoredRow
 
 ROLES = ("repair", "watch", "eval")
@@ -40,8 +40,9 @@ class Item:
     @classmethod
     def of(cls, example: Example, row: Row, group_by: str | None = None) -> "Item":
         question = example.prompt[-1]["content"] if example.prompt else None
-        if example.label is not None and not example.tokenised:
+        if (example.label is not None or example.is_unlabelled) and not example.tokenised:
             question = "\n".join(filter(None, [example.text, example.text_pair])) or example.place
+        question = example.place if question == AUDIO else question
         # Only the labels tell where a tokenised row's prompt ends.
         input_key = digest(row.prompt_ids) if example.tokenised and row.has_prompt else example.input_key
         group = digest(example.kept[group_by]) if group_by else input_key
@@ -81,6 +82,9 @@ class Task:
     whole_answers: list[Item] = field(default_factory=list)
     #: In a run of stages, the method's numbers for this task at the end of the last stage, such as its penalty.
     method_state: dict[str, float] = field(default_factory=dict)
+    #: Where a row can have several classes: the one that this task stands for. Its rows are among `whole`'s.
+    class_name: str | None = None
+    whole: str | None = None
 
     @property
     def are_own_words(self) -> bool:

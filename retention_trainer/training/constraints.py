@@ -86,13 +86,13 @@ class Constraint:
 
 def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> list[Constraint]:
     """Return a constraint for each task, with the old model's scores of its rows."""
-    tasks, method = reference.inputs.tasks, draws.args.method_class
+    tasks, method, predictor = reference.inputs.tasks, draws.args.method_class, reference.inputs.objective.predictor
 
     def by_distance(task: Task) -> bool:
-        return rules.probes_distance and task.are_own_words and task.allow >= 0  # No distance is below 0.
+        suits = task.are_own_words or (predictor is not None and predictor.probes_distance)
+        return rules.probes_distance and suits and task.allow >= 0  # No distance is below 0.
 
-    is_anchored = method.uses_anchor and draws.args.anchor_weight > 0
-    requests = [Request(draws.repair_items(task), task.own_answers, is_anchored) for task in tasks]
+    requests = [Request(draws.repair_items(task), task.own_answers, draws.args.uses_anchor) for task in tasks]
     if method.uses_watch_rows:
         requests += [Request(draws.watch_items(task), task.own_answers, by_distance(task)) for task in tasks]
     score = partial(training_scores, reference, most=rules.whole_answer_tokens)
@@ -102,7 +102,7 @@ def task_constraints(reference: Reference, draws: Draws, rules: AnswerRules) -> 
     for task, repair, watch in zip(tasks, scores[: len(tasks)], scores[-len(tasks) :], strict=True):
         length = _sampled_length(repair) if task.own_answers else fmean(len(item.row) for item in task.repair)
         # An earlier stage may have stored its watch rows without their distributions.
-        is_distance = by_distance(task) and (watch or repair)[0].anchored_classes is not None
+        is_distance = by_distance(task) and (watch or repair)[0].has_anchor
         constraints.append(Constraint(task, repair, watch or repair, length, is_distance))
     return constraints
 

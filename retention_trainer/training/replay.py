@@ -73,7 +73,7 @@ class Replayer:
             warn_not_finite(constraint, self.warnings)
             return []
         method = self.args.method_class
-        is_anchored = method.uses_anchor and len(row.top_classes)
+        is_anchored = method.uses_anchor and row.has_anchor
         anchor, task = self.args.anchor_weight if is_anchored else 0.0, constraint.task
         shares = {"label_weight": 1 - anchor, "anchor_weight": anchor}
         needs_every_label = anchor == 0 or task.allow < 0  # A negative `allow` demands a gain.
@@ -81,7 +81,8 @@ class Replayer:
             label = max((1 - anchor) * (1 if needs_every_label else CLASS_LABEL_SHARE), LEAST_CLASS_LABEL)
             shares = {"label_weight": label, "anchor_weight": 1 - label}
         elif not needs_every_label:
-            if task.are_own_words:  # Their labels would make the model surer of these answers than the old one is.
+            # Labels would make the model surer of its own answers than the old one is, or keener on a rare class.
+            if task.are_own_words or self.scorer.objective.predictor:
                 shares = {"anchor_weight": 1.0, "rise_weight": method.rise_share * (1 - anchor)}
             elif draw >= len(constraint.repair_rows):
                 shares = {"anchor_weight": 1.0}  # A label that is trained on twice gets memorised.
@@ -125,6 +126,8 @@ class Replayer:
             terms.append(_weighted_sum((losses - old).relu(), weights))
         if any(weights := [repair.worst_token_weight for repair in repairs]):
             terms.append(_weighted_sum(slips(rows, outputs), weights))
+        if self.scorer.objective.predictor and any(weights := [repair.anchor_weight for repair in repairs]):
+            terms.append(_weighted_sum(divergences(rows, outputs), weights))
         groups = self._anchored(list(zip(repairs, outputs, strict=True)))
         return torch.stack(terms + [self._anchor(pairs, temperature) for (temperature, _, _), pairs in groups]).sum()
 

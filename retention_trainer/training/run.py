@@ -16,6 +16,7 @@ from ..reference.on_demand import at_hand
 from ..reference.review import review_answers, warn_of_memorised_rows
 from ..reference.scorer import Scorer
 from ..reference.scores import HeldOut, Reference
+from ..reference.target_labels import label_target
 from ..tasks.inputs import Inputs
 from .constraints import Draws
 from .logs import constraint_logs, evaluation_logs
@@ -77,6 +78,8 @@ class ProtectedRun:
         if self.protects and self.step is None:
             self.step = ProtectedStep(reference, draws(), progress)
             self._compare_watch_rows()
+            if self.args.uses_anchor:
+                label_target(reference)
             if self._hides_adapter:
                 tasks, scored = self.inputs.tasks, [at_hand(one.repair_rows) for one in self.step.constraints]
                 review_answers(tasks, [task.repair for task in tasks], scored, scorer, self.inputs.warnings)

@@ -8,7 +8,7 @@ import datasets
 import pytest
 
 from retention_trainer import InputError
-from retention_trainer.data.labelled import labelled_text
+from retention_trainer.data.columns.labelled import labelled_text
 from retention_trainer.data.sources import Source
 
 ROWS = [

@@ -14,11 +14,14 @@ import datasets
 import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from safetensors.torch import save_file
 from transformers import training_args
 
 from retention_trainer import RetentionTrainer, config
 from retention_trainer.cli import main
 from retention_trainer.objectives.generative import head
+
+from .. import tiny
 
 
 def allow_sharding_on_cpu():
@@ -42,6 +45,16 @@ def allow_sharding_on_cpu():
             self.fsdp_plugin = fsdp_plugin
 
     AcceleratorState.__init__ = start_fsdp
+
+
+def train_host(name, model, folder):
+    """Train one of TRL's trainers under the mixin, and save what this process has."""
+    from ..hosts import small_run
+
+    (trainer := small_run(name, model, Path(folder) / os.environ["RANK"], rows_a_device=8)).train()
+    trainer.check()
+    save_file({"weights": tiny.weights(trainer.model)}, Path(folder) / f"{os.environ['RANK']}.safetensors")
+    return 0
 
 
 def run(path):
@@ -69,7 +82,10 @@ def run(path):
     for name, command in json.loads(path.read_text()).items():
         collectives.clear()
         gc.freeze()  # As in `conftest.py`.
-        code = main([argument.replace("{node}", os.environ["GROUP_RANK"]) for argument in command])
+        if command[0] == "mixin":
+            code = train_host(*command[1:])
+        else:
+            code = main([argument.replace("{node}", os.environ["GROUP_RANK"]) for argument in command])
         path.with_name(f"{name}-{rank}.json").write_text(json.dumps({"code": code, "collectives": collectives}))
         torch.distributed.barrier()
 

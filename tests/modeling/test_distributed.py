@@ -136,6 +136,17 @@ def repair_command(recipe, tuned, folder):
     return ["repair", *train(recipe, folder / "repair", *flags)[1:]]
 
 
+def assert_same_host(name, model, folder):
+    from ..hosts import small_run
+
+    first, second = (load_file(folder / f"{rank}.safetensors")["weights"] for rank in range(2))
+    assert torch.equal(first, second)
+    assert all(task.kl > 0 < task.multiplier for task in Report.load(folder / "0" / "auto" / "retention.json").tasks)
+    if name == "SFT":  # GRPO's processes sample other answers than one does.
+        (alone := small_run(name, model, folder / "alone", rows_a_device=16)).train()
+        assert_close(first, tiny.weights(alone.model), atol=1e-5, rtol=1e-4)
+
+
 def assert_same_clip(folder):
     def files(name):
         return {file.name: load_file(file) for file in (folder / name / "checkpoint-4").glob("*.safetensors")}
@@ -146,7 +157,7 @@ def assert_same_clip(folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
-def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trained_once, tuned_model):
+def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trained_once, tuned_model, old_model):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     alone = {name: recipe for name, recipe in alone.items() if name not in LEFT_OUT[engine]}
@@ -164,6 +175,8 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
         commands["repair"] = repair_command(alone["auto"], tuned_model(True), tmp_path)
         commands["stage"] = stage_command(alone["vit"], tmp_path)
+    hosts = ("SFT", "GRPO") if engine == "ddp" and device == "cpu" else ()
+    commands |= {name: ["mixin", name, old_model, str(tmp_path / name)] for name in hosts}
     commands["check"] = ["check", *commands["auto"][1:]]
     if engine == "fsdp2":
         commands["chat"] = on_a_tiny_qwen("recipe-all-weights.yaml", tmp_path / "chat")
@@ -172,7 +185,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     result = launch(engine, device, commands, tmp_path)
     assert result.returncode != 0 and "one process failed" in result.stderr, result.stderr[-6000:]
     ended = {name: json.loads((tmp_path / f"{name}-1.json").read_text()) for name in list(commands)[:-1]}
-    assert result.stdout.count("Verdict:") == len(ended) - (engine != "ddp")
+    assert result.stdout.count("Verdict:") == len(ended) - (engine != "ddp") - len(hosts)
 
     for name, first in ({name: name for name in alone} | resumed).items():
         with subtests.test(name):
@@ -184,6 +197,9 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     with subtests.test("every process's files are recorded"):
         written = {path for path in (tmp_path / "auto").rglob("*") if path.is_file()}
         assert written - set(FileRecord(tmp_path / "auto").owned()) == {tmp_path / "auto" / RECORD_NAME}
+    for name in hosts:
+        with subtests.test(f"the mixin on {name}Trainer"):
+            assert_same_host(name, old_model, tmp_path / name)
     if engine == "ddp":
         with subtests.test("CLIP"):
             assert_same_clip(tmp_path)

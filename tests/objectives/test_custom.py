@@ -1,16 +1,24 @@
+import math
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from peft import LoraConfig
-from transformers import BertConfig, BertForTokenClassification, DataCollatorForTokenClassification, set_seed
+from transformers import (
+    BertConfig,
+    BertForQuestionAnswering,
+    BertForTokenClassification,
+    DataCollatorForTokenClassification,
+    set_seed,
+)
 
 from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer
 from retention_trainer.cli import main
 
-from .. import tiny
+from .. import tiny, tiny_classifiers
 from ..tiny_classifiers import SIZES
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "custom"
@@ -121,9 +129,10 @@ def test_a_mean_loss_is_refused(make):
         make(trainer={"row_loss": lambda *given: token_loss(*given)[0].mean()}).train()
 
 
-def test_a_tagger_needs_a_function(make):
-    with pytest.raises(InputError, match=r"BertForTokenClassification model has no built-in objective.*row_loss"):
-        make(trainer={"row_loss": None})
+def test_a_model_of_no_built_in_kind_needs_a_function(make_config):
+    model = BertForQuestionAnswering(BertConfig(**SIZES, architectures=["BertForQuestionAnswering"]))
+    with pytest.raises(InputError, match=r"BertForQuestionAnswering model has no built-in objective.*row_loss"):
+        RetentionTrainer(model, make_config(), protected_datasets={"old": rows("first", 0, 5)})
 
 
 def test_the_recipe_trains_and_its_adapter_is_judged_alike(tagger, tmp_path):
@@ -137,3 +146,42 @@ def test_the_recipe_trains_and_its_adapter_is_judged_alike(tagger, tmp_path):
     main(["check", str(path), *flags, "--report", str(tmp_path / "again.json")])
     trained, again = (Report.load(tmp_path / name).tasks[0] for name in ("runs/custom/retention.json", "again.json"))
     assert again.after == pytest.approx(trained.after, abs=1e-6) != trained.before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda losses: losses + torch.rand(len(losses)), "when it is read again"),
+        (lambda losses: losses + math.log(len(losses)), "alone"),  # As the loss with in-batch negatives does.
+    ],
+    ids=["random", "by its batch"],
+)
+def test_a_loss_that_is_not_the_rows_own_is_refused_before_training(make, change, cause):
+    trainer = make(trainer={"row_loss": lambda *given: change(token_loss(*given)[0])})
+    with pytest.raises(InputError, match=f"row_loss gives a protected row a loss of .* {cause}, so"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_images_nested_arrays_columns_and_a_metric(old_classifier, make_config):
+    def row_loss(model, rows, processor):
+        assert all(row["extra"] == {"mask": [[1, 1]], "raw": b"\0"} for row in rows)
+        logits = model(**processor([row["picture"] for row in rows], return_tensors="pt")).logits
+        labels = torch.tensor([model.config.label2id[row["label"]] for row in rows])
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="none"), logits
+
+    given, names = tiny_classifiers.rows("vit", tiny_classifiers.OLD_CLASSES, 100, 6), tiny_classifiers.OLD_CLASSES
+    given[-1]["label"] = names[0]
+    extra = {"extra": {"mask": [np.ones(2, int)], "raw": b"\0"}}
+    theirs = [{"photo": row["image"], "class": row["label"]} | extra for row in given]
+    task = ProtectedTask(
+        theirs[:8], eval=theirs[8:], columns={"picture": "photo", "label": "class"}, metric="accuracy"
+    )
+    target = [{"picture": tiny_classifiers.picture(names[0], 0), "label": names[1]} | extra]
+    trainer = RetentionTrainer(
+        old_classifier("vit"), make_config(), train_dataset=target, protected_datasets={"old": task}, row_loss=row_loss
+    )
+    trainer.train()
+    (result,) = trainer.check().tasks
+    expected = tiny_classifiers.loss_and_accuracy(trainer.model, trainer.processing_class, given[8:])
+    assert (result.after, result.metric.after) == pytest.approx(expected, rel=1e-4) and result.metric.before == 15 / 16

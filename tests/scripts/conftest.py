@@ -18,7 +18,7 @@ from scripts.data.small_llama import SKILLS
 from scripts.retention.nl2bash import FLAN_T5_SKILLS, SMOLLM2_SKILLS
 from scripts.verdict.smollm2 import BENCHMARK_ROWS
 
-from .. import tiny, tiny_classifiers
+from .. import tiny, tiny_classifiers, tiny_kinds
 
 #: A weak sign, one that is taught to the vision-language model, one of the new ones, and another.
 SIGNS = {4: "speed_limit_70", 11: "priority", 37: "ahead", 0: "stop"}
@@ -92,6 +92,30 @@ def write_choices(folder):
         harness.write_rows(folder / f"{name}.jsonl", rows)
 
 
+def sounds(age, start, count):
+    rows = tiny_kinds.recordings(age, start, count)
+    return [row | {"audio": tiny_kinds.as_wav(*row["audio"].values())} for row in rows]
+
+
+def write_kinds(folder):
+    for start, split in ((0, "train"), (100, "test")):
+        for age, text, images in (("old", "ewt", "coco"), ("new", "music", "blood_cells")):
+            rows = tiny_kinds.tagged(age, start, 8, ["ANIMAL", "WEATHER"])
+            lines = ("".join(map("{}\t{}\n".format, *row.values())) for row in rows)
+            (path := folder / "entities" / text / f"{split}.conll").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("\n".join(lines).replace("WEATHER", "band"))
+            scenes = datasets.Dataset.from_list(tiny_kinds.scenes(age, start, 4))
+            scenes.to_parquet(folder / "detection" / images / f"{split}.parquet")
+        rows = [row | {"labels": [*row["labels"], "love"]} for row in tiny_kinds.labelled("old", start, 12)]
+        harness.write_rows(folder / "labels" / "go_emotions" / f"{split}.jsonl", rows)
+        datasets.Dataset.from_list(sounds("new", start, 4)).to_parquet(
+            folder / "speech" / "digits" / f"{split}.parquet"
+        )
+    pairs = enumerate(tiny_kinds.pairs("old", 0, 20))
+    rows = ({"query": row["anchor"] + " is" * n, "passage": row["positive"], "article": n % 4} for n, row in pairs)
+    harness.write_rows(folder / "retrieval" / "xquad.jsonl", rows)
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """The folder DATA."""
@@ -102,6 +126,7 @@ def data(tmp_path_factory):
     write_signs(folder / "images" / "gtsrb")
     write_adult(folder / "tabular" / "adult")
     write_choices(folder / "choices")
+    write_kinds(folder)
     return folder
 
 

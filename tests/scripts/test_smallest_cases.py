@@ -13,11 +13,13 @@ import yaml
 from retention_trainer import Report, RetentionConfig
 from retention_trainer.report.results import VERDICTS
 from scripts import harness
-from scripts.data import small_llama
+from scripts.data import kinds, small_llama
 from scripts.retention import clip_signs, stages
 from scripts.rivals import frontier, kernel_lda, methods, settings
 from scripts.solvers import fashion, many, signs
 from scripts.verdict import smollm2
+
+from .conftest import sounds
 
 SCRIPTS = Path(harness.__file__).parent
 #: For the scripts that pass their flags on to a recipe's runs.
@@ -291,3 +293,35 @@ def test_smollm2_comparison(run, data, models):
     shown = run("verdict.smollm2", data, "work", *SHORT, *flags)
     assert all(are_finite(table(shown)[f"`{method}`"][:4]) for method in smollm2.METHODS)
     assert shown.count("Benchmark rows lost") == 6
+
+
+@slow
+@pytest.mark.parametrize(("setting", "model"), [("smollm2", "llama"), ("intents", "bert")])
+def test_repairs(run, data, models, setting, model):
+    pytest.importorskip("trl")
+    flags = ["--model", models / model, "--shares", 0, *SHORT, "--max_whole_answer_tokens", 0]
+    flags += ["--protect.starter", "{path: 'starter:chat,code', max_rows: 5}"] * (setting == "smollm2")
+    rows = table(run("retention.repairs", setting, data, "work", *flags, STEPS=2))
+    assert len(rows) == 5 and all(cells[3] in VERDICTS for name, cells in rows.items() if name != "Model")
+    before, after = rows["Interpolated, 0.0 of the change"][0].split(" to ")
+    assert before == after
+
+
+@slow
+@pytest.mark.parametrize(
+    ("setting", "kind"),
+    [
+        ("entities", "tagger"),
+        ("detection", "detector"),
+        ("emotions", None),
+        ("embedding", "embedder"),
+        ("speech", "whisper"),
+    ],
+)
+def test_kinds(run, data, models, old_of_kind, monkeypatch, setting, kind):
+    monkeypatch.setattr(kinds, "OLD_TYPES", {"ANIMAL": "ANIMAL"})
+    monkeypatch.setattr(kinds, "spoken", lambda text: sounds("old", len(text), 1)[0])  # It would need espeak-ng.
+    flags = ["--model_name_or_path", old_of_kind(kind)] if kind else ["--backbone", models / "bert"]
+    flags += ["--processor_kwargs", "null", "--methods", "auto", *SHORT]
+    rows = table(run("retention.kinds", setting, data, "work", *flags, OLD_EPOCHS=1))
+    assert are_finite(rows["`auto`"][:4])

@@ -171,8 +171,10 @@ def test_a_users_text_cannot_drive_the_terminal(read, caplog):
 def new_classes(make_config, old_classifier):
     tokenizer = AutoTokenizer.from_pretrained(old_classifier("bert"))
 
+    config = BertConfig(id2label={0: "red", 1: "cat"}, problem_type="single_label_classification")
+
     def new_classes(labels):
-        objective = TextClassification(tokenizer, BertConfig(id2label={0: "red", 1: "cat"}), make_config())
+        objective = TextClassification(tokenizer, config, make_config())
         rows = [{"text": "a", "label": label} for label in labels]
         Inputs(rows, None, {"t": [{"text": "b", "label": "red"}]}, objective)
         return objective.classes.names[2:]
@@ -194,7 +196,7 @@ def new_classes(make_config, old_classifier):
     ],
 )
 def test_several_labels_and_scores_do_not_become_classes(new_classes, labels):
-    with pytest.raises(InputError, match=r"row 1: the label.*row_loss"):
+    with pytest.raises(InputError, match=r"row 1: the label.*problem_type"):
         new_classes(labels)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ...errors import InputError
+from .coco import coco_rows, is_coco
 from .lines import MAX_DOCUMENT_BYTES, MAX_LINE_CHARACTERS, Placed, lines
 
 #: Keys under which a document keeps its list of rows.
@@ -32,7 +33,8 @@ def read_json(file: TextIO, path: Path) -> Iterator[Placed]:
     spans_lines = _DOCUMENT.match(start)
     if spans_lines or (start.lstrip().startswith("{") and _has_one_line(file)):
         document = _parse(_read_all(file, path), path, 1, "one array of objects, or one object on each line")
-        if (rows := _rows_in(document)) is not None or spans_lines:
+        rows = coco_rows(document, path) if is_coco(document) else _rows_in(document)
+        if rows is not None or spans_lines:
             for number, row in enumerate([document] if rows is None else rows, 1):
                 yield _object(f"{path}, row {number}", row)
             return

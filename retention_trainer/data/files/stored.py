@@ -37,22 +37,38 @@ class NamedLabel(int):
 def read_rows(rows: Any, label: str, features: Any = None) -> Iterator[Placed]:
     """Yield the rows of a dataset or a list, with their numbers and the names of their classes."""
     features = features or getattr(rows, "features", None) or {}
-    names = {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    with_classes = {column for column, kind in features.items() if _has_classes(kind)}
     if isinstance(rows, datasets.Dataset) and rows.format["type"] is None:
-        # Images are decoded later: only those of sampled rows, and where an error can name the row.
-        for column in [column for column, kind in features.items() if isinstance(kind, datasets.Image)]:
-            rows = rows.cast_column(column, datasets.Image(decode=False))
+        # Images and sounds are decoded later: only those of sampled rows, and where an error can name the row.
+        for column, kind in features.items():
+            if isinstance(kind, datasets.Image | datasets.Audio):
+                rows = rows.cast_column(column, type(kind)(decode=False))
     if not hasattr(rows, "__iter__"):
         rows = map(rows.__getitem__, range(len(rows)))
     for number, record in enumerate(rows, 1):
         if not isinstance(record, Mapping):
             raise InputError(f'{label}, row {number}: not a dict. Give rows such as {{"prompt": "..."}}.')
         record = {name: _as_list(value) if _is_list_like(value) else value for name, value in record.items()}
-        for column in names.keys() & record.keys():
-            if record[column] is not None and 0 <= record[column] < len(names[column]):
-                record[column] = value = NamedLabel(record[column])
-                value.name = names[column][value]
+        record |= {column: _named(record[column], features[column]) for column in with_classes & record.keys()}
         yield f"{label}, row {number}", record
+
+
+def _has_classes(kind: Any) -> bool:
+    inner = kind.values() if isinstance(kind, dict) else [kind.feature] if hasattr(kind, "feature") else []
+    return isinstance(kind, datasets.ClassLabel) or any(map(_has_classes, inner))
+
+
+def _named(value: Any, kind: Any) -> Any:
+    """Return a cell with a `NamedLabel` for each value of a `ClassLabel`, at any depth."""
+    if isinstance(value, dict) and isinstance(kind, dict):
+        return {key: _named(own, kind.get(key)) for key, own in value.items()}
+    if isinstance(value, list) and hasattr(kind, "feature"):
+        return [_named(own, kind.feature) for own in value]
+    if not isinstance(kind, datasets.ClassLabel) or value is None or not 0 <= value < len(kind.names):
+        return value
+    named = NamedLabel(value)
+    named.name = kind.names[named]
+    return named
 
 
 def _is_list_like(value: Any) -> bool:
@@ -129,7 +145,7 @@ def _without_wildcards(path: str) -> Iterator[str]:
 def _text_files(builder: Any, split: str) -> list[Path]:
     """Return a split's files if they can be read as any text file is, with no types guessed."""
     files = list((builder.config.data_files or {}).get(split, ()))
-    has_classes = any(isinstance(kind, datasets.ClassLabel) for kind in (builder.info.features or {}).values())
+    has_classes = _has_classes(builder.info.features or {})
     is_plain = all(getattr(builder.config, name, value) == value for name, value in _LOADER_DEFAULTS.items())
     if not files or has_classes or not is_plain or any(format_of(Path(file)) not in READERS for file in files):
         return []

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+from .conll import looks_like_conll, read_conll
 from .decoding import COMPRESSIONS, open_text
 from .json_files import read_json
 from .lines import MAX_ROW_CHARACTERS, Placed, Record, first_lines, lines
@@ -32,10 +33,16 @@ def read_text_file(path: Path) -> Iterator[Placed]:
 
 
 def _read_txt(file: TextIO, path: Path) -> Iterator[Placed]:
-    """Read a .txt file as JSON, a table or lines of text. Excel and Notepad give that suffix to all three."""
+    """Read a .txt file as JSON, CoNLL, a table or lines of text. People give that suffix to all four."""
     if _JSON_START.match(file.read(2**10)):
         return read_json(file, path)
+    if looks_like_conll(file, path):
+        return read_conll(file, path)
     return (read_table if looks_like_table(first_lines(file, path), path) else _read_prose)(file, path)
+
+
+def _read_tsv(file: TextIO, path: Path) -> Iterator[Placed]:
+    return (read_conll if looks_like_conll(file, path) else read_table)(file, path)
 
 
 def _read_prose(file: TextIO, path: Path) -> Iterator[Placed]:
@@ -49,6 +56,7 @@ READERS: dict[str, Callable[[TextIO, Path], Iterator[Placed]]] = {
     ".ndjson": read_json,
     ".json": read_json,
     ".csv": read_table,
-    ".tsv": read_table,
+    ".tsv": _read_tsv,
     ".txt": _read_txt,
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), read_conll),
 }

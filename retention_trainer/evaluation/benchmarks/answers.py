@@ -38,6 +38,7 @@ class _Examples(Benchmark):
         self.examples = self.taken(source.examples(read, tally=self._tally))
 
     def _use_metric(self, given: Any, objective: Objective, example: list[Any] | None = None) -> None:
+        example = example or objective.trial_predictions([])
         self.metric = load_metric(chosen_metric(given, objective.args, objective), objective, example)
         self.metric_name, self.greater_is_better = self.metric.name, self.metric.greater_is_better
 

@@ -152,7 +152,7 @@ def _predict(benchmark: Benchmark, scorer: Scorer, as_shipped: bool, reference: 
 
 def _read(name: str, settings: BenchmarkSettings, objective: Objective) -> Benchmark:
     if objective.writer is None and objective.classifier is None:
-        raise InputError("a row_loss function makes no predictions to score. Protect these rows as a task instead.")
+        raise InputError("benchmarks are for models that write, or that pick one class. Protect these rows as a task.")
     if settings.harness_task is not None:
         return HarnessTask(name, settings, objective)
     source, columns = Source(settings.path, "its rows"), settings.columns or {}

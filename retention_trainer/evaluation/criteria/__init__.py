@@ -5,6 +5,7 @@ from .checks import Checks
 from .collapse import CollapsedAnswers
 from .cut_answers import WholeAnswers
 from .distance import DistanceMoved
+from .drift import VectorDrift
 from .flips import FlippedRows
 from .loss import MeanLoss
 from .metric import TaskMetric
@@ -14,6 +15,7 @@ from .token_losses import ControlTokens, Openings
 CRITERIA: list[Criterion] = [
     FlippedRows(),
     TaskMetric(),
+    VectorDrift(),
     Checks(),
     CollapsedAnswers(),
     WholeAnswers(),

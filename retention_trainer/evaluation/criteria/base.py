@@ -75,6 +75,7 @@ class Evidence:
 
     @classmethod
     def pooled(cls, name: str, members: Sequence["Evidence"]) -> "Evidence":
+        members = [one for one in members if not one.task.whole] or members  # Their rows are their whole's too.
         first = members[0]
         measured = {key: [value for member in members for value in member.measured[key]] for key in first.measured}
         identical = [one.identical_rows for one in members if one.identical_rows is not None]

@@ -157,6 +157,11 @@ def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
         old, new = changes.are_right
         return RowFlip(group, change, is_sure, old and not new, new and not old)
 
+    if outputs.compared:
+        pairs = zip(outputs.items, outputs.compared, strict=True)
+        if task.are_own_words:
+            return [RowFlip(item.group, None, one.is_sure) for item, one in pairs]
+        return [RowFlip(item.group, None, one.is_sure, one.is_lost, one.is_won) for item, one in pairs]
     readings = (reading[FlippedRows.name] for reading in outputs.readings)
     flips = [changes and flip(item.group, changes) for item, changes in zip(outputs.items, readings, strict=True)]
     # Generation settings can change a prediction too. Without sampling, one answer is proof of that.

@@ -33,11 +33,7 @@ class MeanLoss(Criterion):
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float, float]:
         """Return the old and the new loss, and `KL(old || new)`."""
-        kl = (
-            np.nan
-            if output.log_probs is None or not len(row.top_classes)
-            else divergences([row], [output]).mean().item()
-        )
+        kl = divergences([row], [output]).mean().item() if row.has_anchor else np.nan
         return row.loss, float(output.losses.cpu().numpy().mean()), kl
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:

@@ -1,42 +1,61 @@
-"""What classifiers have in common: cross-entropy on a row's class, over a head that may have grown."""
+"""What classifiers have in common: a row's logits, read as one class unless the head is of another `problem_type`."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
-from transformers import set_seed
+from torch import Tensor
 
 from ...config import RetentionConfig
-from ...data.examples import Example
-from ...errors import InputError, located
-from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
-from ...text import listed
-from ..base import Objective
+from ...data.columns.labelled import LabelReader, read_label
+from ...data.examples import Cells, Example
+from ...data.files.lines import Record
+from ...errors import InputError
+from ...modeling.loading import ModelSource, pretrained
 from ..capabilities import HasClasses
 from ..losses import TOP_CLASSES
-from ..model_hooks import ModelHooks, incomparable
+from ..model_hooks import ModelHooks
 from ..rows import Output, Row, ScoredRow, to_device
-from .classes import Classes, grow_head, head_modules, label_settings, output_layers
+from .classes import output_layers
+from .growing import GrowingHead
+from .multi_label import MultiLabel
+from .problem import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSurvey, Problem
+from .scores import Scores
+
+_PROBLEMS: dict[str, type[Problem]] = {MULTI_LABEL: MultiLabel, REGRESSION: Scores}
+_NOW_SEVERAL = (
+    "the rows have several labels and the model states no problem_type, so each of its logits is read as a yes or a "
+    "no. If it was trained to pick one class, give one label a row."
+)
 
 
-class Classification(Objective, HasClasses):
+class Classification(GrowingHead, HasClasses):
     default_metric = "accuracy"
 
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
     ) -> None:
         super().__init__(processor, model_config, args, collator)
-        self.classes = Classes(class_names(model_config))
-        #: Modules under the head that the checkpoint lacks, such as the pooler of a BERT saved for masked LM.
-        self._drawn_at_random: list[str] = []
-        kind = getattr(model_config, "problem_type", None)
-        if self.classes.old_count == 1 or kind not in (None, "single_label_classification"):
-            raise InputError("the model scores or tags rows, and does not pick one class. Give its loss as row_loss.")
+        #: How the logits are read, unless they pick one class.
+        self.problem: Problem | None = None
+        self._stated_type = getattr(model_config, "problem_type", None)
+        self._choose_problem(self._stated_type or (REGRESSION if self.classes.old_count == 1 else None))
+
+    def _choose_problem(self, problem_type: str | None) -> None:
+        if self.problem is None and problem_type in _PROBLEMS:
+            self.problem = _PROBLEMS[problem_type](self)
+            self.features = self.features | self.problem.features  # type: ignore[misc]
+
+    @property
+    def classifier(self) -> HasClasses | None:
+        return None if self.problem else self
+
+    @property
+    def predictor(self) -> Problem | None:
+        return self.problem
 
     @property
     def class_names(self) -> list[str]:
@@ -56,78 +75,123 @@ class Classification(Objective, HasClasses):
         return next(trained, None)
 
     @abstractmethod
-    def encode_input(self, example: Example, label: int) -> Row: ...
+    def read_input(self, cells: Cells, label_of: LabelReader) -> Example: ...
+
+    @abstractmethod
+    def encode_input(self, example: Example) -> Row:
+        """Return the row, with no labels."""
+
+    @abstractmethod
+    def input_record(self, row: Row, training: bool) -> Record: ...
+
+    @abstractmethod
+    def input_of(self, record: Record) -> Row:
+        """Undo `input_record`."""
+
+    @abstractmethod
+    def collate_inputs(self, records: list[Record]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def show_input(self, row: Row) -> str: ...
+
+    def inputs_of(self, row: Row) -> list[Row]:
+        """Return what the model reads for a row. Only a preference has more than one input."""
+        return [row]
+
+    def read_columns(self, cells: Cells) -> Example:
+        return self.read_input(cells, self.problem.read_label if self.problem else read_label)
 
     def survey(self, target: Iterable[Example]) -> list[str]:
-        new: set[str] = set()
-        for example in target if self.legacy_encoding else self.classes.screened(target):
-            if isinstance(name := example.label, str) and name not in new and self.classes.find(name) is None:
-                with located(example.place):
-                    self.classes.check_new(name)
-                new.add(name)
-        self.classes.add(sorted(new, key=lambda name: (name.isdigit() and len(name), name)))
-        if len(self.classes.names) < 2:
-            raise InputError("the model has no classes yet, and the target has fewer than two. Add another.")
-        shown = listed(self.classes.names[-len(new) :])
-        return [f"The head grows by {len(new)} new classes: {shown}"] if new else []
+        labels, messages = LabelSurvey(self.classes), []
+        for example in target:
+            labels.add(example)
+        if self.problem is None and (found := labels.problem_type(self.legacy_encoding)):
+            has_fitting_head = found == MULTI_LABEL and self._stated_type != SINGLE_LABEL
+            if self.classes.names and not has_fitting_head:
+                raise labels.refusal(found)
+            self._choose_problem(found)
+            messages += [_NOW_SEVERAL] * bool(self.classes.names)
+        return messages + (self.problem.survey(labels) if self.problem else self.add_classes(labels.places.items()))
 
     def encode(self, example: Example, old_only: bool = False) -> Row:
-        assert example.label is not None
-        return self.encode_input(example, self.classes.number(example.label, old_only))
+        if self.problem:
+            labels = self.problem.encode_label(example, old_only)
+        elif isinstance(example.label, list):
+            raise InputError(
+                f"the label is a list, and the model's problem_type is not {MULTI_LABEL}. Give one label."
+            )
+        else:
+            assert example.label is not None
+            labels = [self.classes.number(example.label, old_only)]
+        return replace(self.encode_input(example), labels=np.array(labels, np.int32))
 
     def encode_protected(self, example: Example) -> Row:
         return self.encode(example, old_only=True)
 
-    def logits(self, model: Any, rows: Sequence[Row]) -> torch.Tensor:
-        batch = self.collate([self.record(row, training=False) for row in rows])
-        del batch["labels"]
+    def record(self, row: Row, training: bool) -> Record:
+        return self.input_record(row, training) | {
+            "labels": row.labels.tolist() if self.problem else int(row.labels[0])
+        }
+
+    def row_of(self, record: Record) -> Row:
+        return replace(self.input_of(record), labels=np.array(record["labels"], np.int32))
+
+    def collate(self, records: list[Record]) -> dict[str, Tensor]:
+        if self.problem is None:
+            return self.collate_inputs(records) | {"labels": torch.tensor([record["labels"] for record in records])}
+        rows = list(map(self.row_of, records))
+        inputs = [
+            self.input_record(part, record.get("training", False))
+            for row, record in zip(rows, records, strict=True)
+            for part in self.inputs_of(row)
+        ]
+        return self.collate_inputs(inputs) | {"labels": self.problem.target_labels(rows)}
+
+    def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        if self.problem is None:
+            return super().target_loss(model, batch)
+        outputs = model(**{name: value for name, value in batch.items() if name != "labels"})
+        return self.problem.target_loss(outputs["logits"].float(), batch["labels"]), outputs
+
+    def logits(self, model: Any, rows: Sequence[Row]) -> Tensor:
+        batch = self.collate_inputs([self.input_record(row, training=False) for row in rows])
         # DeepSpeed casts the weights and has no autocast, and few image models cast their own input.
         kinds = {name: model.dtype if value.is_floating_point() else value.dtype for name, value in batch.items()}
         return model(**{name: to_device(value, model.device).to(kinds[name]) for name, value in batch.items()}).logits
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
-        logits = self.logits(model, rows).float()
+        inputs = list(map(self.inputs_of, rows))
+        logits = self.logits(model, [part for parts in inputs for part in parts]).float()
+        if self.problem:
+            pairs = zip(rows, logits.split(list(map(len, inputs))), strict=True)
+            return [self.problem.output(row, own.flatten(), as_old) for row, own in pairs]
         if as_old:
             logits[:, self.classes.old_count :] = -torch.inf
         labels = to_device(np.array([row.labels[0] for row in rows], np.int64), logits.device)
         return Output.of(logits.log_softmax(-1), labels).split([1] * len(rows))
 
-    def load(self, source: ModelSource) -> Any:
-        names = class_names(source.config) or self.classes.names
-        if class_names(source.base_config):
-            model = source.load_base(self.model_class)
-            grow_head(model, names)
-        else:
-            set_seed(self.args.seed)  # A backbone gets a head drawn at random.
-            model, drawn = source.load_backbone(self.model_class, **label_settings(names))
-            missing = {key.rpartition(".")[0] for key in drawn}
-            self._drawn_at_random = sorted(name for name in missing if name.split(".")[0] not in head_modules(model))
-        return source.with_adapter(model)
+    def show(self, row: Row) -> str:
+        label = self.problem.show_label(row) if self.problem else self.classes.names[row.labels[0]]
+        return f"{' or '.join(map(self.show_input, self.inputs_of(row)))} «{label}»"
 
     def adapt(self, model: Any) -> None:
-        grow_head(model, self.classes.names)
+        super().adapt(model)
+        if self.problem:
+            pretrained(model).config.problem_type = self.problem.problem_type
+
+    def head_settings(self) -> dict[str, Any]:
+        return {"problem_type": self.problem.problem_type} if self.problem else {}
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
-        return self.classes.old_count
-
-    def mark_learnt(self) -> None:
-        self.classes.old_count = len(self.classes.names)
+        key = super().cache_key(sample_losses)
+        return [key, self.problem.problem_type] if self.problem else key
 
     def continue_from(self, earlier: ModelHooks) -> None:
+        super().continue_from(earlier)
         assert isinstance(earlier, Classification)
-        self.classes = Classes(earlier.classes.names)
+        self._choose_problem(earlier.head_settings().get("problem_type"))
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         super().compare_with(new, old_name)
-        names, old_count = class_names(new.config), self.classes.old_count
-        if names[:old_count] != self.classes.names:
-            raise incomparable(new, "classes do not begin with those", old_name)
-        self.classes.add(names[old_count:])
-
-    def modules_to_save(self, model: Any) -> list[str]:
-        return [*head_modules(model), *self._drawn_at_random]
-
-    def save(self, model: Any, folder: Path) -> None:
-        if isinstance(model, PeftModel):  # An adapter saves its head, and not the names of its classes.
-            text = json.dumps({"format_version": 1, "classes": self.classes.names}, indent=2)
-            (folder / CLASSES_NAME).write_text(text + "\n", encoding="utf-8")
+        if self._stated_type is None:
+            self._choose_problem(new.config.problem_type)

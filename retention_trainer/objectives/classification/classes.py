@@ -1,27 +1,20 @@
 """A classifier's classes: matching labels to them by name, and growing the head for new ones."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from ...data.examples import Example, as_class_name
-from ...data.labelled import ONE_LABEL
+from ...data.examples import as_class_name
 from ...errors import InputError, suggest
 from ...modeling.weights import gather_param
 
 MAX_CLASSES = 100_000
-#: More distinct fractions than this are scores, however often each occurs.
-MAX_FRACTION_CLASSES = 20
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-#: A list as JSON, Python or NumPy prints it: of strings, of numbers, or empty.
-_LIST = re.compile(r"""[\[({]\s*['"].*['"],?\s*[\])}]|\[[-\d.,\s]*\]""", re.DOTALL)
 # What PEFT adds to the name of one of `modules_to_save`.
-_PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
+PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
 
 
 class Classes:
@@ -53,34 +46,6 @@ class Classes:
         if len(self._folded) >= MAX_CLASSES:
             raise InputError(f'more than {MAX_CLASSES:,} classes. Check that "label" is the column of classes.')
         self._folded[name.casefold()] = name
-
-    def screened(self, target: Iterable[Example]) -> Iterator[Example]:
-        """Yield the target's rows, then refuse labels that would become classes and are lists or scores.
-
-        "Speed limit, 30" or "1.5" may be a class's name, so a label is judged by the others beside it.
-        """
-        counts: Counter[str] = Counter()
-        places: dict[str, str] = {}
-        for example in target:
-            if isinstance(name := example.label, str) and self.find(name) is None:
-                if _LIST.fullmatch(name):
-                    raise InputError(f'{example.place}: the label "{name}" is a list. {ONE_LABEL}')
-                counts[name] += 1
-                places.setdefault(name, example.place)
-            yield example
-        for name, place in places.items():
-            parts = [part.strip() for part in re.split(r"[,;|]", name)]
-            if len(parts) > 1 and all(part in counts or self.find(part) is not None for part in parts):
-                raise InputError(f'{place}: the label "{name}" names {len(parts)} classes. {ONE_LABEL}')
-        fractions = [name for name in counts if not name.lstrip("-").isdigit()]
-        if len(fractions) > 1 and all(map(_NUMBER.fullmatch, counts)):
-            seen_once = sum(counts[name] == 1 for name in fractions)
-            if len(fractions) > MAX_FRACTION_CLASSES or 2 * seen_once >= len(fractions):
-                raise InputError(
-                    f"{places[fractions[0]]}: the labels look like scores ({', '.join(fractions[:3])}, ...), and each "
-                    "would become a class. For regression, give the loss as row_loss. If they are classes, put a "
-                    "word in their names."
-                )
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
@@ -117,7 +82,7 @@ def output_layers(model: Any) -> list[torch.nn.Linear]:
     """Return the head's last linear layer, with PEFT's copies of it; or nothing, if it has no such plain layer."""
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     layers = [
-        (_PEFT_COPY.sub("", name), layer)
+        (PEFT_COPY.sub("", name), layer)
         for prefix, head in head_modules(model).items()
         for name, layer in head.named_modules(prefix=prefix)
         if isinstance(layer, torch.nn.Linear) and layer.out_features == model.config.num_labels

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 from transformers.models.auto import modeling_auto
 
-from ...data.examples import Example
+from ...data.columns.labelled import LabelReader, labelled_image
+from ...data.examples import Cells, Example
 from ...data.files.lines import Record
-from ...data.labelled import labelled_image
 from ..image_processing import ImageProcessing, ReadsImages
 from ..rows import Row
 from .base import Classification
@@ -23,20 +23,25 @@ class ImageClassification(ReadsImages, Classification):
     architecture = "ForImageClassification"
     processor_class = AutoImageProcessor
     features: ClassVar = ImageProcessing.features | {"labels": datasets.Value("int64")}
-    read_columns = staticmethod(labelled_image)
 
-    def encode_input(self, example: Example, label: int) -> Row:
-        return Row.of(labels=[label], payload=self.image_processing.payload(example))
+    def read_input(self, cells: Cells, label_of: LabelReader) -> Example:
+        return labelled_image(cells, label_of)
 
-    def record(self, row: Row, training: bool) -> Record:
-        return {"payload": row.payload, "training": training, "labels": int(row.labels[0])}
+    def encode_input(self, example: Example) -> Row:
+        return Row.of(payload=self.image_processing.payload(example))
 
-    def collate(self, records: list[Record]) -> dict[str, torch.Tensor]:
+    def input_record(self, row: Row, training: bool) -> Record:
+        return {"payload": row.payload, "training": training}
+
+    def input_of(self, record: Record) -> Row:
+        return Row.of(payload=record["payload"])
+
+    def collate_inputs(self, records: list[Record]) -> dict[str, torch.Tensor]:
         pixels = [self.image_processing.pixels(record["payload"], record["training"]) for record in records]
-        return {"pixel_values": torch.stack(pixels), "labels": torch.tensor([record["labels"] for record in records])}
+        return {"pixel_values": torch.stack(pixels)}
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
         return [super().cache_key(sample_losses), self.processor and self.processor.to_dict()]
 
-    def show(self, row: Row) -> str:
-        return f"{self.show_image(row)} «{self.classes.names[row.labels[0]]}»"
+    def show_input(self, row: Row) -> str:
+        return self.show_image(row)

@@ -12,14 +12,17 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import find_labels
 
 from ...config import RetentionConfig
-from ...data.examples import Example
+from ...data.columns.labelled import LabelReader, labelled_text
+from ...data.columns.pairs import preference
+from ...data.examples import Cells, Example
 from ...data.files.lines import Record
-from ...data.labelled import labelled_text
-from ...errors import InputError
+from ...errors import InputError, UnusableRow
 from ...modeling.loading import pretrained
 from ..rows import Row, pad
 from ..target_hooks import TOKENS
 from .base import Classification
+from .problem import REGRESSION
+from .scores import is_preference
 
 
 class TextClassification(Classification):
@@ -29,7 +32,6 @@ class TextClassification(Classification):
     architecture = "ForSequenceClassification"
     peft_task = "SEQ_CLS"
     features: ClassVar = {"input_ids": TOKENS, "token_type_ids": TOKENS, "labels": datasets.Value("int64")}
-    read_columns = staticmethod(labelled_text)
 
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
@@ -52,7 +54,38 @@ class TextClassification(Classification):
             other.padding_side, other._pads_every_row = processor.padding_side, True
         return other
 
-    def encode_input(self, example: Example, label: int) -> Row:
+    def read_input(self, cells: Cells, label_of: LabelReader) -> Example:
+        return preference(cells) if cells.has_column("chosen") else labelled_text(cells, label_of)
+
+    def encode(self, example: Example, old_only: bool = False) -> Row:
+        if not example.parts:
+            return super().encode(example, old_only)
+        if self.problem is None or len(self.classes.names) != 1 or example.is_unlabelled:
+            raise InputError('"chosen" and "rejected" need a model that gives one score, and answers: given.')
+        chosen, rejected = (self._side(side, example) for side in example.parts)
+        return Row.of(chosen + rejected, [len(chosen)])
+
+    def _side(self, side: Any, example: Example) -> list[int]:
+        """Return the tokens of one side of a preference, as TRL's `RewardTrainer` makes them."""
+        tokenizer = self.require_tokenizer()
+        if isinstance(side, str):
+            ids = tokenizer(side.removesuffix(end := tokenizer.eos_token or "") + end, verbose=False)["input_ids"]
+        elif tokenizer.chat_template or "chat_template" in (self.args.chat_template_kwargs or {}):
+            ids = tokenizer.apply_chat_template(side, return_dict=True, **self.args.chat_template_kwargs or {})[
+                "input_ids"
+            ]
+        else:
+            raise InputError("the row is a conversation, and the tokenizer has no chat template. Give it as texts.")
+        if len(ids) > self.max_length:
+            raise UnusableRow(f"it has more than {self.max_length:,} tokens, and a score is of the whole text.")
+        return ids
+
+    def inputs_of(self, row: Row) -> list[Row]:
+        if self.problem is None or self.problem.problem_type != REGRESSION or not is_preference(row):
+            return [row]
+        return [Row.of(ids.tolist()) for ids in np.split(row.input_ids, row.labels)]
+
+    def encode_input(self, example: Example) -> Row:
         tokens = example.tokenised or self.require_tokenizer()(example.text, example.text_pair, verbose=False)
         if np.count_nonzero(tokens.get("attention_mask") or np.ones(len(tokens["input_ids"]))) > self.max_length:
             example.remarks.add(f"the text is cut to {self.max_length:,} tokens, by max_length or the model's limit.")
@@ -63,23 +96,28 @@ class TextClassification(Classification):
         if not len(real):
             raise InputError("the text has no tokens. Fill it in, or remove the row.")
         types = np.array(tokens.get("token_type_ids") or np.zeros(len(tokens["input_ids"])), np.uint8)[real]
-        return Row.of(np.array(tokens["input_ids"])[real].tolist(), [label], types.tobytes() if types.any() else b"")
+        return Row.of(np.array(tokens["input_ids"])[real].tolist(), payload=types.tobytes() if types.any() else b"")
 
-    def record(self, row: Row, training: bool) -> Record:
+    def input_record(self, row: Row, training: bool) -> Record:
         types = list(row.payload or bytes(len(row)))
-        return {"input_ids": row.input_ids.tolist(), "token_type_ids": types, "labels": int(row.labels[0])}
+        return {"input_ids": row.input_ids.tolist(), "token_type_ids": types}
+
+    def input_of(self, record: Record) -> Row:
+        types = record.get("token_type_ids", ())
+        return Row.of(record["input_ids"], payload=bytes(types) if any(types) else b"")
 
     def check_collator(self) -> None:
-        """Any collator that pads tokens takes these records."""
+        """Any collator that pads tokens takes the records of rows that have one class."""
+        if self.problem is not None:
+            super().check_collator()
 
-    def collate(self, records: list[Record]) -> dict[str, torch.Tensor]:
+    def collate_inputs(self, records: list[Record]) -> dict[str, torch.Tensor]:
         # Scoring batches rows of like length, which would hide what padding on the wrong side does in use.
         width = min(self.longest_row, self.max_length) if self._pads_every_row else 0
         padded = partial(pad, side=self.padding_side, width=width)
         batch = {
             "input_ids": padded([record["input_ids"] for record in records], self.pad_id),
             "attention_mask": padded([[1] * len(record["input_ids"]) for record in records], 0),
-            "labels": torch.tensor([record["labels"] for record in records]),
         }
         if any(any(record.get("token_type_ids", ())) for record in records):  # Some models take no `token_type_ids`.
             batch["token_type_ids"] = padded([record["token_type_ids"] for record in records], 0)
@@ -98,6 +136,6 @@ class TextClassification(Classification):
         if self.pad_id in getattr(processor, "added_tokens_decoder", ()) and processor.pad_token_id != self.pad_id:
             processor.pad_token = processor.convert_ids_to_tokens(self.pad_id)
 
-    def show(self, row: Row) -> str:
+    def show_input(self, row: Row) -> str:
         ids = row.input_ids.tolist()
-        return f"{self.processor.decode(ids) if self.processor else ids} «{self.classes.names[row.labels[0]]}»"
+        return self.processor.decode(ids) if self.processor else str(ids)

@@ -19,13 +19,14 @@ from transformers import AutoModel, AutoProcessor
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ...config import RetentionConfig
+from ...data.columns.labelled import captioned_image
 from ...data.examples import Example, digest
 from ...data.files.lines import Record
-from ...data.labelled import captioned_image
 from ...errors import InputError, located, require_format
 from ...modeling.loading import ModelSource, pretrained
 from ..capabilities import HasClasses
 from ..classification.classes import Classes
+from ..classification.problem import LabelSurvey
 from ..image_processing import ImageProcessing, ReadsImages
 from ..model_hooks import ModelHooks, incomparable
 from ..rows import Output, Row, pad, to_device
@@ -110,16 +111,16 @@ class Contrastive(ReadsImages, HasClasses):
         self.classes.add([name])
 
     def survey(self, target: Iterable[Example]) -> list[str]:
-        places: dict[str, str] = {}
-        captions: set[str] = set()
-        for example in target if self.legacy_encoding else self.classes.screened(target):
-            if example.label is not None:
-                places.setdefault(str(example.label), example.place)
-            elif example.caption is not None:
+        labels, captions = LabelSurvey(self.classes), set[str]()
+        for example in target:
+            labels.add(example)
+            if example.label is None and example.caption is not None:
                 captions.add(example.caption)
                 if len(captions) > 2 * RIVALS:
                     captions = set(sorted(captions, key=digest)[:RIVALS])
-        for name in sorted(places):
+        if found := labels.problem_type(self.legacy_encoding):
+            raise labels.refusal(found)
+        for name in sorted(places := labels.places):
             with located(places[name]):
                 self._add_class(name)
         self.rivals = list(dict.fromkeys(map(self._tokens, sorted(captions, key=digest)[:RIVALS])))
@@ -138,7 +139,7 @@ class Contrastive(ReadsImages, HasClasses):
                 f'the label is "{example.label}", and neither the target nor a protected task has it. '
                 "Correct it, or add rows of that class to one of them."
             )
-        label = len(self.prompts) if example.label is None else self.classes.number(example.label, old_only=False)
+        label = len(self.prompts) if example.label is None else self.classes.number(str(example.label), old_only=False)
         caption = self._tokens(example.caption) if example.caption else ()
         return Row.of(caption, [label], self.image_processing.payload(example))
 
@@ -149,7 +150,9 @@ class Contrastive(ReadsImages, HasClasses):
                 "or map the column that holds it, as in columns: {label: NAME}."
             )
         self._add_class(str(example.label))
-        return Row.of((), [self.classes.number(example.label, old_only=False)], self.image_processing.payload(example))
+        return Row.of(
+            (), [self.classes.number(str(example.label), old_only=False)], self.image_processing.payload(example)
+        )
 
     def _class_of(self, row: Row) -> int:
         return int(row.labels[0]) if row.labels[0] < len(self.prompts) else -1

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from retention_trainer import InputError
+from retention_trainer.data.columns.labelled import labelled_image
 from retention_trainer.data.files.images import MAX_IMAGE_BYTES, MAX_PIXELS, open_image
-from retention_trainer.data.labelled import labelled_image
 from retention_trainer.data.sources import Source
 
 RED, BLUE, GREY, WHITE = (255, 0, 0), (0, 0, 255), (128, 128, 128), (255, 255, 255)

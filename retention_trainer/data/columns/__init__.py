@@ -1,0 +1,1 @@
+"""The columns of each kind of model that does not chat, as examples."""

@@ -1,0 +1,54 @@
+"""A row for the user's own loss function, whatever its columns, as JSON and back."""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...errors import InputError
+from ..files.images import IMAGE_SUFFIXES, image_bytes, open_image
+from ..files.lines import Record
+
+#: The one key of a JSON object that stands for an image, and of one that stands for bytes.
+_IMAGE, _BYTES = "<image>", "<bytes>"
+
+
+def row_as_json(row: Record, folder: Path) -> bytes:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Image.Image) or _is_stored_image(value):
+            open_image(file := image_bytes(value, folder))
+            return {_IMAGE: base64.b64encode(file).decode()}
+        if isinstance(value, bytes):
+            return {_BYTES: base64.b64encode(value).decode()}
+        if isinstance(value, dict):
+            return {key: plain(own) for key, own in value.items()}
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+    try:
+        return json.dumps(plain(row), sort_keys=True).encode()
+    except TypeError as error:
+        raise InputError(f"{error}. For row_loss, rows hold text, numbers, lists, arrays and images.") from error
+
+
+def row_from_json(payload: bytes) -> Record:
+    def restored(value: dict[str, Any]) -> Any:
+        if value.keys() == {_IMAGE}:
+            return open_image(base64.b64decode(value[_IMAGE]))
+        return base64.b64decode(value[_BYTES]) if value.keys() == {_BYTES} else value
+
+    return json.loads(payload, object_hook=restored)
+
+
+def _is_stored_image(value: Any) -> bool:
+    """`datasets` stores an image as its bytes and its path, and a recording too."""
+    if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
+        return False
+    if value["bytes"] is None:
+        return str(value["path"]).lower().endswith(IMAGE_SUFFIXES)
+    try:
+        return bool(open_image(value["bytes"]))
+    except InputError:
+        return False

@@ -1,0 +1,58 @@
+"""CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TextIO
+
+from ...errors import InputError
+from .lines import Placed, lines
+
+_TAG = re.compile(r"O|[BIESLU]-\S+")
+#: How many lines tell which columns hold the words and the tags.
+_HEAD_LINES = 200
+
+
+def looks_like_conll(file: TextIO, path: Path) -> bool:
+    rows = _head(file, path)
+    return len(rows) > 1 and bool(_tag_columns(rows)) and any(not line.strip() for line in _head_lines(file, path))
+
+
+def read_conll(file: TextIO, path: Path) -> Iterator[Placed]:
+    """The tag is the last column of entity tags, or else the last column. The word is first, or follows its number."""
+    if not (head := _head(file, path)):
+        return
+    tag = max(_tag_columns(head), default=len(head[0]) - 1)
+    word = int(tag > 1 and all(row[0].isdigit() for row in head))
+    for is_sentence, group in groupby(enumerate(lines(file, path), 1), lambda pair: bool(pair[1].strip())):
+        if not is_sentence or not (rows := [(number, row) for number, line in group if (row := _fields(line))]):
+            continue
+        for number, row in rows:
+            if len(row) != len(head[0]):
+                raise InputError(
+                    f"{path}, line {number}: {len(row)} columns, where the first word has {len(head[0])}. Give each "
+                    "line a word and its tag, with a tab between them."
+                )
+        tags = {"tags": [row[tag] for _, row in rows]} if tag else {}
+        yield f"{path}, line {rows[0][0]}", {"tokens": [row[word] for _, row in rows]} | tags
+
+
+def _fields(line: str) -> list[str]:
+    """Return a line's columns, or none for a comment or the mark that begins a document."""
+    fields = [field.strip() for field in line.strip().split("\t")] if "\t" in line.strip() else line.split()
+    is_comment = re.match(r"#\s*[\w. ]+=|# \S+$", line.strip()) and not _TAG.fullmatch(fields[-1])
+    return [] if is_comment or line.startswith("-DOCSTART-") else fields
+
+
+def _head_lines(file: TextIO, path: Path) -> list[str]:
+    return list(islice(lines(file, path), _HEAD_LINES))
+
+
+def _head(file: TextIO, path: Path) -> list[list[str]]:
+    return list(filter(None, map(_fields, _head_lines(file, path))))
+
+
+def _tag_columns(rows: list[list[str]]) -> list[int]:
+    columns = range(1, len(rows[0]))
+    return [n for n in columns if all(_TAG.fullmatch(row[n]) for row in rows if len(row) == len(rows[0]))]

@@ -1,0 +1,94 @@
+"""A head with named classes, which grows when the target brings new ones."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from transformers import set_seed
+
+from ...config import RetentionConfig
+from ...errors import InputError, located
+from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
+from ...text import listed
+from ..base import Objective
+from ..model_hooks import ModelHooks, incomparable
+from ..rows import Row, ScoredRow
+from .classes import Classes, grow_head, head_modules, label_settings
+
+
+class GrowingHead(Objective):
+    def __init__(
+        self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(processor, model_config, args, collator)
+        self.classes = Classes(class_names(model_config))
+        #: Modules under the head that the checkpoint lacks, such as the pooler of a BERT saved for masked LM.
+        self._drawn_at_random: list[str] = []
+
+    def add_classes(self, labels: Iterable[tuple[str, str]], least: int = 2) -> list[str]:
+        """Add the new ones among the target's labels, each with its place. Return what to tell the user."""
+        new: set[str] = set()
+        for name, place in labels:
+            if name not in new and self.classes.find(name) is None:
+                with located(place):
+                    self.classes.check_new(name)
+                new.add(name)
+        self.classes.add(sorted(new, key=lambda name: (name.isdigit() and len(name), name)))
+        if len(self.classes.names) < least:
+            raise InputError("the model has no classes yet, and the target has fewer than two. Add another.")
+        return [f"The head grows by {len(new)} new classes: {listed(self.classes.names[-len(new) :])}"] if new else []
+
+    def scored_classes(self, row: Row, positions: int, as_old: bool) -> int:
+        """Return how many classes the model has that scores the row, which has that many values at each position."""
+        if isinstance(row, ScoredRow) and row.old_values is not None:
+            return len(row.old_values) // positions
+        return self.classes.old_count if as_old else len(self.classes.names)
+
+    def grow(self, model: Any, names: list[str]) -> None:
+        grow_head(model, names)
+
+    def load(self, source: ModelSource) -> Any:
+        names = class_names(source.config) or self.classes.names
+        if class_names(source.base_config):
+            model = source.load_base(self.model_class)
+            self.grow(model, names)
+        else:
+            set_seed(self.args.seed)  # A backbone gets a head drawn at random.
+            model, drawn = source.load_backbone(self.model_class, **label_settings(names))
+            missing = {key.rpartition(".")[0] for key in drawn}
+            self._drawn_at_random = sorted(name for name in missing if name.split(".")[0] not in head_modules(model))
+        return source.with_adapter(model)
+
+    def adapt(self, model: Any) -> None:
+        self.grow(model, self.classes.names)
+
+    def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
+        return self.classes.old_count
+
+    def mark_learnt(self) -> None:
+        self.classes.old_count = len(self.classes.names)
+
+    def continue_from(self, earlier: ModelHooks) -> None:
+        assert isinstance(earlier, GrowingHead)
+        self.classes = Classes(earlier.classes.names)
+
+    def compare_with(self, new: ModelSource, old_name: str) -> None:
+        super().compare_with(new, old_name)
+        names, old_count = class_names(new.config), self.classes.old_count
+        if names[:old_count] != self.classes.names:
+            raise incomparable(new, "classes do not begin with those", old_name)
+        self.classes.add(names[old_count:])
+
+    def modules_to_save(self, model: Any) -> list[str]:
+        return [*head_modules(model), *self._drawn_at_random]
+
+    def head_settings(self) -> dict[str, Any]:
+        """Return what an adapter has to record of its head, besides the classes."""
+        return {}
+
+    def save(self, model: Any, folder: Path) -> None:
+        if isinstance(model, PeftModel):  # An adapter saves its head, and not the names of its classes.
+            text = json.dumps({"format_version": 1, "classes": self.classes.names} | self.head_settings(), indent=2)
+            (folder / CLASSES_NAME).write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,144 @@
+"""Any number of labels a row. `Row.labels` has 1 or 0 for each class, or `UNKNOWN` if its file never names that."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from scipy.special import expit
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ...data.columns.labelled import LABEL, is_plain_number
+from ...data.columns.lists import parsed
+from ...data.examples import Cells, Example, as_class_name
+from ...data.files.lines import Record
+from ...errors import InputError, located, require_extra
+from ..losses import binary_divergence
+from ..rows import Row, ScoredRow, pad, to_device
+from ..values import Compared, ValueOutput, old_values
+from .problem import MULTI_LABEL, LabelSurvey, Problem, separated
+
+UNKNOWN = -1
+
+
+def f1(predictions: list[list[str]], references: list[list[str]]) -> float:
+    """Over all labels together: micro-averaged."""
+    from sklearn.metrics import f1_score
+
+    cells = [
+        (name in right, name in found)
+        for found, right in zip(predictions, references, strict=True)
+        for name in {*found, *right}
+    ]
+    return float(f1_score(*np.array(cells).T)) if any(references) else np.nan
+
+
+class MultiLabel(Problem):
+    problem_type = MULTI_LABEL
+    metrics: ClassVar = {"f1": f1}
+    class_columns = LABEL
+
+    def __init__(self, objective: Any) -> None:
+        super().__init__(objective)
+        require_extra("multi-label", "sklearn")
+        #: The classes that the target's rows name. It says nothing of the others.
+        self._of_target: set[int] | None = None
+
+    def read_label(self, cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
+        is_blank = cells.has_column(*LABEL) and not any(str(cells.values.get(name, "")).strip() for name in LABEL)
+        return [] if is_blank else super().read_label(cells, is_encoded)
+
+    def _read(self, label: Any) -> tuple[list[str], list[str]]:
+        """Return the classes that a label gives the row, and those that it speaks of."""
+        if isinstance(label, str):
+            label = [label] if self.classes.find(label) is not None else parsed(label)
+        items = separated(label) if isinstance(label, str) else list(label)
+        if not self._is_multi_hot(items):
+            return (names := [as_class_name(str(item)) for item in items]), names
+        if not set(items) <= {0, 1}:
+            raise InputError("the labels are fractions. Give 0 or 1 for each class, or the names of those that apply.")
+        names = [*self.classes.names, *map("LABEL_{}".format, range(len(self.classes.names), len(items)))]
+        return [name for name, item in zip(names, items, strict=False) if item], names[: len(items)]
+
+    def _is_multi_hot(self, items: list[Any]) -> bool:
+        """`[0, 1]` could also be the numbers of two classes, and is, unless the model has no others."""
+        if not items or not all(map(is_plain_number, items)):
+            return False
+        is_a_set = len(set(items)) == len(items) != len(self.classes.names)
+        return any(isinstance(item, float) for item in items) or (set(items) <= {0, 1} and not is_a_set)
+
+    def survey(self, labels: LabelSurvey) -> list[str]:
+        places: dict[str, str] = {}
+        for label, place in labels.places.items():
+            with located(place):
+                places = dict.fromkeys(self._read(label)[1], place) | places
+        messages = self.objective.add_classes(places.items(), least=1)
+        self._of_target = {self.classes.number(name, old_only=False) for name in places}
+        return messages
+
+    def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
+        if source is not None:
+            named = {name for one in source if one.label is not None for name in self._read(one.label)[1]}
+            for example in examples:
+                example.context = {self.classes.find(name) for name in named} - {None}
+
+    def encode_label(self, example: Example, old_only: bool) -> list[int]:
+        if example.is_unlabelled:
+            return []
+        labels = np.full(self.classes.old_count if old_only else len(self.classes.names), UNKNOWN)
+        known = self._of_target if example.context is None and not old_only else example.context
+        labels[slice(None) if known is None else [number for number in known if number < len(labels)]] = 0
+        labels[[self.classes.number(name, old_only) for name in self._read(example.label)[0]]] = 1
+        return labels.tolist()
+
+    def classes_in(self, row: Row) -> Collection[str]:
+        return [self.classes.names[number] for number in np.flatnonzero(row.labels == 1)]
+
+    def show_label(self, row: Row) -> str:
+        return self.prediction_name(list(self.classes_in(row))) if len(row.labels) else "the old model's labels"
+
+    def prediction_name(self, prediction: Any) -> str:
+        return ", ".join(prediction) or "no label"
+
+    def example_predictions(self) -> list[Any]:
+        return [[name] for name in self.classes.names]
+
+    def output(self, row: Row, logits: Tensor, as_old: bool) -> ValueOutput:
+        """A row's loss is the sum over its labels, as a class's cross-entropy is of the whole row."""
+        logits = logits[: self.objective.scored_classes(row, 1, as_old)]
+        old = old_values(row, logits)
+        labels = to_device(row.labels[: len(logits)].astype(np.float32), logits.device) if len(row.labels) else old > 0
+        loss = self.target_loss(logits[None, : len(labels)], labels[None].float())
+        return ValueOutput.of_row(loss, logits, binary_divergence(old, logits).sum())
+
+    def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
+        def found(logits: Any, row: Row) -> dict[str, float]:
+            numbers = [n for n in np.flatnonzero(logits > 0) if not (row.labels[n : n + 1] == UNKNOWN).any()]
+            pairs = ((self.classes.names[number], float(expit(logits[number]))) for number in numbers)
+            return {name: probability for name, probability in pairs if class_name in (None, name)}
+
+        compared = []
+        for row, own in zip(rows, values, strict=True):
+            old, new = found(row.old_values, row), found(own, row)
+            right = [name for name in (self.classes_in(row) if len(row.labels) else old) if class_name in (None, name)]
+            compared.append(Compared(right, list(old), list(new)).by_findings(right, old, new))
+        return compared
+
+    def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
+        names_all = self._of_target is None or self._of_target >= set(range(self.classes.old_count))
+        return None if names_all else map(self.objective.row_of, target)
+
+    def target_labels(self, rows: list[Row]) -> Tensor:
+        """A class that the target never names gets the old model's probability; or, in plain fine-tuning, 0."""
+        labels = pad([row.labels for row in rows], UNKNOWN, width=len(self.classes.names)).float().numpy()
+        if not self.objective.args.uses_anchor:
+            return torch.from_numpy(labels.clip(min=0))
+        for own, row in zip(labels, rows, strict=True):
+            if (old := self.old_target_values(row)) is not None:
+                np.copyto(own[: len(old)], expit(old), where=own[: len(old)] == UNKNOWN)
+        return torch.from_numpy(labels)
+
+    def target_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = binary_cross_entropy_with_logits(logits, labels.clamp(min=0), reduction="none")
+        return (losses * (labels != UNKNOWN)).sum(-1).mean()

@@ -1,0 +1,180 @@
+"""Whisper. A row's payload is its audio file, and its answer has the tokens of language and task before its words."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import datasets
+import torch
+from torch import Tensor
+from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from ...config import RetentionConfig
+from ...data.columns.audio import recording, samples_of, seconds_of
+from ...data.examples import Example
+from ...data.files.lines import Record
+from ...errors import InputError, UnusableRow, require_extra, suggest
+from ..capabilities import AS_SHIPPED
+from ..rows import IGNORED, Output, Row, pad, tensors_in, to_device
+from ..target_hooks import TOKENS
+from .base import Generative, require_answer
+
+#: The first byte of a payload that is an audio file. Otherwise the payload holds its features, as a tensor.
+_FILE = b"F"
+
+
+def word_error_rate(normalise: Callable[[str], str], predictions: list[str], references: list[str]) -> float:
+    import jiwer
+
+    return float(jiwer.wer(list(map(normalise, references)), list(map(normalise, predictions))))
+
+
+class Speech(Generative):
+    name = "speech"
+    model_class = AutoModelForSpeechSeq2Seq
+    model_types = ("whisper",)
+    architecture = "WhisperForConditionalGeneration"
+    processor_class = AutoProcessor
+    is_encoder_decoder = True
+    default_metric = "wer"
+    can_cache_encoding = False
+    can_decode_ahead = True
+    features: ClassVar = {"payload": datasets.Value("binary"), "labels": TOKENS}
+    read_columns = staticmethod(recording)
+
+    def __init__(
+        self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
+    ) -> None:
+        require_extra("speech", "soundfile", "jiwer")
+        super().__init__(processor, model_config, args, collator)
+        if not hasattr(processor, "feature_extractor"):
+            raise InputError("speech needs the model's whole processor. Pass a WhisperProcessor as processing_class.")
+        if args.generation_kwargs:
+            raise InputError("generation_kwargs is not for speech, whose transcripts are greedy. Remove it.")
+        self.max_length = min(self.max_length, model_config.max_target_positions)
+        self._start = model_config.decoder_start_token_id
+
+    def meet(self, model: Any) -> None:
+        config = model.generation_config
+        config = config() if callable(config) else config
+        self._is_multilingual = getattr(config, "is_multilingual", False)
+        self._language = self.tokenizer.language or getattr(config, "language", None)
+
+    def own_metric(self, name: str) -> Callable[..., float] | None:
+        if name != "wer":
+            return None
+        # Whisper's own normalisers. The English one also makes "seven" and "7" the same word.
+        is_english = _code(self._language or "en") == "en" and self.tokenizer.english_spelling_normalizer is not None
+        metric: Any = partial(
+            word_error_rate, self.tokenizer.normalize if is_english else self.tokenizer.basic_normalize
+        )
+        metric.greater_is_better = False
+        return metric
+
+    def survey(self, target: Iterable[Example]) -> list[str]:
+        if not self._is_multilingual or self._language or all(example.template_kwargs for example in target):
+            return []
+        return [
+            'the transcripts are taken for English. If they are not, add a "language" column, or '
+            "processor_kwargs: {language: NAME}."
+        ]
+
+    def encode_prompt(self, example: Example) -> Row:
+        assert example.payload is not None
+        if not 0 < (seconds := seconds_of(example.payload)) <= (most := self.processor.feature_extractor.chunk_length):
+            raise UnusableRow(
+                f"the audio lasts {seconds:.0f} s, and the model hears up to {most} s. Cut it, or remove it."
+            )
+        # The first token stands for the audio, so that the row has a prompt as any other writer's does.
+        return Row.of([self.pad_id, self._start], [IGNORED] * 2, _FILE + example.payload)
+
+    def encode(self, example: Example) -> Row | None:
+        require_answer(example)
+        language = _code(example.template_kwargs.get("language") or self._language or "en")
+        opening = [f"<|{language}|>", "<|transcribe|>"] * self._is_multilingual + ["<|notimestamps|>"]
+        # Whisper itself writes a space before the first word.
+        words = self.tokenizer(" " + example.messages[-1]["content"], add_special_tokens=False)["input_ids"]
+        answer = [*self.tokenizer.convert_tokens_to_ids(opening), *words, *self.end_ids]
+        return self.encode_prompt(example).with_answer(answer) if len(answer) < self.max_length else None
+
+    def encode_imported(self, example: Example) -> Row | None:
+        return self.encode(example)
+
+    def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
+        return self.max_length - 1  # A word error rate is of whole transcripts.
+
+    def _features(self, payload: bytes) -> Tensor:
+        if not payload.startswith(_FILE):
+            return tensors_in(payload)["input_features"]
+        extractor = self.processor.feature_extractor
+        samples = samples_of(payload[1:], extractor.sampling_rate)
+        return extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"][0]
+
+    def decoded(self, payload: bytes) -> bytes:
+        return Row.of().with_tensors({"input_features": self._features(payload)}).payload
+
+    def record(self, row: Row, training: bool) -> Record:
+        return {"payload": row.payload, "labels": row.answer_ids}
+
+    def check_collator(self) -> None:
+        if self.user_collator is not None:
+            raise InputError("data_collator: the rows are audio files, so it cannot take them. Leave it out.")
+
+    def collate(self, records: list[Record]) -> dict[str, Tensor]:
+        features = torch.stack([self._features(record["payload"]) for record in records])
+        return {"input_features": features, "labels": pad([record["labels"] for record in records], IGNORED)}
+
+    def for_outside_loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        shifted = torch.nn.functional.pad(batch["labels"][:, :-1], (1, 0), value=self._start)
+        return {**batch, "decoder_input_ids": shifted.where(shifted != IGNORED, self.pad_id)}
+
+    def batch_size(self, batch: dict[str, Any]) -> int:
+        return batch["labels"].numel()
+
+    def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
+        batch = self.collate([self.record(row, training=False) for row in rows])
+        features, labels = (to_device(value, model.device) for value in batch.values())
+        logits = model(input_features=features.to(model.dtype), labels=labels, use_cache=False).logits
+        return [
+            Output.of(own[:length].float().log_softmax(-1), ids[:length])
+            for own, ids, length in zip(logits, labels, (len(row.answer_ids) for row in rows), strict=True)
+        ]
+
+    def prompt_batch(self, rows: Sequence[Row]) -> tuple[dict[str, Tensor], int]:
+        return {"input_features": torch.stack([self._features(row.payload) for row in rows])}, 1
+
+    def is_plain_greedy(self, model: Any, decoding: dict[str, Any] | None) -> bool:
+        return False  # Whisper's `generate` forces its opening, and suppresses some tokens.
+
+    def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
+        as_shipped, room = (decoding or {}).get(AS_SHIPPED), self.answer_room(rows[0])
+        settings = {} if as_shipped else {"num_beams": 1, "do_sample": False}
+        if self._is_multilingual and self.tokenizer.language:
+            settings["language"] = self.tokenizer.language
+        features = self.prompt_batch(rows)[0]["input_features"].to(model.device, model.dtype)
+        output = model.generate(
+            input_features=features,
+            attention_mask=torch.ones_like(features[:, 0], dtype=torch.long),
+            max_length=room,
+            return_timestamps=False,
+            return_dict_in_generate=True,  # The opening is otherwise cut off.
+            force_unique_generate_call=True,
+            **settings,
+        )
+        answers, stops = output.sequences[:, 1 : room + 1].tolist(), self.stop_ids(model)
+        return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
+
+    def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
+        return [self.processor.feature_extractor.to_dict(), self._language]
+
+    def show(self, row: Row) -> str:
+        said = self.tokenizer.decode(row.answer_ids) if len(row.supervised) else "the old model's transcript"
+        return f"{seconds_of(row.payload[1:]):.1f} s of audio «{said}»"
+
+
+def _code(language: str) -> str:
+    name = language.lower().strip("<|>")
+    if (code := TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])) not in LANGUAGES:
+        raise InputError(f'Whisper has no language "{language}". {suggest(name, TO_LANGUAGE_CODE)}')
+    return code

@@ -1,0 +1,134 @@
+"""Models whose prediction is neither one class nor a text: tags, labels, boxes, a score or a vector.
+
+The old model's raw output on a row, its *values*, is stored whole. Each kind says how far new values are from those,
+and what both predict.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import xxhash
+from PIL import Image
+from torch import Tensor
+
+from ..data.examples import Example
+from ..data.files.lines import Record
+from .rows import SURE, Output, Row, ScoredRow, to_device
+
+
+@dataclass
+class ValueOutput(Output):
+    """`losses` has the row's one loss, and there are no `log_probs`."""
+
+    values: Tensor
+    #: How far `values` are from the old model's: the anchor. It is 0 for a row that has none stored.
+    distance: Tensor
+
+    @classmethod
+    def of_row(cls, loss: Tensor, values: Tensor, distance: Tensor) -> "ValueOutput":
+        return cls(loss[None], None, values.flatten(), distance)
+
+
+@dataclass
+class Compared:
+    """What a row should get and what each model gives it, in the form that a metric takes."""
+
+    reference: Any
+    old: Any
+    new: Any
+    #: Whether the new model has lost something of the row, and whether it has only gained.
+    is_lost: bool = False
+    is_won: bool = False
+    #: How sure the old model was of what is lost. `None` if it gives no probabilities.
+    probability: float | None = None
+    lost: list[Any] = field(default_factory=list)
+    #: Whether the row has any part in the metric.
+    counts: bool = True
+
+    @property
+    def is_sure(self) -> bool:
+        return self.is_lost and (self.probability is None or self.probability >= SURE)
+
+    def by_findings(self, right: Collection[Hashable], old: Mapping[Any, float], new: Collection[Any]) -> "Compared":
+        """Fill in the flip from the things that each model finds in the row. `old` has their probabilities."""
+        self.lost = [one for one in right if one in old and one not in new]
+        self.is_lost, self.probability = bool(self.lost), max((old[one] for one in self.lost), default=None)
+        self.is_won = not self.lost and any(one in new and one not in old for one in right)
+        self.counts = bool(right or old or new)
+        return self
+
+
+class PredictsValues(ABC):
+    """The capability of such a model. Its `forward` gives a `ValueOutput` for each row."""
+
+    #: Functions of `predictions` and `references`, by name. The first is the default.
+    metrics: ClassVar[dict[str, Callable[..., float]]]
+    #: Whether training holds a task's distance, since its loss would miss too much.
+    probes_distance: ClassVar[bool] = False
+    #: The columns of a row's classes. To split a task by one of them is the default.
+    class_columns: ClassVar[tuple[str, ...]] = ()
+    _target_values: tuple[Sequence[ScoredRow], dict[int, int]] = ((), {})
+
+    @abstractmethod
+    def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
+        """Return both models' predictions on a task's held-out rows; with `class_name`, those of that class alone."""
+
+    @abstractmethod
+    def example_predictions(self) -> list[Any]:
+        """Return made-up predictions, to try a metric on."""
+
+    def default_metric_for(self, row: Row) -> str:
+        return next(iter(self.metrics))
+
+    def prediction_name(self, prediction: Any) -> str:
+        return str(prediction)
+
+    def classes_in(self, row: Row) -> Collection[str]:
+        """Return the classes whose constraints the row serves."""
+        return ()
+
+    def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
+        """Set the `context` of one role's rows. `source` has all their task's rows, and is `None` for the target."""
+        return
+
+    def figures(self, rows: Sequence[ScoredRow], values: list[np.ndarray]) -> dict[str, float]:
+        """Return what else the report shows of a task."""
+        return {}
+
+    def draw_lost(self, image: Image.Image, compared: Compared) -> None:
+        return
+
+    def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
+        """Return the target's rows if they leave out some of the old model's classes, for it to label."""
+        return None
+
+    def label_target(self, rows: Sequence[ScoredRow]) -> None:
+        """Take the old model's scores of `unlabelled_rows`."""
+        self._target_values = rows, {_input_key(row): number for number, row in enumerate(rows)}
+
+    def old_target_values(self, row: Row) -> np.ndarray | None:
+        rows, numbers = self._target_values
+        return rows[numbers[key]].old_values if (key := _input_key(row)) in numbers else None
+
+
+def _input_key(row: Row) -> int:
+    return xxhash.xxh3_64_intdigest(row.input_ids.tobytes() + row.payload)
+
+
+def old_values(row: Row, own: Tensor) -> Tensor:
+    """Return the row's stored values, flat. A row that has none is being read by the old model, which gave `own`."""
+    if isinstance(row, ScoredRow) and row.old_values is not None:
+        return to_device(row.old_values.copy(), own.device)
+    return own.detach().flatten()
+
+
+def as_labels(numbers: Any) -> list[int]:
+    """Return real numbers in the form that `Row.labels` can hold: the bits of each as a float32."""
+    return np.asarray(numbers, np.float32).flatten().view(np.int32).tolist()
+
+
+def real_labels(row: Row) -> np.ndarray:
+    return row.labels.view(np.float32).copy()

@@ -1,0 +1,84 @@
+"""Whisper, against its own loss, the stock pipeline and a word error rate worked out by hand."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from retention_trainer import InputError, ProtectedTask
+
+from ...tiny_kinds import as_wav, recordings, tone
+
+
+def test_the_loss_and_the_transcripts_are_the_stock_models(make_of_kind, old_of_kind, tmp_path):
+    rows = recordings("old", 2000, 4)
+    rows[0]["text"] = f"{rows[0]['text'].upper()}, owl!"  # One word of the five is missed.
+    protected = {"old": ProtectedTask(recordings("old", 1000, 5), eval=rows)}
+    trainer = make_of_kind("whisper", trainer={"protected_datasets": protected}, learning_rate=0.05)
+    trainer.train()
+    trainer.save_model()
+    (task,) = trainer.check().tasks
+    assert (task.metric.before, task.metric.greater_is_better) == (pytest.approx(0.2), False)
+
+    transcribe, losses = hf.pipeline("automatic-speech-recognition", str(tmp_path / "run"), device="cpu"), []
+    texts = {
+        transcribe(row["audio"]["array"], generate_kwargs={"num_beams": 1, "max_new_tokens": 5})["text"].strip()
+        for row in rows
+    }
+    assert task.answers.examples and {pair.new for pair in task.answers.examples} <= texts
+    transcribe.tokenizer.set_prefix_tokens(language="en", task="transcribe")
+    for row in rows:
+        features = transcribe.feature_extractor(row["audio"]["array"], sampling_rate=16_000, return_tensors="pt")
+        labels = torch.tensor([transcribe.tokenizer(" " + row["text"]).input_ids[1:]])
+        losses.append(transcribe.model(**features, labels=labels).loss.item())
+    assert task.after == pytest.approx(np.mean(losses), rel=1e-4)
+
+
+def test_audio_is_read_from_any_form_at_any_rate(make_of_kind, tmp_path):
+    def sound(number, rate):
+        return tone("blue", random.Random(number), rate)
+
+    (path := tmp_path / "a.wav").write_bytes(as_wav((sound(0, 44_100) * 2**15).astype(np.int16), 44_100))
+    forms = [
+        str(path),
+        as_wav(sound(1, 8000), 8000),
+        {"bytes": as_wav(np.stack([sound(2, 48_000)] * 2, 1), 48_000), "path": None},
+        {"array": sound(3, 22_050).tolist(), "sampling_rate": 22_050},
+        {"array": np.stack([sound(4, 16_000)] * 2), "sampling_rate": 16_000},
+    ]
+    held_out = [{"audio": audio, "text": "blue"} for audio in forms]
+    protected = {"old": ProtectedTask(recordings("old", 1000, 5), eval=held_out)}
+    (task,) = make_of_kind("whisper", trainer={"protected_datasets": protected}).check().tasks
+    assert (task.rows, task.metric.before) == (5, 0)
+
+
+def test_audio_alone_protects_the_old_models_transcripts(make_of_kind):
+    rows = recordings("old", 1000, 20)
+    trainer = make_of_kind(
+        "whisper",
+        trainer={"protected_datasets": {"old": [{"audio": row["audio"]} for row in rows]}},
+        method="none",
+        max_steps=20,
+        learning_rate=1e-2,
+    )
+    trainer.train()
+    (task,) = trainer.check().tasks
+    assert task.flips.sure == task.rows == 4
+    assert all(pair.old == rows[int(pair.prompt.split()[-1]) - 1]["text"] for pair in task.answers.examples)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"audio": b"not audio"}, "damaged"),
+        ({"audio": [0.0, 0.1]}, "sampling_rate"),
+        ({"audio": "missing.wav"}, "cannot read the audio"),
+        ({"audio": {"array": np.zeros(3000), "sampling_rate": 1000}}, "lasts 3 s, and the model hears up to 1 s"),
+        ({"audio": {"array": np.zeros(300), "sampling_rate": 1000}, "language": "germen"}, 'Did you mean "german"'),
+    ],
+)
+def test_a_bad_row_is_refused(make_of_kind, row, cause):
+    with pytest.raises(InputError, match=f"row 1: .*{cause}"):
+        make_of_kind("whisper", trainer={"train_dataset": [row | {"text": "sun"}]})
