@@ -194,6 +194,19 @@ class Cells:
     def example(self, **parts: Any) -> Example:
         return Example(self.place, kept=self.kept, **parts)
 
+    def unlabelled(self, label: str, inputs: Iterable[str], **parts: Any) -> Example:
+        """Return a row that has no `label` column. Any column besides its `inputs` may be that one, misnamed."""
+        example = self.example(is_unlabelled=True, **parts)
+        example.flaw = (
+            f'no "{label}" to learn. Add it, or map the column that holds it, as in columns: {{{label}: NAME}}.'
+        )
+        if others := sorted(self.values.keys() - {*inputs, *map(normalised, self.kept), "id"}):
+            example.remarks.add(
+                f'no "{label}", so the old model\'s own output is protected. If {" or ".join(others[:3])} holds that, '
+                f"map it, as in columns: {{{label}: {others[0]}}}."
+            )
+        return example
+
     def as_lists(self) -> Record:
         return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in self.record.items()}
 

@@ -65,13 +65,15 @@ class Source:
         tally: Tally | None = None,
         legacy: bool = False,
         only: Collection[int] | None = None,
+        needs_labels: bool = True,
     ) -> Iterator[Example]:
         """Yield at least one row, with the values of the `keep` columns. `tally` counts the unusable ones.
 
-        With `only`, just the records of those numbers are read, and judging the tally is left to the caller.
+        With `only`, just the records of those numbers are read, and judging the tally is left to the caller. Unless it
+        `needs_labels`, a folder's images may be in no class's folder.
         """
         tally, end = tally or Tally(self.label), None if only is None else max(only, default=-1) + 1
-        for number, (folder, place, record) in enumerate(islice(self.records(), end)):
+        for number, (folder, place, record) in enumerate(islice(self.records(needs_labels), end)):
             if only is not None and number not in only:
                 continue
             if all(is_missing(value) or (isinstance(value, str) and not value) for value in record.values()):
@@ -97,7 +99,7 @@ class Source:
         with located(place):
             return read_columns(Cells(dict(self.rows[index]), place, self.columns or {}, (), Path()))
 
-    def records(self) -> Iterator[tuple[Path, str, Record]]:
+    def records(self, needs_labels: bool = True) -> Iterator[tuple[Path, str, Record]]:
         """Yield each row with the folder that its own paths start from, and its place."""
-        parts = open_parts(self.rows) if self.is_path else [(Path(), read_rows(self.rows, self.label))]
+        parts = open_parts(self.rows, needs_labels) if self.is_path else [(Path(), read_rows(self.rows, self.label))]
         return ((folder, place, record) for folder, records in parts for place, record in records)

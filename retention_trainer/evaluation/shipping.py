@@ -51,7 +51,7 @@ class Shipment:
                 self.objective = self._old.with_processor(processor)
                 rows = (item.row for task in inputs.tasks for item in task.eval)
                 self.objective.longest_row = max((len(row.input_ids) for row in rows), default=0)
-                self.differences = processor_differences(self._old.processor, processor)
+                self.differences = [*processor_differences(self._old.processor, processor), *self._old.new_differences]
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
             if self.has_other_rows and not self.differences:
                 self.differences = ["tokenizer or processor: it gives some held-out rows other tokens"]

@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..errors import InputError
 from ..modeling.loading import ModelSource, is_quantized
+from ..modeling.sentence_transformers import is_sentence_transformer
 from ..modeling.weights import place_adapter
 from ..run_warnings import RunWarnings
 from .base import Objective
@@ -27,6 +28,8 @@ def check_adapter(model: Any, peft_config: PeftConfig | None, objective: Objecti
         raise InputError(
             "the model is an adapter already. Leave out lora (peft_config) to go on training it, or merge it first."
         )
+    if is_sentence_transformer(model):
+        raise InputError("peft_config: give the model by its name or folder, or call its own add_adapter instead.")
     if peft_config.is_prompt_learning:
         raise InputError("peft_config: prompt learning changes the model before it trains. Use LoRA instead.")
     # ZeRO-3 shards every model as it is made, even one with no storage.

@@ -1,5 +1,6 @@
 """How a kind of model is loaded, given an adapter and saved. The defaults suit a plain Transformers model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ class ModelHooks:
     processor_class: ClassVar[Any] = AutoTokenizer
     peft_task: ClassVar[str | None] = None
     processor: Any
+    #: What `compare_with` has found that the new model does in another way, besides what its processor does.
+    new_differences: Sequence[str] = ()
 
     def meet(self, model: Any) -> None:
         """Read what the rows depend on from the old model or its `ModelSource`, such as files stored with it."""

@@ -25,7 +25,7 @@ def require_steady_loss(scorer: Scorer, tasks: list[Task]) -> None:
         found = scorer.run_batches(run, batches, scorer.progress("", 0))
         return np.array([found[index] for index in range(len(rows))])
 
-    numbers, size = range(len(rows)), scorer.objective.args.per_device_eval_batch_size
+    numbers, size = range(len(rows)), max(scorer.objective.args.per_device_eval_batch_size, 2)
     together = [list(numbers[start : start + size]) for start in numbers[::size]]
     first, rounding = losses(together), ROUNDING if scorer.precision == "float32" else HALF_ROUNDING
     for batches, when, fix in (

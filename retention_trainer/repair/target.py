@@ -37,7 +37,9 @@ def with_answers(source: Source | None, tuned: ModelSource, objective: Objective
     prompts, args = [row for _, row in pairs], objective.args
     report_tally(tally, warnings)
     if any(row.payload for row in prompts):
-        raise InputError(f"{source.label}: prompts with images need their answers. Add them, or leave out train.")
+        raise InputError(
+            f"{source.label}: prompts with images or audio need their answers. Add them, or leave out train."
+        )
     accelerator = Accelerator(cpu=args.use_cpu, mixed_precision=args.mixed_precision)
     model = objective.load(tuned)
     scorer = Scorer(model if hasattr(model, "hf_device_map") else model.to(accelerator.device), objective, accelerator)

@@ -55,7 +55,8 @@ class RepairTrainer(RetentionTrainer):
     def _model_to_train(self, model: Any, objective: Objective) -> ModelSource:
         self._old, shipped = model, self._tuned.processor(objective.processor_class)
         objective.compare_with(self._tuned, model.name)
-        if shipped is not None and (changes := tokenizer_differences(objective.processor, shipped)):
+        changes = [] if shipped is None else tokenizer_differences(objective.processor, shipped)
+        if changes := [*changes, *objective.new_differences]:
             raise InputError(
                 f"{self._tuned.name}: it reads text in another way than {model.name} ({'; '.join(changes)}), which "
                 "training cannot repair. Save it with the old model's tokenizer and chat template."

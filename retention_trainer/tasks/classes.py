@@ -4,16 +4,24 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..objectives.values import PredictsValues
+from ..run_warnings import RunWarnings
+from ..text import listed
 from .task import ROLES, Item, Task
 
 
-def by_class(task: Task, predictor: PredictsValues, is_pooled: bool) -> list[Task]:
+def by_class(task: Task, predictor: PredictsValues, is_pooled: bool, warnings: RunWarnings) -> list[Task]:
     """Return the task as `NAME/all`, and one with the rows of each class. A row has the same role in all of them."""
     items: dict[str, dict[str, list[Item]]] = defaultdict(lambda: {role: [] for role in ROLES})
     for role in ROLES:
         for item in getattr(task, role):
             for name in predictor.classes_in(item.row):
                 items[name][role].append(replace(item))
+    for role, rows in (
+        ("repair", "rows to repair with, and so no constraint"),
+        ("eval", "held-out rows, and so no verdict"),
+    ):
+        if lacking := sorted(name for name, own in items.items() if not own[role]):
+            warnings.warn(f"{task.name}: these classes have no {rows} of their own: {listed(lacking)}. Add rows.")
     if not (names := sorted(name for name, own in items.items() if own["repair"])):
         return [task]
     suffix = "all classes" if "all" in names else "all"

@@ -41,7 +41,7 @@ class Overlap:
             item.input_key in self._taught and (task.own_answers or item.row_key not in self._taught[item.input_key])
             for item in task.repair + task.watch + task.eval
         )
-        if conflicts:
+        if conflicts and not task.whole:
             self.warnings.advise(
                 [task.name],
                 f"{conflicts} of its inputs are also in the target, with another answer. Training cannot satisfy "
@@ -55,7 +55,8 @@ class Overlap:
 
     def leave_out_seen(self, task: Task, exact_only: bool = False) -> None:
         kept = self.unrepeated(task)
-        task.eval = self._noted(kept if exact_only else self._unseen(kept), task.eval, f'task "{task.name}"')
+        kept = kept if exact_only else self._unseen(kept)
+        task.eval = kept if task.whole else self._noted(kept, task.eval, f'task "{task.name}"')
 
     def unseen_of_target(self, held_out: list[Item]) -> list[Item]:
         self.clusters.merge_groups(kept := self._noted(self._unseen(held_out), held_out, "the target"))

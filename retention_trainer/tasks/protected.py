@@ -106,7 +106,10 @@ def read_family(
             item.given_answer = _given_answer(item.example) if item.example else None
         for item in task.repair + task.watch:
             item.example = None  # Only held-out rows are encoded again.
-        yield from by_class(task, predictor, spec.judge != "each") if predictor and not spec.split_by else [task]
+        if predictor and not spec.split_by:
+            yield from by_class(task, predictor, spec.judge != "each", warnings)
+        else:
+            yield task
     for tally in tallies.values():
         report_tally(tally, warnings)
 

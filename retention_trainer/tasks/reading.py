@@ -28,7 +28,8 @@ def read(
     if not objective.has_users_loss:
         source.check_columns()
     has_turns = objective.writer and objective.writer.chat and objective.args.apply_chat_template
-    for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only):
+    needs_labels = objective.predictor is None
+    for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only, needs_labels):
         if example.from_strings and not has_turns:
             join_prompt(example)
         yield example
@@ -38,8 +39,6 @@ def given_answers(objective: Objective, example: Example, is_protected: bool = F
     """The `Encoder` of an example whose own answer carries the loss."""
     if example.flaw:
         raise UnusableRow(example.flaw)
-    if example.is_unlabelled:
-        raise UnusableRow('no "label" to learn. Add one, or map the column that holds it with columns.')
     if objective.writer and not objective.legacy_encoding:
         return objective.windows(example)
     return one_row(objective.encode_protected if is_protected else objective.encode, example)

@@ -95,7 +95,8 @@ def judged_together(tasks: list[Task]) -> dict[str, list[Item]]:
     """Return the held-out rows of each pool, and of each task that is in none."""
     items: dict[str, list[Item]] = {}
     for task in tasks:
-        items.setdefault(task.pool or task.name, []).extend(task.eval)
+        if not (task.pool and task.whole):  # Its rows are there already.
+            items.setdefault(task.pool or task.name, []).extend(task.eval)
     return items
 
 

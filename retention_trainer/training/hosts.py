@@ -22,7 +22,8 @@ def require_trainers_loop(trainer: type, mixin: type) -> None:
     for host in hosts[: hosts.index(Trainer)]:
         for name in vars(host).keys() & {"train", "_inner_training_loop"}:
             code = inspect.unwrap(vars(host)[name]).__code__
-            if not {"super", "Trainer", "training_step", "_inner_training_loop"} & set(code.co_names):
+            calls = {"super", "training_step", "_inner_training_loop", *(base.__name__ for base in host.__mro__[1:])}
+            if calls.isdisjoint(code.co_names):
                 raise InputError(
                     f"{host.__name__} has a training loop of its own, which would protect nothing. Train with it "
                     "alone, and then run retention-trainer repair."

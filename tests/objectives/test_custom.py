@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from peft import LoraConfig
+from PIL import Image
 from transformers import (
     BertConfig,
     BertForQuestionAnswering,
@@ -157,7 +158,7 @@ def test_the_recipe_trains_and_its_adapter_is_judged_alike(tagger, tmp_path):
     ids=["random", "by its batch"],
 )
 def test_a_loss_that_is_not_the_rows_own_is_refused_before_training(make, change, cause):
-    trainer = make(trainer={"row_loss": lambda *given: change(token_loss(*given)[0])})
+    trainer = make(trainer={"row_loss": lambda *given: change(token_loss(*given)[0])}, per_device_eval_batch_size=1)
     with pytest.raises(InputError, match=f"row_loss gives a protected row a loss of .* {cause}, so"):
         trainer.train()
     assert trainer.state.global_step == 0
@@ -166,6 +167,7 @@ def test_a_loss_that_is_not_the_rows_own_is_refused_before_training(make, change
 def test_images_nested_arrays_columns_and_a_metric(old_classifier, make_config):
     def row_loss(model, rows, processor):
         assert all(row["extra"] == {"mask": [[1, 1]], "raw": b"\0"} for row in rows)
+        assert all(np.array(row["depths"]).tolist() == [[1000, 3000]] for row in rows)
         logits = model(**processor([row["picture"] for row in rows], return_tensors="pt")).logits
         labels = torch.tensor([model.config.label2id[row["label"]] for row in rows])
         return torch.nn.functional.cross_entropy(logits, labels, reduction="none"), logits
@@ -173,6 +175,7 @@ def test_images_nested_arrays_columns_and_a_metric(old_classifier, make_config):
     given, names = tiny_classifiers.rows("vit", tiny_classifiers.OLD_CLASSES, 100, 6), tiny_classifiers.OLD_CLASSES
     given[-1]["label"] = names[0]
     extra = {"extra": {"mask": [np.ones(2, int)], "raw": b"\0"}}
+    extra["depths"] = Image.fromarray(np.array([[1000, 3000]], np.uint16))
     theirs = [{"photo": row["image"], "class": row["label"]} | extra for row in given]
     task = ProtectedTask(
         theirs[:8], eval=theirs[8:], columns={"picture": "photo", "label": "class"}, metric="accuracy"

@@ -1,14 +1,15 @@
 """A row for the user's own loss function, whatever its columns, as JSON and back."""
 
 import base64
+import io
 import json
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from ...errors import InputError
-from ..files.images import IMAGE_SUFFIXES, image_bytes, open_image
+from ..files.images import IMAGE_SUFFIXES, image_bytes
 from ..files.lines import Record
 
 #: The one key of a JSON object that stands for an image, and of one that stands for bytes.
@@ -18,8 +19,7 @@ _IMAGE, _BYTES = "<image>", "<bytes>"
 def row_as_json(row: Record, folder: Path) -> bytes:
     def plain(value: Any) -> Any:
         if isinstance(value, Image.Image) or _is_stored_image(value):
-            open_image(file := image_bytes(value, folder))
-            return {_IMAGE: base64.b64encode(file).decode()}
+            return {_IMAGE: base64.b64encode(_image_file(value, folder)).decode()}
         if isinstance(value, bytes):
             return {_BYTES: base64.b64encode(value).decode()}
         if isinstance(value, dict):
@@ -36,10 +36,18 @@ def row_as_json(row: Record, folder: Path) -> bytes:
 def row_from_json(payload: bytes) -> Record:
     def restored(value: dict[str, Any]) -> Any:
         if value.keys() == {_IMAGE}:
-            return open_image(base64.b64decode(value[_IMAGE]))
+            return Image.open(io.BytesIO(base64.b64decode(value[_IMAGE])))
         return base64.b64decode(value[_BYTES]) if value.keys() == {_BYTES} else value
 
     return json.loads(payload, object_hook=restored)
+
+
+def _image_file(image: Any, folder: Path) -> bytes:
+    """An image keeps its mode, since it may be a mask or a map of depths. TIFF has them all."""
+    if not isinstance(image, Image.Image):
+        return image_bytes(image, folder)
+    image.save(file := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
 
 
 def _is_stored_image(value: Any) -> bool:
@@ -49,6 +57,6 @@ def _is_stored_image(value: Any) -> bool:
     if value["bytes"] is None:
         return str(value["path"]).lower().endswith(IMAGE_SUFFIXES)
     try:
-        return bool(open_image(value["bytes"]))
-    except InputError:
+        return bool(Image.open(io.BytesIO(value["bytes"])))
+    except UnidentifiedImageError:
         return False

@@ -12,6 +12,8 @@ from ..examples import Cells, Example, as_class_name, as_text
 from ..urls import linked_image
 
 LABEL = ("label", "labels")
+IMAGE = ("image", "img", "file_name")
+_TEXT, _PAIR = ("text", "sentence", "sentence1", "premise"), ("text_pair", "sentence2", "hypothesis")
 _CAPTION = ("caption", "text")
 #: From a row's cells, and whether it is encoded, to its label. `None` is for a row that has none.
 LabelReader = Callable[[Cells, bool], str | int | list[Any] | None]
@@ -42,10 +44,10 @@ def is_plain_number(value: Any) -> bool:
 def labelled_text(cells: Cells, label_of: LabelReader = read_label) -> Example:
     if "input_ids" in cells.values and "text" not in cells.columns:
         return _labelled(cells, label_of, tokenised=cells.as_lists(), is_encoded=True)
-    text = as_text(cells.first("text", "sentence", "sentence1", "premise"), "text")
+    text = as_text(cells.first(*_TEXT), "text")
     if not text.strip():
         raise UnusableRow('"text" is empty. Fill it in, or remove the row.')
-    pair = next((cells.values[name] for name in ("text_pair", "sentence2", "hypothesis") if name in cells.values), "")
+    pair = next((cells.values[name] for name in _PAIR if name in cells.values), "")
     return _labelled(cells, label_of, text=text, text_pair=as_text(pair, "text_pair") or None)
 
 
@@ -57,8 +59,9 @@ def labelled_image(cells: Cells, label_of: LabelReader = read_label) -> Example:
 
 
 def _labelled(cells: Cells, label_of: LabelReader, **parts: Any) -> Example:
-    label = label_of(cells, parts.get("is_encoded", False))
-    return cells.example(label=label, is_unlabelled=label is None, **parts)
+    if (label := label_of(cells, parts.get("is_encoded", False))) is None:
+        return cells.unlabelled("label", [*_TEXT, *_PAIR, *IMAGE], **parts)
+    return cells.example(label=label, **parts)
 
 
 def captioned_image(cells: Cells) -> Example:
@@ -76,4 +79,4 @@ def captioned_image(cells: Cells) -> Example:
 
 
 def image_of(cells: Cells) -> bytes:
-    return linked_image(cells.first("image", "img", "file_name"), cells.folder)
+    return linked_image(cells.first(*IMAGE), cells.folder)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import InputError
 from ..examples import Cells, Example, as_class_name, as_text
-from .labelled import image_of
+from .labelled import IMAGE, image_of
 from .lists import parsed
 
 _BOXES = ("bbox", "boxes", "bboxes")
@@ -16,11 +16,11 @@ _LAYOUT = 'Give "objects" as {"bbox": [[x, y, width, height], ...], "category": 
 def image_with_objects(cells: Cells) -> Example:
     """The label lists each object as `[class, x, y, width, height]`."""
     if not cells.has_column("objects"):
-        return cells.example(payload=image_of(cells), is_unlabelled=True)
+        return cells.unlabelled("objects", IMAGE, payload=image_of(cells))
     example = cells.example(payload=image_of(cells), label=(found := []))
     for one in _objects(parsed(cells.values.get("objects") or [])):
         box, name = (next((one[key] for key in keys if key in one), None) for keys in (_BOXES, _CLASSES))
-        if name is None or box is None or not _is_box(box := parsed(box)):
+        if not as_text(name, "category").strip() or box is None or not _is_box(box := parsed(box)):
             raise InputError(f"an object has no class, or no box of four numbers. {_LAYOUT}")
         if one.get("iscrowd"):
             example.remarks.add("a box that marks a crowd is left out.")

@@ -15,7 +15,7 @@ def query_and_passages(cells: Cells) -> Example:
     """`parts` has the query, its positive and any negatives; or one text alone."""
     if not cells.has_column(*_POSITIVES):
         text = _filled(cells.first(*QUERIES, "text", "sentence"), "anchor")
-        return cells.example(text=text, parts=[text], is_unlabelled=True)
+        return cells.unlabelled("positive", [*QUERIES, "text", "sentence"], text=text, parts=[text])
     if cells.has_column("score", "label") and not cells.has_column("positive"):
         raise InputError(
             'the pair has a "score" or a "label", and every pair is taken to match. Keep those that do, and name '

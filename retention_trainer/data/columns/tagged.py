@@ -20,7 +20,7 @@ def tagged_words(cells: Cells) -> Example:
     if not (text := as_text(" ".join(words), "tokens")).strip():
         raise UnusableRow('"tokens" is empty. Fill it in, or remove the row.')
     if not has_tags:
-        return cells.example(text=text, parts=words, is_unlabelled=True)
+        return cells.unlabelled("tags", [*WORDS, "text"], text=text, parts=words)
     tags = [as_class_name(as_text(tag, "tags")) for tag in as_list(cells.first(*TAGS), "tags")]
     if len(tags) != len(words) or not all(tags):
         raise InputError(f"{len(words)} tokens and {sum(map(bool, tags))} tags. Give one tag for each token.")

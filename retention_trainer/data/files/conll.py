@@ -10,20 +10,26 @@ from ...errors import InputError
 from .lines import Placed, lines
 
 _TAG = re.compile(r"O|[BIESLU]-\S+")
+#: CoNLL-2003 has a column of phrases, tagged in the same way, before its entities.
+_CHUNK = re.compile(r"[BI]-[NVP][PC]")
+#: A comment, the mark that begins a document, or a header.
+_NO_WORD = re.compile(r"# [\w. ]+=|# new(doc|par)$|-DOCSTART-|(?i:(word|token)s?\s+(ner|ner_tags?|tags?|labels?)$)")
 #: How many lines tell which columns hold the words and the tags.
 _HEAD_LINES = 200
 
 
 def looks_like_conll(file: TextIO, path: Path) -> bool:
     rows = _head(file, path)
-    return len(rows) > 1 and bool(_tag_columns(rows)) and any(not line.strip() for line in _head_lines(file, path))
+    is_table = len(rows) > 1 and len(set(map(len, rows))) == 1
+    return is_table and bool(_tag_columns(rows)) and any(not line.strip() for line in _head_lines(file, path))
 
 
 def read_conll(file: TextIO, path: Path) -> Iterator[Placed]:
-    """The tag is the last column of entity tags, or else the last column. The word is first, or follows its number."""
+    """The tag is the first column of entity tags, or else the last column. The word is first, or after its number."""
     if not (head := _head(file, path)):
         return
-    tag = max(_tag_columns(head), default=len(head[0]) - 1)
+    of_entities = (n for n in _tag_columns(head) if not any(_CHUNK.fullmatch("".join(row[n : n + 1])) for row in head))
+    tag = next(of_entities, len(head[0]) - 1)
     word = int(tag > 1 and all(row[0].isdigit() for row in head))
     for is_sentence, group in groupby(enumerate(lines(file, path), 1), lambda pair: bool(pair[1].strip())):
         if not is_sentence or not (rows := [(number, row) for number, line in group if (row := _fields(line))]):
@@ -39,10 +45,10 @@ def read_conll(file: TextIO, path: Path) -> Iterator[Placed]:
 
 
 def _fields(line: str) -> list[str]:
-    """Return a line's columns, or none for a comment or the mark that begins a document."""
-    fields = [field.strip() for field in line.strip().split("\t")] if "\t" in line.strip() else line.split()
-    is_comment = re.match(r"#\s*[\w. ]+=|# \S+$", line.strip()) and not _TAG.fullmatch(fields[-1])
-    return [] if is_comment or line.startswith("-DOCSTART-") else fields
+    """Return a line's columns, or none if it holds no word."""
+    if _NO_WORD.match(line := line.strip()):
+        return []
+    return [field.strip() for field in line.split("\t")] if "\t" in line else line.split()
 
 
 def _head_lines(file: TextIO, path: Path) -> list[str]:

@@ -78,9 +78,12 @@ def split_folder(folder: Path, split: str | None) -> Path:
     return found[0]
 
 
-def read_image_folder(folder: Path) -> Iterator[Placed]:
+def read_image_folder(folder: Path, needs_labels: bool = True) -> Iterator[Placed]:
     """Yield each image with the name of the class folder that holds it."""
-    if loose := _listing(folder)[0]:
+    if (loose := _listing(folder)[0]) and not needs_labels:
+        yield from ((_place(path), {"image": str(path.absolute())}) for path in image_files(folder))
+        return
+    if loose:
         raise InputError(
             f"{folder / loose[0]}: labels are missing, as this image is in no class's folder. Put each class in a "
             "folder of its own, as in train/cat/1.jpg, or list file_name and label in a metadata.csv beside it."
@@ -94,8 +97,11 @@ def read_image_folder(folder: Path) -> Iterator[Placed]:
         )
     for inner in classes:
         for path in image_files(inner, (folder.resolve(),)):
-            place = str(path).encode(errors="replace").decode()  # The report must be able to write it.
-            yield place, {"image": str(path.absolute()), "label": inner.name}
+            yield _place(path), {"image": str(path.absolute()), "label": inner.name}
+
+
+def _place(path: Path) -> str:
+    return str(path).encode(errors="replace").decode()  # The report must be able to write it.
 
 
 def image_bytes(cell: Any, folder: Path) -> bytes:

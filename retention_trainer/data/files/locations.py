@@ -45,21 +45,21 @@ def local_files(rows: Any) -> list[Path]:
     return found
 
 
-def open_parts(rows: Any) -> list[Part]:
+def open_parts(rows: Any, needs_labels: bool = True) -> list[Part]:
     """Return a part for each file or folder that is named. A wrong name is refused before any row is read."""
-    return [part for name in _names(rows) for part in _open(name)]
+    return [part for name in _names(rows) for part in _open(name, needs_labels)]
 
 
-def _open(name: str) -> list[Part]:
+def _open(name: str, needs_labels: bool) -> list[Part]:
     parts = _parts(name)
     path = Path(parts["path"])
     if not _exists(path):
         if not is_local(name, Path()):
             return [(Path(), read_dataset(name, parts["path"], parts["name"], parts["split"] or "train"))]
         if glob.escape(name) != name and ("*" in name or "?" in name or matches(Path(name))):
-            return [part for found in glob_files(Path(name)) for part in _open(str(found))]
+            return [part for found in glob_files(Path(name)) for part in _open(str(found), needs_labels)]
     elif path.is_dir():
-        return [_open_folder(name, path, parts["name"], parts["split"])]
+        return [_open_folder(name, path, parts["name"], parts["split"], needs_labels)]
     elif format_of(path) == ".xlsx":
         return [(path.parent, read_workbook(path, parts["split"]))]
     elif parts["path"] == name and path.is_file():
@@ -76,11 +76,12 @@ def _read_file(path: Path) -> Iterator[Placed]:
     return read_text_file(path) if kind in READERS else read_workbook(path) if kind == ".xlsx" else read_parquet(path)
 
 
-def _open_folder(name: str, path: Path, config: str | None, split: str | None) -> Part:
+def _open_folder(name: str, path: Path, config: str | None, split: str | None, needs_labels: bool) -> Part:
     if _holds_images(path):
         folder = split_folder(path, split)
         listed = [file for suffix in (".csv", ".jsonl") if (file := folder / f"metadata{suffix}").is_file()]
-        return folder, read_text_file(listed[0]) if listed else read_image_folder(folder)
+        listed += sorted(folder.glob("*.coco.json"))
+        return folder, read_text_file(listed[0]) if listed else read_image_folder(folder, needs_labels)
     is_sliced = split and not re.fullmatch(r"[\w.]+", split)
     if not (config or is_sliced or describes_itself(path)) and (files := folder_files(path, split)):
         return path, chain.from_iterable(map(_read_file, files))

@@ -151,7 +151,12 @@ class Classification(GrowingHead, HasClasses):
         if self.problem is None:
             return super().target_loss(model, batch)
         outputs = model(**{name: value for name, value in batch.items() if name != "labels"})
-        return self.problem.target_loss(outputs["logits"].float(), batch["labels"]), outputs
+        logits = outputs["logits"].float().reshape(len(batch["labels"]), -1)  # A preference has both its scores.
+        return self.problem.target_loss(logits, batch["labels"]), {"logits": logits}
+
+    def label_smoother(self, factor: float) -> Any:
+        if self.problem is not None:
+            raise InputError(f"label_smoothing_factor is not for {self.problem.problem_type}. Remove it.")
 
     def logits(self, model: Any, rows: Sequence[Row]) -> Tensor:
         batch = self.collate_inputs([self.input_record(row, training=False) for row in rows])

@@ -44,6 +44,8 @@ class MultiLabel(Problem):
         require_extra("multi-label", "sklearn")
         #: The classes that the target's rows name. It says nothing of the others.
         self._of_target: set[int] | None = None
+        #: The lengths at which a list of zeros and ones has been seen to have an entry for each class.
+        self._widths = {len(self.classes.names)}
 
     def read_label(self, cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
         is_blank = cells.has_column(*LABEL) and not any(str(cells.values.get(name, "")).strip() for name in LABEL)
@@ -58,24 +60,33 @@ class MultiLabel(Problem):
             return (names := [as_class_name(str(item)) for item in items]), names
         if not set(items) <= {0, 1}:
             raise InputError("the labels are fractions. Give 0 or 1 for each class, or the names of those that apply.")
+        if len(items) < self.classes.old_count:
+            raise InputError(
+                f"the row has {len(items)} zeros and ones, and the model has {self.classes.old_count} classes. "
+                "Give one for each of those and then for any new ones, or give the names of those that apply."
+            )
         names = [*self.classes.names, *map("LABEL_{}".format, range(len(self.classes.names), len(items)))]
         return [name for name, item in zip(names, items, strict=False) if item], names[: len(items)]
 
     def _is_multi_hot(self, items: list[Any]) -> bool:
-        """`[0, 1]` could also be the numbers of two classes, and is, unless the model has no others."""
+        """`[0, 1]` could also be the numbers of two classes, and is, unless the model or the file says not."""
         if not items or not all(map(is_plain_number, items)):
             return False
-        is_a_set = len(set(items)) == len(items) != len(self.classes.names)
+        is_a_set = len(set(items)) == len(items) and len(items) not in self._widths
         return any(isinstance(item, float) for item in items) or (set(items) <= {0, 1} and not is_a_set)
 
     def survey(self, labels: LabelSurvey) -> list[str]:
+        lists = (list(label) if isinstance(label, tuple) else parsed(label) for label in labels.places)
+        self._widths |= {len(one) for one in lists if isinstance(one, list) and self._is_multi_hot(one)}
+        numbered = list(map("LABEL_{}".format, range(len(self.classes.names), max(self._widths))))
+        self.classes.add(numbered)
         places: dict[str, str] = {}
         for label, place in labels.places.items():
             with located(place):
                 places = dict.fromkeys(self._read(label)[1], place) | places
         messages = self.objective.add_classes(places.items(), least=1)
         self._of_target = {self.classes.number(name, old_only=False) for name in places}
-        return messages
+        return [f"The head grows by {len(numbered)} numbered classes."] * bool(numbered) + messages
 
     def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
         if source is not None:

@@ -63,9 +63,9 @@ class Scores(Problem):
         return "accuracy" if is_preference(row) else super().default_metric_for(row)
 
     def read_label(self, cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
-        if cells.has_column(*LABEL):
-            return read_label(cells, is_encoded=False)
-        return as_text(cells.first("score"), "score") if cells.has_column("score") else None
+        if cells.has_column("score") and not cells.has_column(*LABEL):
+            return as_text(cells.first("score"), "score")
+        return read_label(cells, is_encoded=False)
 
     def _scores(self, label: Any) -> np.ndarray:
         try:
@@ -97,13 +97,15 @@ class Scores(Problem):
 
     def encode_label(self, example: Example, old_only: bool) -> list[int]:
         if example.is_unlabelled:
-            return []
+            raise InputError(
+                "a change in a score is measured against the given scores' spread. Remove answers: model."
+            )
         return as_labels([*self._scores(example.label), example.context or self._target_variance])
 
     def show_label(self, row: Row) -> str:
         if is_preference(row):
             return "the first"
-        return self.prediction_name(real_labels(row)[:-1]) if len(row.labels) else "the old model's score"
+        return self.prediction_name(real_labels(row)[:-1])
 
     def prediction_name(self, prediction: Any) -> str:
         return prediction if isinstance(prediction, str) else ", ".join(f"{n:.3g}" for n in np.ravel(prediction))
@@ -118,13 +120,13 @@ class Scores(Problem):
             margin = logits[0] - logits[1]
             return ValueOutput.of_row(-logsigmoid(margin), logits, binary_divergence(old[0] - old[1], margin))
         labels = real_labels(row)
-        scores, variance = (to_device(labels[:-1], logits.device), float(labels[-1])) if len(labels) else (old, 1.0)
+        scores, variance = to_device(labels[:-1], logits.device), float(labels[-1])
         loss, distance = ((logits - aim).square().mean() / variance for aim in (scores, old))
         return ValueOutput.of_row(loss, logits, distance)
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         rows = list(rows)
-        scores = {n: real_labels(row)[:-1] if len(row.labels) else row.old_values for n, row in enumerate(rows)}
+        scores = {n: real_labels(row)[:-1] for n, row in enumerate(rows)}
         limit = FLIP_DEVIATIONS * np.sqrt(_variance(own for n, own in scores.items() if not is_preference(rows[n])))
         return [
             _preferred(row.old_values, own) if is_preference(row) else _scored(scores[n], row.old_values, own, limit)
@@ -137,8 +139,8 @@ class Scores(Problem):
         return torch.from_numpy(np.stack(scores))
 
     def target_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if len(logits) == 2 * len(labels):
-            return -logsigmoid(logits[::2] - logits[1::2]).mean()
+        if logits.shape != labels.shape:
+            return -logsigmoid(logits[:, 0] - logits[:, 1]).mean()
         return (logits - labels).square().mean() / self._target_variance
 
 

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import find_labels
 
 from ...config import RetentionConfig
-from ...data.columns.labelled import LabelReader, labelled_text
+from ...data.columns.labelled import LABEL, LabelReader, labelled_text
 from ...data.columns.pairs import preference
 from ...data.examples import Cells, Example
 from ...data.files.lines import Record
@@ -55,6 +55,8 @@ class TextClassification(Classification):
         return other
 
     def read_input(self, cells: Cells, label_of: LabelReader) -> Example:
+        if cells.has_column("positive", "passage") and not cells.has_column(*LABEL):
+            raise InputError('a pair of texts with no "label". To train an embedding model, set objective: embedding.')
         return preference(cells) if cells.has_column("chosen") else labelled_text(cells, label_of)
 
     def encode(self, example: Example, old_only: bool = False) -> Row:

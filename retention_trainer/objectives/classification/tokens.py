@@ -170,7 +170,9 @@ class TokenClassification(GrowingHead, PredictsValues):
         return ", ".join(f"{kind} at {where}" for kind, where in spans) or "no entity"
 
     def _row_of(self, record: Record) -> Row:
-        return Row.of(record["input_ids"], [NO_WORD if label == IGNORED else label for label in record["labels"]])
+        real = np.flatnonzero(record.get("attention_mask", np.ones(len(record["input_ids"]))))
+        ids, labels = (np.asarray(record[name])[real] for name in ("input_ids", "labels"))
+        return Row.of(ids.tolist(), np.where(labels == IGNORED, NO_WORD, labels).tolist())
 
     def record(self, row: Row, training: bool) -> Record:
         labels = np.where(row.labels == NO_WORD, IGNORED, row.labels.clip(min=0))

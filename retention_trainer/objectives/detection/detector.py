@@ -27,6 +27,7 @@ from .head import class_layers, grow_detector
 from .queries import FOUND, Queries, are_same_box, from_corner, with_found
 
 _WITH_NO_OBJECT = ("detr", "table-transformer", "yolos")
+_READS_MASK = ("detr", "table-transformer", "conditional_detr", "deformable_detr")
 #: The labels of an image that has none, so that the old model's detections stand for them.
 _UNLABELLED = [0]
 
@@ -172,10 +173,17 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
             if (old := self.old_target_values(row)) is not None:
                 objects = with_found(objects, self._queries(old), self._target_classes)
             # A model that is not told of the padding takes it for part of the image.
-            shares = 1 if "pixel_mask" in batch else np.tile((size / sizes.max(0))[::-1], 2)
+            shares = (
+                1
+                if self._config.model_type in _READS_MASK and "pixel_mask" in batch
+                else np.tile((size / sizes.max(0))[::-1], 2)
+            )
             boxes = torch.tensor(objects[:, 1:] * shares, dtype=torch.float32)
             labels.append({"class_labels": torch.tensor(objects[:, 0]).long(), "boxes": boxes})
         return batch | {"labels": labels}
+
+    def label_smoother(self, factor: float) -> Any:
+        raise InputError("label_smoothing_factor is not for a detector. Remove it.")
 
     def grow(self, model: Any, names: list[str]) -> None:
         grow_detector(model, names)

@@ -1,7 +1,7 @@
 """The objective. It trains the backbone, and takes the pooling and any later layers from sentence-transformers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -49,21 +49,39 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
 
     def meet(self, model: Any) -> None:
         super().meet(model)
-        settings = settings_in(self.sentence_files)
+        self._most_tokens = self.max_length
         if is_sentence_transformer(model):
-            settings = {name: getattr(model, name) for name in ("max_seq_length", "prompts", "default_prompt_name")}
-        self._later = [] if is_sentence_transformer(model) else later_modules(self.sentence_files, self._width)
-        longest = settings.get("max_seq_length") or getattr(self.processor, "model_max_length", self.max_length)
-        self.max_length, self._is_lower_case = min(self.max_length, longest), settings.get("do_lower_case", False)
+            self._use(
+                {name: getattr(model, name) for name in ("max_seq_length", "prompts", "default_prompt_name")}, []
+            )
+        else:
+            self._use(settings_in(self.sentence_files), later_modules(self.sentence_files, self._width))
+        self._modules_key = digest(_described(self._later or list(model)[1:]))
+
+    def _use(self, settings: dict[str, Any], later: list[Any]) -> None:
+        """`later` has the modules after the backbone, or none if the model runs them itself."""
+        longest = settings.get("max_seq_length") or getattr(self.processor, "model_max_length", self._most_tokens)
+        self.max_length, self._is_lower_case = min(self._most_tokens, longest), settings.get("do_lower_case", False)
         self._prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-        if self._prompt and not all(getattr(module, "include_prompt", True) for module in self._later):
+        self._later = later
+        if self._prompt and not all(getattr(module, "include_prompt", True) for module in later):
             raise InputError("the model's pooling leaves its default prompt out, which is not supported. Unset one.")
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         super().compare_with(new, old_name)
-        files = stored_files(new, self.args.model_init_kwargs)
-        if _described(later_modules(files, self._width)) != _described(self._later):
-            raise incomparable(new, "pooling, or a layer after it, is not that", old_name)
+        self._new_files = stored_files(new, self.args.model_init_kwargs)
+        shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
+        if _size(shipped._later) != _size(self._later):
+            raise incomparable(new, "vectors' size is not that", old_name)
+        parts = {"max_seq_length": "max_length", "default prompt": "_prompt", "do_lower_case": "_is_lower_case"}
+        changed = [name for name, own in parts.items() if getattr(self, own) != getattr(shipped, own)]
+        changed += ["pooling, Dense or Normalize"] * (_described(self._later) != _described(shipped._later))
+        self.new_differences = [f"sentence-transformers: another {name}" for name in changed]
+
+    def with_processor(self, processor: Any) -> Self:
+        other = super().with_processor(processor)
+        other._use(settings_in(self._new_files), later_modules(self._new_files, self._width))
+        return other
 
     def load(self, source: ModelSource) -> Any:
         torch.manual_seed(self.args.seed)  # BERT's unused pooler may be drawn at random.
@@ -148,7 +166,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         return cross_entropy(SCALE * vectors[:count] @ vectors[count:].T, batch["positives"]), {}
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
-        return [self.name, digest(_described(self._later))]
+        return [self.name, self._modules_key]
 
     def show(self, row: Row) -> str:
         query, *passages = (self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in texts_of(row))
@@ -171,9 +189,8 @@ def _stored(rows: Sequence[ScoredRow]) -> list[np.ndarray]:
 
 
 def _described(modules: list[Any]) -> list[object]:
-    """Return what the modules compute. `Normalize` changes no cosine."""
-    return [
-        [module.get_config_dict(), [weight.float().sum().item() for weight in module.parameters()]]
-        for module in modules
-        if type(module).__name__ != "Normalize"
-    ]
+    return [[repr(module), [weight.float().sum().item() for weight in module.parameters()]] for module in modules]
+
+
+def _size(modules: list[Any]) -> int:
+    return [module.get_embedding_dimension() for module in modules if hasattr(module, "get_embedding_dimension")][-1]

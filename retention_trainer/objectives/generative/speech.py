@@ -60,17 +60,26 @@ class Speech(Generative):
         config = config() if callable(config) else config
         self._is_multilingual = getattr(config, "is_multilingual", False)
         self._language = self.tokenizer.language or getattr(config, "language", None)
+        #: Those of the rows that have been read.
+        self._languages = {_code(self._language or "en")}
 
     def own_metric(self, name: str) -> Callable[..., float] | None:
         if name != "wer":
             return None
-        # Whisper's own normalisers. The English one also makes "seven" and "7" the same word.
-        is_english = _code(self._language or "en") == "en" and self.tokenizer.english_spelling_normalizer is not None
-        metric: Any = partial(
-            word_error_rate, self.tokenizer.normalize if is_english else self.tokenizer.basic_normalize
-        )
+        metric: Any = partial(word_error_rate, self._normalise)
         metric.greater_is_better = False
         return metric
+
+    def _normalise(self, text: str) -> str:
+        """Whisper's own normalisers. The English one also makes "seven" and "7" the same word."""
+        is_english = self._languages <= {"en"} and self.tokenizer.english_spelling_normalizer is not None
+        return self.tokenizer.normalize(text) if is_english else self.tokenizer.basic_normalize(text)
+
+    def _language_token(self, example: Example) -> int | None:
+        if not self._is_multilingual or not (language := example.template_kwargs.get("language") or self._language):
+            return None
+        self._languages.add(code := _code(language))
+        return self.tokenizer.convert_tokens_to_ids(f"<|{code}|>")
 
     def survey(self, target: Iterable[Example]) -> list[str]:
         if not self._is_multilingual or self._language or all(example.template_kwargs for example in target):
@@ -86,8 +95,10 @@ class Speech(Generative):
             raise UnusableRow(
                 f"the audio lasts {seconds:.0f} s, and the model hears up to {most} s. Cut it, or remove it."
             )
-        # The first token stands for the audio, so that the row has a prompt as any other writer's does.
-        return Row.of([self.pad_id, self._start], [IGNORED] * 2, _FILE + example.payload)
+        # The prompt stands for the audio. It begins with the row's language, if that is not to be detected.
+        return Row.of(
+            [self._language_token(example) or self.pad_id, self._start], [IGNORED] * 2, _FILE + example.payload
+        )
 
     def encode(self, example: Example) -> Row | None:
         require_answer(example)
@@ -109,7 +120,8 @@ class Speech(Generative):
             return tensors_in(payload)["input_features"]
         extractor = self.processor.feature_extractor
         samples = samples_of(payload[1:], extractor.sampling_rate)
-        return extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"][0]
+        with torch.autocast("cpu", enabled=False):  # It hands its result to NumPy, which has no bfloat16.
+            return extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"][0]
 
     def decoded(self, payload: bytes) -> bytes:
         return Row.of().with_tensors({"input_features": self._features(payload)}).payload
@@ -148,10 +160,17 @@ class Speech(Generative):
         return False  # Whisper's `generate` forces its opening, and suppresses some tokens.
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
-        as_shipped, room = (decoding or {}).get(AS_SHIPPED), self.answer_room(rows[0])
-        settings = {} if as_shipped else {"num_beams": 1, "do_sample": False}
-        if self._is_multilingual and self.tokenizer.language:
-            settings["language"] = self.tokenizer.language
+        settings = {} if (decoding or {}).get(AS_SHIPPED) else {"num_beams": 1, "do_sample": False}
+        answers: dict[int, list[int]] = {}
+        for first in {int(row.input_ids[0]) for row in rows}:
+            chosen = [index for index, row in enumerate(rows) if row.input_ids[0] == first]
+            language = {} if first == self.pad_id else {"language": self.tokenizer.convert_ids_to_tokens(first)}
+            own = self._transcribe(model, [rows[index] for index in chosen], settings | language)
+            answers.update(zip(chosen, own, strict=True))
+        return [answers[index] for index in range(len(rows))]
+
+    def _transcribe(self, model: Any, rows: list[Row], settings: dict[str, Any]) -> list[list[int]]:
+        room = self.answer_room(rows[0])
         features = self.prompt_batch(rows)[0]["input_features"].to(model.device, model.dtype)
         output = model.generate(
             input_features=features,
@@ -166,7 +185,7 @@ class Speech(Generative):
         return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
-        return [self.processor.feature_extractor.to_dict(), self._language]
+        return self.processor.feature_extractor.to_dict()
 
     def show(self, row: Row) -> str:
         said = self.tokenizer.decode(row.answer_ids) if len(row.supervised) else "the old model's transcript"

@@ -11,6 +11,9 @@ from sklearn.metrics import f1_score
 
 from retention_trainer import InputError, ProtectedTask
 from retention_trainer.cli import main
+from retention_trainer.objectives.registry import make_objective
+from retention_trainer.run_warnings import RunWarnings
+from retention_trainer.tasks.target import Target
 
 from ... import tiny_classifiers, tiny_kinds
 from ...tiny_kinds import LABELS, labelled, preferred, scored, texts
@@ -129,8 +132,24 @@ def test_a_preferences_loss_is_bradley_and_terrys(make_of_kind, old_of_kind):
         ("scores", "high", "the model gives 1 score"),
         ("scores", [1, 2], "as many numbers"),
         ("labels", [0.5, 0, 0, 1], "fractions"),
+        ("labels", [0, 1, 0], "the model has 4 classes"),
     ],
 )
 def test_a_label_that_does_not_suit_the_head_is_refused(make_of_kind, kind, label, cause):
     with pytest.raises(InputError, match=f"row 1: .*{cause}"):
         make_of_kind(kind, trainer={"train_dataset": [{"text": "red", "label": label}]})
+
+
+@pytest.mark.parametrize("rows", [[[0, 1], [1, 0], [1, 1]], np.eye(12, dtype=int).tolist()], ids=["two", "twelve"])
+def test_zeros_and_ones_keep_their_places_in_a_new_head(make_config, rows):
+    objective = make_objective(
+        tiny_kinds.bert(hf.BertModel, architectures=["BertModel"]), make_config(), tiny_kinds.tokenizer()
+    )
+    target = Target([{"text": "red", "labels": labels} for labels in rows], objective, RunWarnings(False))
+    assert [
+        record["labels"] for record in target.dataset([{"text": "red", "labels": labels} for labels in rows], "rows")
+    ] == rows
+
+
+def test_a_reward_model_predicts_both_scores_of_each_pair(make_of_kind):
+    assert make_of_kind("rewards").predict(preferred("new", 0, 10)).predictions.shape == (10, 2)

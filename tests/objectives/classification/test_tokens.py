@@ -111,7 +111,7 @@ def test_class_labels_and_words_alone_are_read(make_of_kind):
         ({"tokens": ["a", "b"], "tags": ["O"]}, "row 1: 2 tokens and 1 tags"),
         ({"tokens": ["a"], "tags": [3]}, "row 1: the label is the number 3"),
         ({"tokens": ["a"], "tags": ["b-animal"]}, "differs only in case"),
-        ({"tokens": ["a"]}, 'no "label" to learn'),
+        ({"tokens": ["a"]}, 'no "tags" to learn'),
     ],
 )
 def test_a_bad_row_is_refused(make_of_kind, row, cause):

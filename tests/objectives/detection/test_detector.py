@@ -173,3 +173,16 @@ def test_a_family_grows_and_is_saved_as_it_was_judged(make_of_kind, tmp_path, na
 def test_a_bad_object_is_refused(make_of_kind, objects, cause):
     with pytest.raises(InputError, match=f"row 1: .*{cause}"):
         make_of_kind("detector", trainer={"train_dataset": [scenes("new", 0, 1)[0] | {"objects": objects}]})
+
+
+def test_yolos_gets_its_boxes_in_shares_of_the_padded_batch(make_of_kind, tmp_path):
+    rows = [
+        row | {"image": row["image"].crop((0, 0, 16, height))}
+        for row, height in zip(scenes("new", 0, 2), (16, 32), strict=True)
+    ]
+    for number, row in enumerate(scenes("old", 0, 3)):
+        row["image"].save(tmp_path / f"{number}.png")
+    parts = {"train_dataset": rows, "processing_class": hf.YolosImageProcessorPil(do_resize=False)}
+    trainer = make_of_kind("detector", trainer=parts | {"protected_datasets": {"a plain folder": tmp_path}})
+    labels = trainer.data_collator(list(trainer.train_dataset))["labels"]
+    assert [own["boxes"].tolist() for own in labels] == [[[0.75, 0.375, 0.5, 0.25]]] * 2

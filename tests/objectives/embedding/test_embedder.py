@@ -10,7 +10,7 @@ pytest.importorskip("sentence_transformers")  # A machine set up for `make test-
 import sentence_transformers as st
 from sentence_transformers.sentence_transformer import evaluation, losses
 
-from retention_trainer import InputError, ProtectedTask, RetentionMixin, check
+from retention_trainer import ProtectedTask, RetentionMixin, check
 
 from ...tiny_kinds import pairs
 
@@ -80,16 +80,16 @@ def test_a_rows_loss_does_not_depend_on_its_batch(make_of_kind):
     assert max(together) > 0.01
 
 
-def test_a_model_saved_with_another_pooling_is_refused(old_of_kind, make_config, tmp_path):
-    (model := load(old_of_kind("embedder")))[1].pooling_mode = "cls"
-    model.save(str(tmp_path / "new"), create_model_card=False)
-    with pytest.raises(InputError, match="its pooling"):
-        check(
-            old_of_kind("embedder"),
-            tmp_path / "new",
-            protected_datasets=PROTECTED,
-            args=make_config(objective="embedding"),
-        )
+@pytest.mark.parametrize("change", ["pooling", "max_seq_length"])
+def test_a_model_is_judged_with_the_settings_that_it_is_saved_with(old_of_kind, make_config, tmp_path, change):
+    old, new = load(old_of_kind("embedder")), load(old_of_kind("embedder"))
+    setattr(*((new[1], "pooling_mode", "cls") if change == "pooling" else (new, change, 1)))
+    new.save(str(tmp_path / "new"), create_model_card=False)
+    texts, args = [row["anchor"] for row in HELD_OUT], make_config(objective="embedding")
+    index = ProtectedTask([{"text": "red"}, {"text": "blue"}], eval=[{"text": text} for text in texts])
+    report = check(old_of_kind("embedder"), tmp_path / "new", protected_datasets={"index": index}, args=args)
+    assert report.verdict == "forgot" and f"another {change}" in report.differences[-1]
+    assert 1 - report.tasks[0].kl == pytest.approx((old.encode(texts) * new.encode(texts)).sum(-1).mean(), abs=1e-5)
 
 
 @pytest.mark.outcome

@@ -82,3 +82,17 @@ def test_audio_alone_protects_the_old_models_transcripts(make_of_kind):
 def test_a_bad_row_is_refused(make_of_kind, row, cause):
     with pytest.raises(InputError, match=f"row 1: .*{cause}"):
         make_of_kind("whisper", trainer={"train_dataset": [row | {"text": "sun"}]})
+
+
+def test_each_row_is_transcribed_in_its_own_language(make_of_kind):
+    rows = [row | {"language": language} for row, language in zip(recordings("old", 0, 2), ("en", None), strict=True)]
+    protected = {"old": ProtectedTask(recordings("old", 1000, 3), eval=rows)}
+    trainer = make_of_kind(
+        "whisper", trainer={"protected_datasets": protected}, processor_kwargs={"language": "zh"}, bf16=True
+    )
+    items = sorted(trainer._inputs.tasks[0].eval, key=lambda item: item.question)
+    answers = trainer._scorer.answer([item.row for item in items], trainer._scorer.progress("", 0))
+    assert trainer.processing_class.tokenizer.convert_ids_to_tokens([ids[0] for ids in answers]) == [
+        "<|en|>",
+        "<|zh|>",
+    ]
