@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from retention_trainer import ProtectedTask, RetentionMixin, RetentionTrainer
 from retention_trainer.objectives.registry import OBJECTIVES
 
-from . import tiny, tiny_classifiers, tiny_sight
+from . import tiny, tiny_classifiers, tiny_kinds, tiny_sight
 from .objectives import test_custom
 from .objectives.contrastive import test_clip
 from .objectives.generative import test_seq2seq
@@ -24,6 +24,12 @@ def classifier(kind):
     return kind, lambda folder: tiny_classifiers.train_old(kind, folder), *rows
 
 
+def other(kind, library):
+    pytest.importorskip(library)  # A machine set up for `make test-gpu` may lack it.
+    own = tiny_kinds.KINDS[kind]
+    return f"old-{kind}", own.teach, own.rows("new", 0, 24), own.rows("old", 1000, 20)
+
+
 #: By objective: the old model's name and what trains it, the target's rows, and the protected rows.
 KINDS = {
     "causal_lm": lambda: ("old", tiny.teach, NEW_SKILL, PROMPTS),
@@ -32,6 +38,10 @@ KINDS = {
     "text_classification": lambda: classifier("bert"),
     "image_classification": lambda: classifier("vit"),
     "contrastive": lambda: ("clip", test_clip.teach, *classifier("vit")[2:]),
+    "token_classification": lambda: other("tagger", "seqeval"),
+    "object_detection": lambda: other("detector", "pycocotools"),
+    "embedding": lambda: other("embedder", "sentence_transformers"),
+    "speech": lambda: other("whisper", "soundfile"),
     "custom": lambda: (
         "tagger",
         test_custom.teach,
@@ -71,6 +81,7 @@ def test_an_objective_trains_resumes_and_is_judged(kind, adapter, device, traine
     parts = {"train_dataset": target[8:], "eval_dataset": target[:8], "protected_datasets": {"old": protected}}
     parts |= {"row_loss": test_custom.token_loss} if kind == "custom" else {}
     settings = {"optim": "sgd", "learning_rate": 0.1, "compared_answers": 4, "save_strategy": "steps", "save_steps": 2}
+    settings |= {"objective": kind, "learning_rate": 0.01} if name.startswith("old-") else {}
 
     def trained(run, checkpoint=None, **own):
         lora = LoraConfig(r=4, lora_alpha=16, target_modules="all-linear") if adapter else None

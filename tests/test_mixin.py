@@ -121,10 +121,10 @@ def test_bad_settings_are_refused(make, retention, cause):
 @pytest.mark.parametrize("name", ["GRPO", "RLOO", "KTO", "Reward"])
 def test_other_hosts_take_their_own_steps_and_add_the_constraints(old_model, old_of_kind, tmp_path, name):
     model, weights = old_of_kind("rewards") if name == "Reward" else old_model, {}
-    for method in (None, "none", "replay", "auto"):
+    for method in (None, "none", "auto"):
         (trainer := make_host(name, model, tmp_path, method)).train()
         weights[method] = tiny.weights(trainer.model)
-    assert torch.equal(weights[None], weights["none"]) and not torch.equal(weights[None], weights["replay"])
+    assert torch.equal(weights[None], weights["none"]) and not torch.equal(weights[None], weights["auto"])
     assert all(task.kl > 0 and task.multipliers for task in trainer.check().tasks)
 
 

@@ -23,7 +23,7 @@ def stored_files(model: Any, init_kwargs: dict[str, Any] | None) -> dict[str, by
     def read(names: list[str]) -> dict[str, bytes]:
         if isinstance(model, ModelSource):
             return {name: file.read_bytes() for name in names if (file := model.file(name))}
-        return files_of(model, names, init_kwargs)
+        return files_of(model, names, init_kwargs) if getattr(model, "name_or_path", None) else {}
 
     if is_sentence_transformer(model) or not (files := read([MODULES_NAME])):
         return {}

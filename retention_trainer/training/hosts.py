@@ -19,15 +19,13 @@ def require_trainers_loop(trainer: type, mixin: type) -> None:
             f"{trainer.__name__}: RetentionMixin needs a subclass of transformers.Trainer after it, as in class "
             "RetentionSFTTrainer(RetentionMixin, SFTTrainer)."
         )
-    for host in hosts[: hosts.index(Trainer)]:
-        for name in vars(host).keys() & {"train", "_inner_training_loop"}:
-            code = inspect.unwrap(vars(host)[name]).__code__
-            calls = {"super", "training_step", "_inner_training_loop", *(base.__name__ for base in host.__mro__[1:])}
-            if calls.isdisjoint(code.co_names):
-                raise InputError(
-                    f"{host.__name__} has a training loop of its own, which would protect nothing. Train with it "
-                    "alone, and then run retention-trainer repair."
-                )
+    for host in (host for host in hosts[: hosts.index(Trainer)] if "train" in vars(host)):
+        called = set(inspect.unwrap(vars(host)["train"]).__code__.co_names)
+        if called.isdisjoint({"super", "training_step", *(base.__name__ for base in host.__mro__[1:])}):
+            raise InputError(
+                f"{host.__name__} has a training loop of its own, which would protect nothing. Train with it alone, "
+                "and then run retention-trainer repair."
+            )
 
 
 def batch_tokens(batch: Any, inputs: Inputs) -> int:

@@ -109,7 +109,7 @@ def test_a_stage_protects_the_classes_that_the_one_before_it_added(recipe_of, tm
 
 
 @pytest.mark.outcome
-@pytest.mark.parametrize(("kind", "steps"), [("scores", 120), ("rewards", 40), ("embedder", 60), ("whisper", 50)])
+@pytest.mark.parametrize(("kind", "steps"), [("scores", 120), ("rewards", 60), ("embedder", 60), ("whisper", 50)])
 def test_plain_fine_tuning_forgets_and_auto_does_not(make_of_kind, kind, steps):
     """The kinds with classes have such a test of their own."""
     settings = {"max_steps": steps, "learning_rate": 5e-3}

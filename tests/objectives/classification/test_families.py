@@ -82,5 +82,5 @@ def test_a_text_that_is_cut_is_remarked_on(make_config, tokenizer, tmp_path, wor
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path)
     objective = make_objective(None, make_config(objective="text_classification", max_length=4), tokenizer)
     example = Example("row 1", text=" sun" * words)
-    assert len(objective.encode_input(example, 0).input_ids) == 4
+    assert len(objective.encode_input(example).input_ids) == 4
     assert ["cut to 4 tokens" in remark for remark in example.remarks] == [True] * is_cut

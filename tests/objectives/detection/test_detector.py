@@ -93,7 +93,7 @@ def test_images_alone_keep_old_classes_that_the_new_images_leave_unlabelled(
     before = stock_map(old_of_kind("detector"), held_out)
     assert stock_map(tmp_path / "auto", held_out) > 0.9 * before > 0.5 > stock_map(tmp_path / "none", held_out)
 
-    labelled = {"old": ProtectedTask(scenes("old", 1000, 10), eval=held_out)}
+    labelled = {"old": ProtectedTask(scenes("old", 1000, 30), eval=held_out)}
     report = check(old_of_kind("detector"), tmp_path / "none", protected_datasets=labelled, args=make_config())
     assert [task.name for task in report.tasks] == ["old/all", "old/blue", "old/red"]
     assert np.mean([task.metric.before for task in report.tasks[1:]]) == pytest.approx(before)
