@@ -27,7 +27,7 @@ def classifier(kind):
 def other(kind, library):
     pytest.importorskip(library)  # A machine set up for `make test-gpu` may lack it.
     own = tiny_kinds.KINDS[kind]
-    return f"old-{kind}", own.teach, own.rows("new", 0, 24), own.rows("old", 1000, 20)
+    return f"old-{kind}", own.teach, own.rows("new", 0, 24), own.rows("old", 1000, 35)
 
 
 #: By objective: the old model's name and what trains it, the target's rows, and the protected rows.
