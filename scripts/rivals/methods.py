@@ -210,6 +210,16 @@ class UniformDraws(Auto):
         return tasks, weights * self.multipliers[tasks] / mean
 
 
+@register_method
+class FewerRows(Auto):
+    """Repairs a quarter as many rows, each at four times the weight."""
+
+    name = "fewer_rows"
+
+    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
+        return super().draws(step, max(batch_size // 4, 1))
+
+
 def _plain(trainer: type[Rival]) -> Callable[[float], Variant]:
     return lambda knob: Variant({"method": Plain.name}, partial(trainer, knob))
 
@@ -261,6 +271,7 @@ ABLATIONS = {
     "fixed penalties": _auto(FixedPenalties),
     "uniform draws": _auto(UniformDraws),
     "always probes": _auto(AlwaysProbes),
+    "a quarter of the rows": _auto(FewerRows),
     "no softening": _auto(NoSoftening),
     "no shared floor": _auto(NoSharedFloor),
     "no worst token": _auto(NoWorstToken),
