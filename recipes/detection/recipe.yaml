@@ -7,7 +7,7 @@ protect:
   old: {path: data/old.parquet, eval: data/old_eval.parquet} # Images alone will do.
 
 output_dir: runs/detection
-learning_rate: 5e-5
+learning_rate: 1e-4
 max_grad_norm: 0.1
-max_steps: 600
+max_steps: 400
 per_device_train_batch_size: 2
