@@ -4,9 +4,10 @@ train: data/new.jsonl # text, and a list of labels. It need not name the old one
 eval: data/new_eval.jsonl
 protect:
   old: {path: data/old.jsonl, eval: data/old_eval.jsonl}
+lora: {r: 16, lora_alpha: 16, target_modules: all-linear}
 
 output_dir: runs/emotions
-learning_rate: 2e-4
+learning_rate: 3e-3
 max_steps: 300
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64

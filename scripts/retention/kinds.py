@@ -22,7 +22,7 @@ from scripts.retention.new_classes import MINILM
 SETTINGS = {
     one.__name__: one for one in (kinds.entities, kinds.detection, kinds.emotions, kinds.embedding, kinds.speech)
 }
-OLD_EPOCHS = 4
+OLD_EPOCHS = 3
 
 
 def train_old_emotions(backbone: str, rows: Rows, folder: Path) -> None:
@@ -37,9 +37,12 @@ def train_old_emotions(backbone: str, rows: Rows, folder: Path) -> None:
         tokenizer(row["text"]).data | {"labels": [float(name in row["labels"]) for name in names]} for row in rows
     ]
     model.classifier.bias.data = torch.tensor([row["labels"] for row in encoded]).mean(0).logit()  # Most are rare.
-    settings = {"learning_rate": 3e-4, "num_train_epochs": OLD_EPOCHS, "per_device_train_batch_size": 16}
+    # At the backbone's rate, the head would learn none but the commonest labels.
+    head, backbone_weights = model.classifier.parameters(), model.base_model.parameters()
+    optimizer = torch.optim.AdamW([{"params": head, "lr": 1e-2}, {"params": backbone_weights, "lr": 1e-4}], fused=True)
+    settings = {"num_train_epochs": OLD_EPOCHS, "per_device_train_batch_size": 16}
     args = TrainingArguments(folder, train_sampling_strategy="group_by_length", save_strategy="no", **settings)
-    trainer = Trainer(model, args, train_dataset=encoded, processing_class=tokenizer)
+    trainer = Trainer(model, args, train_dataset=encoded, processing_class=tokenizer, optimizers=(optimizer, None))
     trainer.train()
     trainer.save_model()
 
