@@ -5,9 +5,10 @@ train: data/new.parquet # image and objects, or COCO's JSON
 eval: data/new_eval.parquet
 protect:
   old: {path: data/old.parquet, eval: data/old_eval.parquet} # Images alone will do.
+lora: {r: 16, lora_alpha: 4, target_modules: all-linear} # The ResNet stays as it is, and the head gets a high rate.
 
 output_dir: runs/detection
-learning_rate: 1e-4
+learning_rate: 2e-3
 max_grad_norm: 0.1
 max_steps: 400
 per_device_train_batch_size: 2
