@@ -10,5 +10,5 @@ lora: {r: 16, lora_alpha: 4, target_modules: all-linear} # The ResNet stays as i
 output_dir: runs/detection
 learning_rate: 2e-3
 max_grad_norm: 0.1
-max_steps: 400
+max_steps: 300
 per_device_train_batch_size: 2
