@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 import torch
 from peft import LoraConfig
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, set_seed
 
 from retention_trainer import Report
 from retention_trainer.objectives.classification.classes import grow_head
@@ -29,7 +29,7 @@ TARGET_TEST_ROWS = 100
 Setting = tuple[dict[str, Any], Callable[[], Any]]
 
 
-def smollm2(data: Path, work: Path, validation: bool, model: str | None) -> Setting:
+def smollm2(data: Path, work: Path, validation: bool, model: str | None, device: dict[str, bool]) -> Setting:
     train, test = public.read_text_task(data / "text" / "targets" / "nl2bash", validation)
 
     def trainer() -> Any:
@@ -37,8 +37,8 @@ def smollm2(data: Path, work: Path, validation: bool, model: str | None) -> Sett
 
         roles = {"prompt": "user", "completion": "assistant"}
         rows = [{key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in train]
-        settings = {"learning_rate": 1e-3, "per_device_train_batch_size": 4, "max_steps": STEPS}
-        args = SFTConfig(work / "tuned", bf16=False, gradient_checkpointing=False, save_strategy="no", **settings)
+        settings = {"learning_rate": 1e-3, "per_device_train_batch_size": 8, "max_steps": STEPS}
+        args = SFTConfig(work / "tuned", gradient_checkpointing=False, save_strategy="no", **settings, **device)
         adapter = LoraConfig(task_type="CAUSAL_LM", **LORA)
         return SFTTrainer(model or SMOLLM2, args, train_dataset=datasets.Dataset.from_list(rows), peft_config=adapter)
 
@@ -48,7 +48,7 @@ def smollm2(data: Path, work: Path, validation: bool, model: str | None) -> Sett
     return keys, trainer
 
 
-def intents(data: Path, work: Path, validation: bool, model: str | None) -> Setting:
+def intents(data: Path, work: Path, validation: bool, model: str | None, device: dict[str, bool]) -> Setting:
     setting, parts = new_classes.intents(data, validation, model), {}
     for suffix, rows in (("", setting.train), ("_eval", setting.held_out)):
         for age in ("old", "new"):
@@ -57,12 +57,15 @@ def intents(data: Path, work: Path, validation: bool, model: str | None) -> Sett
     old = new_classes.train_classifier(setting, parts["old"], work / "old")
 
     def trainer() -> Any:
+        old_count = old.config.num_labels
         grow_head(old, [*old.config.label2id, *sorted({row["label"] for row in parts["new"]})])
+        set_seed(0)  # The new classes start at random, as those of a new head do in Transformers.
+        torch.nn.init.normal_(old.classifier.weight[old_count:], std=old.config.initializer_range)
         rows = [
             setting.processor(row["text"]).data | {"label": old.config.label2id[row["label"]]} for row in parts["new"]
         ]
-        settings = {"learning_rate": 1e-4, "per_device_train_batch_size": 16, "max_steps": STEPS}
-        args = TrainingArguments(work / "tuned", save_strategy="no", **settings)
+        settings = {"learning_rate": 3e-4, "per_device_train_batch_size": 16, "max_steps": STEPS}
+        args = TrainingArguments(work / "tuned", save_strategy="no", **settings, **device)
         return Trainer(old, args, train_dataset=rows, processing_class=setting.processor)
 
     protect = {"old": {"path": "old.jsonl", "eval": "old_eval.jsonl", "split_by": "label"}}
@@ -105,10 +108,13 @@ def main() -> None:
     parser = harness.recipe_parser(__doc__, settings)
     parser.add_argument("--model", help="in place of the pretrained one")
     parser.add_argument("--shares", type=float, nargs="*", default=[0.8, 0.6, 0.4, 0.2], help="to interpolate at")
+    parser.add_argument("--bf16", action="store_true", help="for the fine-tune and every command alike")
     options, flags = parser.parse_known_args()
     work, tuned = options.work, ["--new", str(options.work / "tuned")]
-    keys, trainer = settings[options.setting](options.data, work, options.validation, options.model)
-    recipe = harness.write_recipe(work / "recipe.yaml", keys | {"reference_cache_dir": "cache", "save_strategy": "no"})
+    device = {"bf16": options.bf16, "use_cpu": not torch.cuda.is_available()}
+    keys, trainer = settings[options.setting](options.data, work, options.validation, options.model, device)
+    keys |= device | {"reference_cache_dir": "cache", "save_strategy": "no"}
+    recipe = harness.write_recipe(work / "recipe.yaml", keys)
     tuning = minutes_of(work / "tuned", lambda: fine_tune(trainer(), work, options.shares))
     lines: list[list[object]] = []
     for name, rows in (("with", ["--train", str(work / "new.jsonl")]), ("without", [])):
