@@ -17,8 +17,9 @@ STEPS_TO_UNDO = 30
 DEFAULTS = {"max_steps": 300, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 3}
 #: The watch rows are read after the first step, which has a rate of 0, and then after this many at a time.
 CHECK_INTERVAL = 10
-#: With no target, each step takes the weights this share of the way back to the tuned ones.
-PULL = 0.06
+#: With no target, a step takes the weights this share of the way back to the tuned ones. The share halves in
+#: `PULL_HALF_LIFE` steps, so the weights move out only as far as the tasks need, and the tasks win in the end.
+PULL, PULL_HALF_LIFE = 0.06, 20
 #: Where a checkpoint records what `StopWhenHeld` has seen.
 PROGRESS_KEY = "repair"
 
@@ -68,6 +69,6 @@ class PullBack(TrainerCallback):
         self.pairs = [(weight, weight.detach().clone()) for weight in model.parameters() if weight.requires_grad]
 
     @torch.no_grad()
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         for weight, tuned in self.pairs:
-            weight.lerp_(tuned, PULL)
+            weight.lerp_(tuned, PULL * 0.5 ** (state.global_step / PULL_HALF_LIFE))

@@ -99,7 +99,7 @@ class RepairTrainer(RetentionTrainer):
     def _holds(self) -> bool:
         assert self._run.step is not None
         method, constraints = self._run.step.method, self._run.step.constraints
-        if isinstance(method, TrackingMethod) and (method.estimates > method.width).all():
+        if isinstance(method, TrackingMethod) and (method.estimates / method.width).mean() > 1:
             return False  # Reading all the watch rows would only confirm it.
         watched = [(one.task, one.probe_rows) for one in constraints]
         return not over_tolerance(watched, self._scorer, MARGIN, counts_flips=True)

@@ -3,7 +3,7 @@
 from .results import BeforeRepair, Results, TargetResult, TaskResult
 from .tables import Table, count, number, worst_first
 
-MOST_TASKS = 20
+MOST_TASKS = 10
 
 
 def summary(before: BeforeRepair) -> str:
