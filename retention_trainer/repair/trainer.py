@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers.trainer_utils import TrainOutput
 
 from ..checkpoint import state
 from ..checkpoint.best import over_tolerance
@@ -22,6 +23,7 @@ from ..reference.scorer import Scorer
 from ..report.results import BeforeRepair
 from ..trainer import RetentionTrainer
 from . import pace
+from .head import HeadFit
 from .target import placeholder_rows
 
 #: The watch rows have to be within this share of each tolerance, so that the verdict's bounds can be within all of it.
@@ -48,8 +50,12 @@ class RepairTrainer(RetentionTrainer):
             rows = self.get_total_train_batch_size(args) * pace.CHECK_INTERVAL
             self.train_dataset = placeholder_rows(self._inputs.tasks, self._objective, rows)
             args.remove_unused_columns = False
-            self.add_callback(pace.PullBack(self.model))
-        self._stop = pace.StopWhenHeld(self._holds)
+            trained = (weight for weight in self.model.parameters() if weight.requires_grad)
+            self.add_callback(pace.Pull([(weight, weight.detach().clone()) for weight in trained]))
+        self._head = (
+            HeadFit.of(self._scorer, self._inputs) if self._has_target and args.method_class.fits_head else None
+        )
+        self._stop = pace.StopWhenHeld(self._holds, pace.FIT_INTERVAL if self._head else pace.CHECK_INTERVAL)
         self.add_callback(self._stop)
 
     def _model_to_train(self, model: Any, objective: Objective) -> ModelSource:
@@ -68,8 +74,7 @@ class RepairTrainer(RetentionTrainer):
         with self._old_scorer() as scorer:
             self._run.prepare(scorer, checkpoint, target, self._draws)
             self._evaluator.benchmarks.run_old(self._run.reference(scorer))
-            if self._chooses_rate:
-                self.args.learning_rate = pace.learning_rate(self.model, scorer.model)
+            self._set_pace(pace.beside_old_weights(self.model, scorer.model))
             assert self._run.step is not None
             self._run.step.scorer.model = self.model  # The step keeps this scorer, and must not keep the old model.
         self._before = self._evaluator.report(self._scorer, self._run.held_out(self._scorer))
@@ -80,6 +85,19 @@ class RepairTrainer(RetentionTrainer):
         self._inputs.warnings.say(
             f"the tuned model's verdict is {self._before.verdict}. The rate is {self.args.learning_rate:.1e}."
         )
+
+    def _set_pace(self, pairs: pace.Pairs) -> None:
+        if self._chooses_rate:
+            self.args.learning_rate = pace.learning_rate(pairs)
+        if self._head:  # The head's fit wins back what the new classes lose by this.
+            of_head = set(self._head.layer.parameters())
+            self.add_callback(pace.Pull([(weight, old) for weight, old in pairs if weight not in of_head]))
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        output = super().train(*args, **kwargs)
+        if self._head and self.state.global_step > 1:
+            self._head.apply()
+        return output
 
     @contextmanager
     def _old_scorer(self) -> Iterator[Scorer]:
@@ -99,10 +117,12 @@ class RepairTrainer(RetentionTrainer):
     def _holds(self) -> bool:
         assert self._run.step is not None
         method, constraints = self._run.step.method, self._run.step.constraints
-        if isinstance(method, TrackingMethod) and (method.estimates / method.width).mean() > 1:
+        head = self._head if self.state.global_step > 1 else None
+        if not head and isinstance(method, TrackingMethod) and (method.estimates / method.width).mean() > 1:
             return False  # Reading all the watch rows would only confirm it.
         watched = [(one.task, one.probe_rows) for one in constraints]
-        return not over_tolerance(watched, self._scorer, MARGIN, counts_flips=True)
+        with head.tried() if head else nullcontext():
+            return not over_tolerance(watched, self._scorer, MARGIN, counts_flips=True)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._has_target or not model.training:

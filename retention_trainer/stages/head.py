@@ -1,4 +1,4 @@
-"""Fitting a classifier's last layer on the rows that the stages have kept, with the rest of the model held still."""
+"""Fitting a classifier's last layer on protected and learnt rows, with the rest of the model held still."""
 
 from collections import defaultdict
 from itertools import accumulate, chain, pairwise
@@ -22,13 +22,13 @@ FIRST_FIT_ROWS, LAST_FIT_ROWS = 30, 200
 _SAME_LOGITS = 1e-3
 
 
-def warn_of_classes_without_rows(scorer: Scorer, inputs: Inputs) -> None:
+def warn_of_classes_without_rows(scorer: Scorer, inputs: Inputs, learnt: list[Task]) -> None:
     """A fit leaves such a class's weights alone, and may still give its inputs to another class."""
     if (classifier := scorer.objective.classifier) is not None and classifier.trainable_output_layer(scorer.model):
-        have_rows = {int(item.row.labels[0]) for task in inputs.tasks + inputs.learnt for item in task.repair}
+        have_rows = {int(item.row.labels[0]) for task in inputs.tasks + learnt for item in task.repair}
         if names := [name for number, name in enumerate(classifier.class_names) if number not in have_rows]:
             inputs.warnings.warn(
-                f"{len(names)} of the model's classes have no rows in this stage or in a protected task, and may be "
+                f"{len(names)} of the model's classes have no rows in the target or in a protected task, and may be "
                 f"lost: {listed(names)}. To keep them, add their rows to protect."
             )
 
@@ -37,25 +37,32 @@ def fit_new_classes(scorer: Scorer, inputs: Inputs) -> None:
     """Give the new classes their first weights. Steps at a rate that suits the backbone would take too long to."""
     classifier = scorer.objective.classifier
     if classifier is not None and classifier.old_class_count < len(classifier.class_names):
-        _fit(scorer, inputs, classifier.old_class_count, FIRST_FIT_ROWS, guarded=[])
+        _fit(scorer, inputs, inputs.learnt, classifier.old_class_count, FIRST_FIT_ROWS, guarded=[])
 
 
-def fit_all_classes(scorer: Scorer, inputs: Inputs) -> None:
+def fit_all_classes(scorer: Scorer, inputs: Inputs, learnt: list[Task], rows_per_class: int = LAST_FIT_ROWS) -> None:
     """Fit every class that has rows. The steps saw few rows of each old class, and so favour the new ones."""
     # No steps follow to repair what this fit breaks. Earlier stages' classes may trade with one another.
     together: dict[str | None, list[Task]] = defaultdict(list)
     for task in inputs.tasks:
         together[None if task.was_learnt else task.pool or task.name].append(task)
-    _fit(scorer, inputs, 0, LAST_FIT_ROWS, guarded=list(together.values()))
+    _fit(scorer, inputs, learnt, 0, rows_per_class, guarded=list(together.values()))
 
 
-def _fit(scorer: Scorer, inputs: Inputs, first_class: int, rows_per_class: int, guarded: list[list[Task]]) -> None:
-    """Fit the classes from `first_class` on, on repair rows.
+def _fit(
+    scorer: Scorer,
+    inputs: Inputs,
+    learnt: list[Task],
+    first_class: int,
+    rows_per_class: int,
+    guarded: list[list[Task]],
+) -> None:
+    """Fit the classes from `first_class` on, on the repair rows of the protected tasks and of `learnt`, the target's.
 
     The fit is used only if it lowers the loss on all the watch rows, and raises that of no group of `guarded` tasks by
     more than their tolerance.
     """
-    classifier, tasks = scorer.objective.classifier, inputs.tasks + inputs.learnt
+    classifier, tasks = scorer.objective.classifier, inputs.tasks + learnt
     if classifier is None or (layer := classifier.trainable_output_layer(scorer.model)) is None:
         return
     names = {task.name for group in guarded for task in group}

@@ -40,7 +40,7 @@ class _StageTrainer(RetentionTrainer):
     def _prepare_run(self, checkpoint: Path | None) -> None:
         super()._prepare_run(checkpoint)
         if self.args.method_class.fits_head:
-            warn_of_classes_without_rows(self._scorer, self._inputs)
+            warn_of_classes_without_rows(self._scorer, self._inputs, self._inputs.learnt)
             if checkpoint is None:
                 fit_new_classes(self._scorer, self._inputs)
 
@@ -63,7 +63,7 @@ class _StageTrainer(RetentionTrainer):
                 "says, or remove that setting."
             )
         if self.args.method_class.fits_head:
-            fit_all_classes(self._scorer, inputs)
+            fit_all_classes(self._scorer, inputs, inputs.learnt)
         for task, method_state in zip(inputs.tasks, self._run.task_states(), strict=True):
             task.method_state = method_state
         self.save_model()

@@ -1,6 +1,6 @@
 """The target: the rows to learn, as datasets for `Trainer`, and a sample of them for the report."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -147,6 +147,10 @@ class Target:
         """Return the length of the longest in a sample of the training rows."""
         return max(self._lengths(self._sample(self._train, TARGET_TRAINING_ROWS)))
 
+    def training_items(self, count: int) -> list[Item]:
+        """Return a sample of up to `count` training rows, in the order of their hashes."""
+        return self._items(self._bounded_examples(self._train), count)
+
     @property
     def mean_row_length(self) -> float:
         return fmean(self._lengths(self.items))
@@ -205,7 +209,10 @@ class Target:
 
     def _sample(self, source: Source | None, count: int) -> list[Item]:
         is_known = source is self._train and self._sampled is not None
-        examples = sample(self._sampled or () if is_known else self._bounded_examples(source), count).get("", [])
+        return self._items(self._sampled or () if is_known else self._bounded_examples(source), count)
+
+    def _items(self, candidates: Iterable[Example], count: int) -> list[Item]:
+        examples = sample(candidates, count).get("", [])
         windows = count // max(len(examples), 1)
         items = [Item.of(example, row) for example in examples for row in self._rows(example)[:windows]]
         put_in_context(items, None, self._rows, self.objective)

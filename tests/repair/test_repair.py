@@ -89,11 +89,18 @@ def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path):
     trainer.save_model()
     tiny.write_jsonl(tmp_path / "new.jsonl", new)
     tiny.write_jsonl(tmp_path / "first.jsonl", tiny_classifiers.rows("bert", OLD_CLASSES, 100, 50))
-    assert repair("--old", old, "--new", "tuned", "--train", "new.jsonl", "--protect.first.split_by", "label") == 0
+    flags = ["--old", old, "--new", "tuned", "--train", "new.jsonl", "--protect.first.split_by", "label"]
+    assert repair(*flags) == 0
     fixed = type(model).from_pretrained("fixed")
     kept, learnt = (tiny_classifiers.rows("bert", classes, 200, 20) for classes in (OLD_CLASSES, NEW_CLASSES))
     assert tiny_classifiers.loss_and_accuracy(model, processor, kept)[1] < 0.6
     assert min(tiny_classifiers.loss_and_accuracy(fixed, processor, rows)[1] for rows in (kept, learnt)) > 0.95
+
+    # The last checkpoint is from before the head's fit, which a resumed run makes again.
+    (last,) = Path("fixed").glob("checkpoint-*")
+    assert not torch.equal(type(model).from_pretrained(last).classifier.weight, fixed.classifier.weight)
+    assert repair(*flags, "--output_dir", "resumed", "--resume_from_checkpoint", last) == 0
+    assert contents("resumed")["model.safetensors"] == contents("fixed")["model.safetensors"]
 
 
 def test_it_resumes_for_the_same_tuned_model_only(repair, old_model, tuned_model, capsys):
