@@ -56,6 +56,8 @@ def repair(recipe: Recipe, old: str | None, new: str, given: set[str], callbacks
             raise InputError(f"repair trains the tuned model as it is, so it takes no {key}. Add --{key} null.")
     if not args.method_class.protects:
         raise InputError(f"method {args.method} protects nothing, so it cannot repair. Remove it.")
+    if args.load_best_model_at_end:
+        raise InputError("a repair ends on the weights that hold, so it takes no load_best_model_at_end. Remove it.")
     recipe.model = locate_model(old, Path()) if old else recipe.model
     before = ModelSource(recipe.model, args.model_init_kwargs)
     tuned = ModelSource(locate_model(new, Path()), args.model_init_kwargs, before.base)

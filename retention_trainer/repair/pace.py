@@ -27,13 +27,16 @@ Pairs = list[tuple[Tensor, Tensor]]
 
 
 def beside_old_weights(tuned: Any, old: Any) -> Pairs:
-    """Return each weight that will train and has a value in the old model, with that value."""
+    """Return each weight that will train and has a value in the old model, with that value on the host."""
     before, pairs = dict(old.named_parameters()), []
+    # Plain LoRA starts with one factor at 0. PiSSA and its like start elsewhere.
+    start = getattr(getattr(tuned, "active_peft_config", None), "init_lora_weights", None)
+    zeroed = ("lora_B", "lora_embedding_A") if start in (True, "gaussian", "eva") else ()
     for name, weight in tuned.named_parameters():
         if weight.requires_grad and name in before and before[name].shape == weight.shape:
-            pairs.append((weight, before[name].detach()))
-        elif weight.requires_grad and ("lora_B" in name or "lora_embedding_A" in name):
-            pairs.append((weight, torch.zeros_like(weight)))  # LoRA starts with one factor at 0.
+            pairs.append((weight, before[name].detach().cpu()))
+        elif weight.requires_grad and any(factor in name for factor in zeroed):
+            pairs.append((weight, torch.zeros_like(weight, device="cpu")))
     return pairs
 
 
@@ -42,7 +45,7 @@ def learning_rate(pairs: Pairs) -> float:
     """Return a rate that suits how far the weights have moved from their old values."""
     if not pairs:
         raise InputError("the tuned weights cannot be matched with the old ones, to choose a rate. Set learning_rate.")
-    squares = sum((weight.cpu().float() - old.cpu()).square().sum().item() for weight, old in pairs)
+    squares = sum((weight.cpu().float() - old).square().sum().item() for weight, old in pairs)
     return math.sqrt(squares / sum(weight.numel() for weight, _ in pairs)) / STEPS_TO_UNDO
 
 
@@ -56,7 +59,7 @@ class StopWhenHeld(TrainerCallback):
         self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step == 1 or state.global_step % self.interval == 0:
+        if state.global_step in (1, state.max_steps) or state.global_step % self.interval == 0:
             holds = self.holds()
             self.has_held, self.held_last_time = holds and self.held_last_time, holds
         saved = state.stateful_callbacks[STATE_KEY]

@@ -18,7 +18,7 @@ from ..modeling.differences import tokenizer_differences
 from ..modeling.loading import ModelSource
 from ..modeling.weights import fingerprint, keep_trainable
 from ..objectives.base import Objective
-from ..optim.methods.base import TrackingMethod
+from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scorer import Scorer
 from ..report.results import BeforeRepair
 from ..trainer import RetentionTrainer
@@ -28,6 +28,8 @@ from .target import placeholder_rows
 
 #: The watch rows have to be within this share of each tolerance, so that the verdict's bounds can be within all of it.
 MARGIN = 0.5
+#: An estimate is taken as fresh if its task is probed once in this many steps.
+FRESH_WITHIN = 3
 _NO_TARGET = (
     "there are no rows of the new skill, so what it lost in the repair cannot be measured. Give them as train."
 )
@@ -118,7 +120,7 @@ class RepairTrainer(RetentionTrainer):
         assert self._run.step is not None
         method, constraints = self._run.step.method, self._run.step.constraints
         head = self._head if self.state.global_step > 1 else None
-        if not head and isinstance(method, TrackingMethod) and (method.estimates / method.width).mean() > 1:
+        if not head and _is_plainly_over(method):
             return False  # Reading all the watch rows would only confirm it.
         watched = [(one.task, one.probe_rows) for one in constraints]
         with head.tried() if head else nullcontext():
@@ -131,13 +133,20 @@ class RepairTrainer(RetentionTrainer):
         return 0 * super().compute_loss(model, _first_row(inputs), *args, **kwargs)
 
     def _report(self) -> Report:
-        if not self._stop.has_held:
+        if not self._stop.held_last_time:
             self._inputs.warnings.warn(
                 f"the watch rows did not show every task held after {self.state.global_step} steps. Raise max_steps, "
                 "or the tolerance."
             )
         before = BeforeRepair.of(self._before, self.state.global_step, self.args.learning_rate)
         return replace(super()._report(), before_repair=before)
+
+
+def _is_plainly_over(method: Method) -> bool:
+    """Among many tasks, each is probed so seldom that its estimate may be long out of date."""
+    if not isinstance(method, TrackingMethod) or len(method.estimates) > FRESH_WITHIN * method.block_size:
+        return False
+    return bool((method.estimates / method.width).mean() > 1)
 
 
 def _first_row(batch: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,11 @@ def warn_of_classes_without_rows(scorer: Scorer, inputs: Inputs, learnt: list[Ta
             )
 
 
+def gives_the_logits(scorer: Scorer, layer: nn.Linear, row: Row) -> bool:
+    """Whether `layer` can be fitted. Distilled DeiT, for one, takes the mean of two layers."""
+    return _features(scorer, layer, [row]) is not None
+
+
 def fit_new_classes(scorer: Scorer, inputs: Inputs) -> None:
     """Give the new classes their first weights. Steps at a rate that suits the backbone would take too long to."""
     classifier = scorer.objective.classifier

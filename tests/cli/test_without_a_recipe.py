@@ -84,10 +84,10 @@ def test_check_needs_only_an_adapter_and_shows_each_finding_as_it_comes(tuned_mo
 
 def test_check_in_python(old_model, tuned_model, make_config):
     arguments = {"protected_datasets": {"first": tiny.unseen_rows("first", 160)}, "args": make_config()}
-    verdicts = [
-        retention_trainer.check(old_model, new, **arguments).verdict for new in (old_model, tuned_model(False))
-    ]
-    assert verdicts == ["kept", "forgot"]
+    assert retention_trainer.check(old_model, old_model, **arguments).verdict == "kept"
+    quiz = [{"question": "a", "choices": ["b", "c"], "answer": 0}]
+    report = retention_trainer.check(old_model, tuned_model(False), benchmarks={"quiz": quiz}, **arguments)
+    assert report.verdict == "forgot" and [task.name for task in report.tasks] == ["first", "quiz"]
 
 
 def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_model, capsys):
@@ -98,6 +98,16 @@ def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_mod
     assert "for the old model" in printed.out and " min: " in printed.out
     assert main(["train", "--model_name_or_path", old_model, *flags]) == 2
     assert "only a chat model has a default" in capsys.readouterr().err
+
+
+def test_train_and_check_from_flags_alone(chat_model, tmp_path):
+    tiny.write_jsonl(tmp_path / "quiz.jsonl", [{"question": "a", "choices": ["b", "c"], "answer": 0}])
+    quick = [*SHORT, "--compared_answers", "0", "--per_device_eval_batch_size", "64"]
+    flags = ["--train", "new.jsonl", "--output_dir", "run", "--max_steps", "1", "--protect.first", "first.jsonl"]
+    assert main(["train", "--model_name_or_path", chat_model, *flags, *quick]) == 0
+    flags = ["--old", chat_model, "--new", "run", "--benchmarks.quiz", "quiz.jsonl", "--report", "report.json"]
+    assert main(["check", *flags, *quick]) in (0, 3, 4)
+    assert {"starter/chat", "starter/reasoning", "quiz"} <= {task.name for task in Report.load("report.json").tasks}
 
 
 def test_init_writes_a_recipe_that_runs_from_its_own_folder(old_model, capsys):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, IA3Config, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -80,27 +80,39 @@ def test_with_no_rows_it_keeps_more_of_the_new_skill_than_blending(repair, old_m
 
 
 @pytest.mark.outcome
-def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path):
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path, capsys, lora):
     old, processor = old_classifier("bert"), tiny_classifiers.make_processor("bert")
     grow_head(model := tiny_classifiers.model_class("bert").from_pretrained(old), OLD_CLASSES + NEW_CLASSES)
     new = tiny_classifiers.rows("bert", NEW_CLASSES, 0, 60)
+    if lora:
+        model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"]))
     trainer = tiny_classifiers.stock_trainer(model, processor, new, "tuned", max_steps=60, learning_rate=1e-2)
     trainer.train()
     trainer.save_model()
     tiny.write_jsonl(tmp_path / "new.jsonl", new)
     tiny.write_jsonl(tmp_path / "first.jsonl", tiny_classifiers.rows("bert", OLD_CLASSES, 100, 50))
     flags = ["--old", old, "--new", "tuned", "--train", "new.jsonl", "--protect.first.split_by", "label"]
+    if lora:
+        assert repair(*flags) == 2 and "classes.json" in capsys.readouterr().err
+        Path("tuned/classes.json").write_text(json.dumps({"format_version": 1, "classes": OLD_CLASSES + NEW_CLASSES}))
+
+    def load_classifier(folder):
+        base = tiny_classifiers.model_class("bert").from_pretrained(old if lora else folder)
+        grow_head(base, OLD_CLASSES + NEW_CLASSES)
+        return PeftModel.from_pretrained(base, folder) if lora else base
+
     assert repair(*flags) == 0
-    fixed = type(model).from_pretrained("fixed")
+    fixed = load_classifier("fixed")
     kept, learnt = (tiny_classifiers.rows("bert", classes, 200, 20) for classes in (OLD_CLASSES, NEW_CLASSES))
     assert tiny_classifiers.loss_and_accuracy(model, processor, kept)[1] < 0.6
     assert min(tiny_classifiers.loss_and_accuracy(fixed, processor, rows)[1] for rows in (kept, learnt)) > 0.95
 
     # The last checkpoint is from before the head's fit, which a resumed run makes again.
     (last,) = Path("fixed").glob("checkpoint-*")
-    assert not torch.equal(type(model).from_pretrained(last).classifier.weight, fixed.classifier.weight)
+    assert not torch.equal(tiny.weights(load_classifier(last)), tiny.weights(fixed))
     assert repair(*flags, "--output_dir", "resumed", "--resume_from_checkpoint", last) == 0
-    assert contents("resumed")["model.safetensors"] == contents("fixed")["model.safetensors"]
+    assert torch.equal(tiny.weights(load_classifier("resumed")), tiny.weights(fixed))
 
 
 def test_it_resumes_for_the_same_tuned_model_only(repair, old_model, tuned_model, capsys):
@@ -132,6 +144,7 @@ def test_a_rate_that_cannot_be_chosen_is_asked_for(repair, old_model, capsys):
         (["--old", "{old}", "--output_dir", "tuned", "--overwrite_output_dir"], "would be replaced"),
         (["--old", "{old}", "--lora.r", "2"], "takes no lora"),
         (["--old", "{old}", "--method", "none"], "protects nothing"),
+        (["--old", "{old}", "--load_best_model_at_end", "--eval_strategy", "steps", "--eval", "new.jsonl"], "ends on"),
         (["--old", "{old}"], "chat template: added"),
         ([], "Name that with --old"),
     ],

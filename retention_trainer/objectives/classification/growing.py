@@ -59,7 +59,15 @@ class GrowingHead(Objective):
             model, drawn = source.load_backbone(self.model_class, **label_settings(names))
             missing = {key.rpartition(".")[0] for key in drawn}
             self._drawn_at_random = sorted(name for name in missing if name.split(".")[0] not in head_modules(model))
-        return source.with_adapter(model)
+        try:
+            return source.with_adapter(model)
+        except InputError as error:
+            if "size mismatch" not in str(error.__cause__):
+                raise
+            raise InputError(
+                f"{error} If its head has other classes than its base's, name them all in {CLASSES_NAME} beside it: "
+                '{"format_version": 1, "classes": ["first", "second"]}'
+            ) from error
 
     def adapt(self, model: Any) -> None:
         self.grow(model, self.classes.names)
