@@ -17,7 +17,6 @@ from transformers import Trainer, TrainingArguments, set_seed
 
 from retention_trainer import Report
 from retention_trainer.objectives.classification.classes import grow_head
-from retention_trainer.report.results import BeforeRepair
 from scripts import harness
 from scripts.data import public
 from scripts.retention import new_classes
@@ -96,7 +95,7 @@ def fine_tune(trainer: Any, work: Path, shares: list[float]) -> None:
         trainer.save_model(work / f"share-{share}")
 
 
-def cells(report: Report | BeforeRepair) -> list[str]:
+def cells(report: Report) -> list[str]:
     (pool,), target = report.pooled, report.target.metric
     assert target is not None and pool.flips is not None
     flips = f"{pool.flips.flipped} of {pool.flips.rows}"
@@ -116,18 +115,20 @@ def main() -> None:
     keys |= device | {"reference_cache_dir": "cache", "save_strategy": "no"}
     recipe = harness.write_recipe(work / "recipe.yaml", keys)
     tuning = minutes_of(work / "tuned", lambda: fine_tune(trainer(), work, options.shares))
-    lines: list[list[object]] = []
+    # As a user would, check first. The repairs then find the old model's held-out answers in the cache.
+    checking = minutes_of(work / "check", partial(harness.check, recipe, work / "check.json", [*tuned, *flags]))
+    lines: list[list[object]] = [["Fine-tuned", *cells(Report.load(work / "check.json")), STEPS, f"{tuning:.1f}"]]
     for name, rows in (("with", ["--train", str(work / "new.jsonl")]), ("without", [])):
         command = ["repair", recipe, *tuned, "--output_dir", work / name, *rows, *flags]
         minutes = minutes_of(work / name, partial(harness.command, *command))
         report = Report.load(work / name / "retention.json")
         assert report.before_repair is not None
-        lines = lines or [["Fine-tuned", *cells(report.before_repair), STEPS, f"{tuning:.1f}"]]
         lines.append([f"Repaired {name} its rows", *cells(report), report.before_repair.steps, f"{minutes:.1f}"])
     for share in options.shares:
         report = harness.check(recipe, work / f"share-{share}.json", ["--new", str(work / f"share-{share}"), *flags])
         lines.append([f"Interpolated, {share} of the change", *cells(report), "", ""])
     print(harness.table(["Model", "Target", "Flips", "KL", "Verdict", "Steps", "Minutes"], lines))
+    print(f"\nThe first check took {checking:.1f} minutes.")
 
 
 if __name__ == "__main__":
