@@ -22,11 +22,11 @@ from .prefetch import Prefetcher
 
 @dataclass
 class Probe:
-    """A row that a step reads, and its constraint's value on that row one probe earlier."""
+    """A row that a step reads, and its constraint's value on that row one probe earlier, if it was read then."""
 
     task: int
     row: int
-    previous: float = 0.0
+    previous: float | None = None
 
 
 class Prober:
@@ -63,23 +63,24 @@ class Prober:
         """Update the estimates of this step's block of constraints, and return the rows that were read."""
         # MSVR needs each row at the previous weights too. Reading it one probe early saves keeping those weights.
         current = self.next_probes or self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
-        corrects = bool(self.next_probes) and method.corrects(self.probes_made)  # The first probe has none before it.
+        corrects = method.corrects(self.probes_made)
         self.probes_made += 1
         self.next_probes = self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
-        early = self.next_probes if method.corrects(self.probes_made) else []
+        early = _read_early(method, self.probes_made, self.next_probes)
         values = self._read(current + early, batch_tokens)
         for probe, value in zip(early, values[len(current) :], strict=True):
             probe.previous = value
 
         readings = defaultdict(list)
         for probe, value in zip(current, values, strict=False):
-            if math.isfinite(value) and math.isfinite(probe.previous):
-                readings[probe.task].append((value, probe.previous if corrects else value))
+            previous = probe.previous if corrects and probe.previous is not None else value
+            if math.isfinite(value) and math.isfinite(previous):
+                readings[probe.task].append((value, previous))
             else:
                 warn_not_finite(self.constraints[probe.task], self.warnings)
         if readings:
-            now, previous = torch.stack([method.start.new_tensor(pairs).mean(0) for pairs in readings.values()]).T
-            method.update(torch.tensor(list(readings)), now, previous)
+            now, before = torch.stack([method.start.new_tensor(pairs).mean(0) for pairs in readings.values()]).T
+            method.update(torch.tensor(list(readings)), now, before)
         return current
 
     def row_of(self, probe: Probe) -> ScoredRow:
@@ -88,8 +89,8 @@ class Prober:
 
     def next_rows(self, method: TrackingMethod, repairs_drawn: list[int]) -> list[ScoredRow]:
         """Return the rows that the next probe will read."""
-        early = self._plan(method, self.probes_made + 1, list(self.rows_read), repairs_drawn)
-        return list(map(self.row_of, self.next_probes + early * method.corrects(self.probes_made + 1)))
+        later = self._plan(method, self.probes_made + 1, list(self.rows_read), repairs_drawn)
+        return list(map(self.row_of, self.next_probes + _read_early(method, self.probes_made + 1, later)))
 
     def _plan(self, method: TrackingMethod, probe: int, rows_read: list[int], repairs_drawn: list[int]) -> list[Probe]:
         """Return the rows of the run's `probe`-th probe, and count them in `rows_read`."""
@@ -128,3 +129,8 @@ class Prober:
             [worst_token_weight(*pair, objective) for pair in zip(tasks, rows, strict=True)], np.float32
         )
         return values + to_device(weights, values.device) * slips(rows, outputs) if weights.any() else values
+
+
+def _read_early(method: TrackingMethod, probe: int, rows: list[Probe]) -> list[Probe]:
+    """Return those `rows` of the run's `probe`-th probe that MSVR's correction needs."""
+    return [row for row in rows if method.corrects(probe) and method.needs_correction(row.task)]

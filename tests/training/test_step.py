@@ -167,6 +167,33 @@ def test_a_task_with_few_watch_rows_is_not_let_go(make_trainer, distinct_rows):
     assert within / over == pytest.approx((1 + own) / 2 if distinct_rows < 30 else own)
 
 
+def test_only_a_task_that_is_over_its_tolerance_is_read_twice(make_config):
+    def row_loss(model, rows, _):
+        read.extend(row["task"] for row in rows if not torch.is_grad_enabled())
+        return model.weight[0, 0] * torch.ones(len(rows))
+
+    class Rise(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            model.weight.data += 1
+            read.clear()
+
+    model, read = torch.nn.Linear(1, 1, bias=False), []
+    protected = {
+        name: ProtectedTask([{"task": name, "id": number} for number in range(9)], tolerance=tolerance)
+        for name, tolerance in (("over", 0.1), ("within", 9))
+    }
+    parts = {"protected_datasets": protected, "callbacks": [Rise()], "row_loss": row_loss}
+    trainer = RetentionTrainer(
+        model, make_config(max_steps=3, learning_rate=0), train_dataset=[{"task": "new"}], **parts
+    )
+    trainer.train()
+    assert sorted(read) == ["over", "over", "within"]
+    # Each loss rises by 1 a step. The first probe finds a task over, the second reads early, and the third corrects.
+    average = 0.3 * (0.7**2 * 1 + 0.7 * 2 + 3)
+    estimates = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["method"]["estimates"]
+    assert estimates == pytest.approx([average + 0.1, average])
+
+
 def test_a_classifiers_anchor_is_softened(make_config):
     def row_loss(model, rows, _):
         logits = model(torch.ones(len(rows), 1))

@@ -79,6 +79,9 @@ class Auto(TrackingMethod):
         is_settled = probes_made * self.block_size >= SETTLING_PROBES * len(self.start)
         return not is_settled or step % QUIET_INTERVAL == 0 or bool((self.estimates > self.width).any())
 
+    def needs_correction(self, constraint: int) -> bool:
+        return bool(self.estimates[constraint] > self.width[constraint])  # One that holds is hardly moving.
+
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
         error = constraint_error(self.estimates, self.width, self.aim)

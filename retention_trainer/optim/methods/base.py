@@ -187,6 +187,10 @@ class TrackingMethod(Method):
         """Whether the run's `probe`-th probe needs its rows at the previous weights too."""
         return self.gamma_prime != 0
 
+    def needs_correction(self, constraint: int) -> bool:
+        """Whether this constraint's estimate is worth that second reading."""
+        return True
+
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         """Take in a block's values at the current and the previous weights, on the same rows."""
         self.estimates = msvr_update(
