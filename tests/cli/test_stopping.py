@@ -57,6 +57,16 @@ def resume_command(capsys):
     return shlex.split(capsys.readouterr().err.partition("To go on:")[2].splitlines()[1])[1:]
 
 
+def test_a_repair_goes_on_after_a_signal(make_recipe, tuned_model, signal_at, tmp_path, capsys):
+    recipe = make_recipe(protect={"first": {"path": "first.jsonl", "max_rows": 20}}, compared_answers=0)
+    repair = ["repair", str(recipe), "--new", tuned_model(True)]
+    assert main([*repair, "--output_dir", str(tmp_path / "unbroken")]) == 0
+    signal_at(signal.SIGINT, step=1)
+    assert main(repair) == 130 and main(resume_command(capsys)) == 0
+    ours, expected = ((tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("run", "unbroken"))
+    assert ours == expected
+
+
 def test_the_command_that_goes_on_keeps_the_finished_stages(make_recipe, monkeypatch, tmp_path, capsys):
     stages = [{"name": name, "train": {"path": f"{name}.jsonl", "max_rows": 20}} for name in ("first", "last")]
     recipe = make_recipe(train=None, protect=None, stages=stages, overwrite_output_dir=True, compared_answers=0)

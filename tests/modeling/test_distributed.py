@@ -21,6 +21,7 @@ from .launching import launch
 pytestmark = pytest.mark.slow
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear"}
 DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
+REPAIRS = ("repair", "repair-without-rows")
 # ZeRO-3 takes these through the same code of ours as ZeRO-2.
 LEFT_OUT = {"ddp": (), "fsdp2": DDP_ONLY, "zero2": (*DDP_ONLY, "streamed", "vit"), "zero3": DDP_ONLY}
 # SGD, because Adam would hide a gradient of the wrong size.
@@ -128,12 +129,15 @@ def stage_command(recipe, folder):
     return train(staged, folder / "stage")
 
 
-def repair_command(recipe, tuned, folder):
-    """Repair with no target in one process, and return the command that does the same in two."""
-    flags = ["--new", tuned, "--train", "null", "--eval", "null", "--max_steps", 4, "--warmup_steps", 0]
-    alone = train(recipe, folder / "one-repair", *flags, "--per_device_train_batch_size", 8, "--use_cpu")
-    assert main(["repair", *alone[1:]]) == 0
-    return ["repair", *train(recipe, folder / "repair", *flags)[1:]]
+def repair_commands(recipe, tuned, folder):
+    """Repair with and without a target in one process, and return the commands that do the same in two."""
+    commands = {}
+    for name, own in zip(REPAIRS, ([], ["--train", "null", "--eval", "null"]), strict=True):
+        flags = ["--new", tuned, "--max_steps", 4, "--warmup_steps", 0, *own]
+        alone = train(recipe, folder / f"one-{name}", *flags, "--per_device_train_batch_size", 8, "--use_cpu")
+        assert main(["repair", *alone[1:]]) == 0
+        commands[name] = ["repair", *train(recipe, folder / name, *flags)[1:]]
+    return commands
 
 
 def assert_same_host(name, model, folder):
@@ -173,7 +177,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         reentrant = ["--gradient_checkpointing_kwargs", "{use_reentrant: true}"]
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
-        commands["repair"] = repair_command(alone["auto"], tuned_model(True), tmp_path)
+        commands |= repair_commands(alone["auto"], tuned_model(True), tmp_path)
         commands["stage"] = stage_command(alone["vit"], tmp_path)
     hosts = ("SFT", "GRPO") if engine == "ddp" and device == "cpu" else ()
     commands |= {name: ["mixin", name, old_model, str(tmp_path / name)] for name in hosts}
@@ -206,8 +210,9 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         with subtests.test("a stage, with its fits of the head"):
             two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("stage", "one-stage"))
             assert_close(two, one, atol=1e-2, rtol=0)  # L-BFGS stops a little short, and not in the same place.
-        with subtests.test("a repair"):
-            assert_same(tmp_path / "one-repair", tmp_path / "repair")
+        for name in REPAIRS:
+            with subtests.test(name):
+                assert_same(tmp_path / f"one-{name}", tmp_path / name)
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):
