@@ -115,7 +115,6 @@ def main() -> None:
     keys |= device | {"reference_cache_dir": "cache", "save_strategy": "no"}
     recipe = harness.write_recipe(work / "recipe.yaml", keys)
     tuning = minutes_of(work / "tuned", lambda: fine_tune(trainer(), work, options.shares))
-    # As a user would, check first. The repairs then find the old model's held-out answers in the cache.
     checking = minutes_of(work / "check", partial(harness.check, recipe, work / "check.json", [*tuned, *flags]))
     lines: list[list[object]] = [["Fine-tuned", *cells(Report.load(work / "check.json")), STEPS, f"{tuning:.1f}"]]
     for name, rows in (("with", ["--train", str(work / "new.jsonl")]), ("without", [])):

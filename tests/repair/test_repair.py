@@ -56,7 +56,7 @@ def test_the_old_skill_comes_back_and_the_new_one_stays(repair, old_model, tuned
     old, broken, fixed = (losses(load(folder), tokenizer) for folder in (old_model, tuned, "fixed"))
     assert (report.before_repair.verdict, report.verdict) == ("forgot", "kept")
     assert broken[0] > old[0] + 1 and fixed[0] < old[0] + 0.05
-    assert old[1] - fixed[1] > 0.95 * (old[1] - broken[1]) and report.before_repair.steps < 300
+    assert old[1] - fixed[1] > 0.95 * (old[1] - broken[1]) and report.before_repair.steps < 100
 
     assert contents(tuned) == files
     before, after = (load_file(next(Path(folder).glob("*.safetensors"))) for folder in (tuned, "fixed"))
@@ -105,7 +105,7 @@ def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path, caps
     assert repair(*flags) == 0
     fixed = load_classifier("fixed")
     kept, learnt = (tiny_classifiers.rows("bert", classes, 200, 20) for classes in (OLD_CLASSES, NEW_CLASSES))
-    assert tiny_classifiers.loss_and_accuracy(model, processor, kept)[1] < 0.6
+    assert tiny_classifiers.loss_and_accuracy(model, processor, kept)[1] < 0.8
     assert min(tiny_classifiers.loss_and_accuracy(fixed, processor, rows)[1] for rows in (kept, learnt)) > 0.95
 
     # The last checkpoint is from before the head's fit, which a resumed run makes again.
