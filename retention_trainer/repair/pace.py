@@ -13,8 +13,10 @@ from ..errors import InputError
 
 #: The rate is such that Adam would need this many steps to cover the distance between the old and the tuned weights.
 STEPS_TO_UNDO = 30
-#: The settings of a repair, where the user gives none.
-DEFAULTS = {"max_steps": 100, "warmup_steps": 3}
+#: The settings of a repair, where the user gives none. The rate is constant, since the run may end at any step.
+DEFAULTS = {"max_steps": 300, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 3}
+#: A model that writes has costly steps, and soon uses up its protected prompts. A falling rate then settles it.
+WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": "linear"}
 #: The watch rows are read after the first step, which has a rate of 0, and then after this many at a time. A
 #: reading that needs a fit of the head costs more, and is rarer.
 CHECK_INTERVAL, FIT_INTERVAL = 10, 30

@@ -1,13 +1,14 @@
 """A trainer that starts from a fine-tuned model, under constraints that the model before it sets."""
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from ..checkpoint import state
@@ -41,10 +42,10 @@ class RepairTrainer(RetentionTrainer):
     def __init__(self, tuned: ModelSource, given: Collection[str], **arguments: Any) -> None:
         self._tuned, args = tuned, arguments["args"]
         self._chooses_rate = "learning_rate" not in given
-        for name, value in pace.DEFAULTS.items():
-            if name not in given and not (name == "max_steps" and "num_train_epochs" in given):
-                setattr(args, name, value)
+        _set_defaults(args, pace.DEFAULTS, given)
         super().__init__(**arguments)
+        if self._objective.writer:
+            _set_defaults(args, pace.WRITER_DEFAULTS, given)
         self._output.models.append(tuned.name)
         self._has_target = self.train_dataset is not None
         if not self._has_target:
@@ -140,6 +141,12 @@ class RepairTrainer(RetentionTrainer):
             )
         before = BeforeRepair.of(self._before, self.state.global_step, self.args.learning_rate)
         return replace(super()._report(), before_repair=before)
+
+
+def _set_defaults(args: TrainingArguments, defaults: Mapping[str, Any], given: Collection[str]) -> None:
+    for name, value in defaults.items():
+        if name not in given and not (name == "max_steps" and "num_train_epochs" in given):
+            setattr(args, name, value)
 
 
 def _is_plainly_over(method: Method) -> bool:

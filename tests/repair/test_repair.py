@@ -129,6 +129,7 @@ def test_it_resumes_for_the_same_tuned_model_only(repair, old_model, tuned_model
 def test_a_model_that_needs_no_repair_comes_out_as_it_was(repair, old_model):
     for flags in ([], ["--resume_from_checkpoint"]):
         assert repair("--old", old_model, "--new", old_model, "--learning_rate", 1, *flags) == 0
+        assert json.loads(Path("fixed/checkpoint-1/trainer_state.json").read_text())["max_steps"] == 100
         assert json.loads(Path("fixed/retention.json").read_text())["before_repair"]["steps"] == 1
         assert torch.equal(tiny.weights(load("fixed")), tiny.weights(load(old_model)))
 
