@@ -14,6 +14,7 @@ import datasets
 import torch
 from peft import LoraConfig
 from transformers import Trainer, TrainingArguments, set_seed
+from transformers.hf_argparser import string_to_bool
 
 from retention_trainer import Report
 from retention_trainer.objectives.classification.classes import grow_head
@@ -107,7 +108,7 @@ def main() -> None:
     parser = harness.recipe_parser(__doc__, settings)
     parser.add_argument("--model", help="in place of the pretrained one")
     parser.add_argument("--shares", type=float, nargs="*", default=[0.8, 0.6, 0.4, 0.2], help="to interpolate at")
-    parser.add_argument("--bf16", action="store_true", help="for the fine-tune and every command alike")
+    parser.add_argument("--bf16", type=string_to_bool, nargs="?", const=True, default=False, help="for every part")
     options, flags = parser.parse_known_args()
     work, tuned = options.work, ["--new", str(options.work / "tuned")]
     device = {"bf16": options.bf16, "use_cpu": not torch.cuda.is_available()}

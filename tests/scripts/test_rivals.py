@@ -35,11 +35,11 @@ def train(tmp_path, method, knob, target, protected, steps):
     return fit(tmp_path, variant(method, knob), model, linear_loss, [{"x": target}], {"old": rows}, steps)
 
 
-def fit(tmp_path, chosen, model, row_loss, target, protected, steps):
+def fit(tmp_path, chosen, model, row_loss, target, protected, steps, allow=0):
     plain_sgd = {"optim": "sgd", "learning_rate": 1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     folders = {"output_dir": tempfile.mkdtemp(dir=tmp_path), "reference_cache_dir": str(tmp_path / "cache")}
     args = RetentionConfig(max_steps=steps, save_strategy="no", use_cpu=True, **folders | plain_sgd | chosen.args)
-    tasks = {name: ProtectedTask(rows) for name, rows in protected.items()}
+    tasks = {name: ProtectedTask(rows, allow=allow) for name, rows in protected.items()}
     chosen.trainer(model=model, args=args, row_loss=row_loss, train_dataset=target, protected_datasets=tasks).train()
     return model.weight.flatten().tolist()
 
@@ -69,13 +69,26 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
     target, *tasks = ([{"x": x, "y": y} for x in own] for y, own in enumerate(inputs.tolist()))
     protected = {f"class {number}": rows for number, rows in enumerate(tasks)}
     # "always probes" needs hundreds of steps.
-    runs = [(name, None) for name in ("auto", *ABLATIONS) if name not in ("always probes", *FOR_WRITERS)]
+    apart = ("always probes", "no MSVR correction", *FOR_WRITERS)
+    runs = [(name, None) for name in ("auto", *ABLATIONS) if name not in apart]
     runs += [(name, 1) for name in ("replay", "anchored replay", "unsoftened anchored replay")]
     results = {}
     for run in runs:
         torch.manual_seed(0)
         weights = fit(tmp_path, variant(*run), torch.nn.Linear(2, 4), class_loss, target, protected, steps=4)
         assert results.setdefault(tuple(weights), run) == run
+
+    # The correction shows only while an estimate is just over its tolerance: further out, the error is clipped.
+    def gentle_loss(*arguments):
+        losses, logits = class_loss(*arguments)
+        return losses / 50, logits
+
+    ends = set()
+    for name in ("auto", "no MSVR correction"):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 4)
+        ends.add(tuple(fit(tmp_path, variant(name, None), model, gentle_loss, target, protected, 4, allow=-0.055)))
+    assert len(ends) == 2
 
 
 def test_each_ablation_for_written_answers_trains_differently(make_trainer):

@@ -299,12 +299,14 @@ def test_smollm2_comparison(run, data, models):
 @pytest.mark.parametrize(("setting", "model"), [("smollm2", "llama"), ("intents", "bert")])
 def test_repairs(run, data, models, setting, model):
     pytest.importorskip("trl")
-    flags = ["--model", models / model, "--shares", 0, *SHORT, "--max_whole_answer_tokens", 0]
+    flags = ["--model", models / model, "--shares", 0, 1, *SHORT, "--max_whole_answer_tokens", 0]
     flags += ["--protect.starter", "{path: 'starter:chat,code', max_rows: 5}"] * (setting == "smollm2")
     rows = table(run("retention.repairs", setting, data, "work", *flags, STEPS=2))
-    assert len(rows) == 5 and all(cells[3] in VERDICTS for name, cells in rows.items() if name != "Model")
-    before, after = rows["Interpolated, 0.0 of the change"][0].split(" to ")
-    assert before == after
+    assert len(rows) == 6 and all(cells[3] in VERDICTS for name, cells in rows.items() if name != "Model")
+    assert rows["Interpolated, 1.0 of the change"][:4] == rows["Fine-tuned"][:4]
+    if setting == "smollm2":  # The new intents start at random, so there a share of 0 differs from the old model.
+        before, after = rows["Interpolated, 0.0 of the change"][0].split(" to ")
+        assert before == after
 
 
 @slow
