@@ -63,7 +63,7 @@ class Prober:
         """Update the estimates of this step's block of constraints, and return the rows that were read."""
         # MSVR needs each row at the previous weights too. Reading it one probe early saves keeping those weights.
         current = self.next_probes or self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
-        corrects = method.corrects(self.probes_made)
+        corrects = method.corrects(self.probes_made)  # An older checkpoint has 0, not `None`, for an unread row.
         self.probes_made += 1
         self.next_probes = self._plan(method, self.probes_made, self.rows_read, repairs_drawn)
         early = _read_early(method, self.probes_made, self.next_probes)
