@@ -26,11 +26,12 @@ COLUMNS = (
 )
 #: The prompt of a row that is a recording.
 AUDIO = "<audio>"
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
 def digest(value: Any) -> int:
     """A hash of JSON-like data that is the same in every process and on every machine."""
-    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
+    return xxhash.xxh3_64_intdigest(_ENCODER.encode(value).encode())
 
 
 @dataclass

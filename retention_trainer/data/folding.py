@@ -5,7 +5,7 @@ import unicodedata
 
 import regex
 
-_BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")
+_BETWEEN_DIGITS = re.compile(r"\s(?<=\d\s)\s*(?=\d)")  # A pattern that opens with a lookbehind is slow.
 _END_PUNCTUATION = regex.compile(r"(?r)\p{Terminal_Punctuation}*")  # (?r) matches backwards from the end.
 #: Unicode calls these other forms of a plain character, but 2³ is not 23.
 _MEANINGFUL_FORMS = ("<super>", "<sub>", "<fraction>")

@@ -45,7 +45,7 @@ class Row:
         return cls(np.array(input_ids, dtype=np.int32), np.array(labels, dtype=np.int32), payload=payload)
 
     @classmethod
-    def from_mask(cls, input_ids: Sequence[int], supervised: Sequence[bool]) -> "Row":
+    def from_mask(cls, input_ids: Sequence[int], supervised: Sequence[bool] | np.ndarray) -> "Row":
         ids = np.array(input_ids, dtype=np.int32)
         return cls(ids, np.where(supervised, ids, IGNORED).astype(np.int32))
 

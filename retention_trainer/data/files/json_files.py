@@ -27,6 +27,9 @@ class TypedNumber(float):
         return str(self.text)
 
 
+_DECODER = json.JSONDecoder(parse_float=TypedNumber)
+
+
 def read_json(file: TextIO, path: Path) -> Iterator[Placed]:
     file.seek(0)
     start = file.read(2**16)
@@ -85,7 +88,7 @@ def _rows_in(document: Any) -> Iterable[Any] | None:
 
 def _parse(text: str, path: Path, first_line: int, expected: str) -> Any:
     try:
-        return json.loads(text.removeprefix("\ufeff"), parse_float=TypedNumber)  # Joined files keep their BOMs.
+        return _DECODER.decode(text.removeprefix("\ufeff"))  # Joined files keep their BOMs.
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "

@@ -7,6 +7,7 @@ wherever the template puts another turn's words, as Gemma 4 does with a tool's r
 import re
 from collections import defaultdict
 from contextlib import suppress
+from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ...data.examples import Example
 from ...errors import InputError
 from .pieces import CALL, MARKER, TEXT, Marked, Piece
 from .template import OTHER_TEMPLATE, PLACEHOLDER, PLACEHOLDER_TURN, ChatTemplate
-from .turns import as_object, function_of, turns_to_learn
+from .turns import as_object, function_of, split_thought, turns_to_learn
 
 Span = tuple[int, int]
 NO_STOP = "the chat template ends an earlier answer with no token that stops generation"
@@ -29,7 +30,35 @@ class _Place(NamedTuple):
 
 def supervised_spans(chat: ChatTemplate, text: str, example: Example, cut: int) -> list[Span]:
     """Return the supervised parts of `text`, the rendered example. Turns that begin past `cut` are left out."""
-    wanted, conversation = turns_to_learn(example), _Conversation(chat, text, example)
+    wanted = turns_to_learn(example)
+    return _plain_spans(chat, text, example, wanted) or _marked_spans(chat, text, example, wanted, cut)
+
+
+def _plain_spans(chat: ChatTemplate, text: str, example: Example, wanted: list[int]) -> list[Span]:
+    """Return the spans without rendering again, if the turns are just words and `text` has them in the usual frames."""
+    turns = example.messages
+    if example.template_inputs or any(len(turn) > 2 for turn in turns):
+        return []
+    frames, contents = chat.frames(tuple(turn["role"] for turn in turns)), [turn["content"] for turn in turns]
+    parts = [part for pair in zip(frames, [*contents, ""], strict=False) for part in pair]
+    if len(frames) != len(turns) + 1 or "".join(parts) != text:
+        return []
+    ends, spans = list(accumulate(map(len, parts))), []
+    for index in wanted:
+        answer, closing = contents[index], _through_first_stop(chat, frames[index + 1])
+        if not closing or answer != answer.strip() or split_thought(answer)[2]:
+            return []
+        spans.append((ends[2 * index], ends[2 * index + 1] + closing))
+    return spans
+
+
+def _through_first_stop(chat: ChatTemplate, text: str) -> int:
+    """Return where the first stop token in `text` ends, or 0 if it has none."""
+    return sum(min(((text.index(token), len(token)) for token in chat.stops if token in text), default=()))
+
+
+def _marked_spans(chat: ChatTemplate, text: str, example: Example, wanted: list[int], cut: int) -> list[Span]:
+    conversation = _Conversation(chat, text, example)
     spans: list[Span] = []
     for index in wanted:
         if spans and spans[-1][1] >= cut:
@@ -144,8 +173,8 @@ class _Conversation:
         """Return where the first stop token after a piece ends, or else where the template closes the turn."""
         last, following = self.places[position], self.places[position + 1 : position + 2]
         gap = self.text[last.end : following[0].start if following else None]
-        if found := [(gap.index(token), len(token)) for token in self.chat.stops if token in gap]:
-            return last.end + sum(min(found))
+        if length := _through_first_stop(self.chat, gap):
+            return last.end + length
         if not following or self.example.messages[following[0].piece.turn]["role"] != "assistant":
             self.example.remarks.add(NO_STOP)
         elif last.piece.kind != CALL:  # The template joins this answer to the next one.

@@ -43,6 +43,7 @@ class ChatTemplate:
         self.owner, self.tokenizer, self.kwargs = owner, tokenizer, kwargs
         #: Whether the turns and the rendered text are left just as they are.
         self.is_verbatim = False
+        self._frames: dict[tuple[str, ...], list[str]] = {}
 
     def render(self, messages: list[Message], inputs: dict[str, Any] | None = None, *, open_turn: bool = False) -> str:
         """Return the conversation as text. A last answer always gets a stop token.
@@ -63,6 +64,15 @@ class ChatTemplate:
             return text
         ending = self.call_ending if messages[-1].get("tool_calls") else self.text_ending
         return text if ending.is_written else text + ending.token
+
+    def frames(self, roles: tuple[str, ...]) -> list[str]:
+        """Return what the template writes before, between and after turns of these roles, or [] if it refuses them."""
+        if roles not in self._frames:
+            self._frames[roles] = []
+            with suppress(InputError):
+                turns = [{"role": role, "content": PLACEHOLDER} for role in roles]
+                self._frames[roles] = self.render(turns).split(PLACEHOLDER)
+        return self._frames[roles]
 
     def _trial(self, *turns: Message) -> str:
         """Render these turns after a question, just as they are. If the template raises, return ""."""

@@ -1,7 +1,7 @@
 """From a text or a conversation to a causal language model's tokens and labels."""
 
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import chain, takewhile
 from math import ceil
 from typing import Any, Self
 
@@ -130,14 +130,15 @@ class CausalEncoding(Generative):
             example.remarks.add(CUT)
         del ids[self.max_length :], offsets[self.max_length :]
         # Finding a turn may render the whole conversation again, so those past the cut are not looked for.
-        cut = max((end for _, end in offsets), default=0)
+        starts, ends = np.fromiter(chain.from_iterable(offsets), int).reshape(-1, 2).T
+        cut = int(ends.max(initial=0))
         if self.legacy_encoding:
             spans = list(takewhile(lambda span: span[0] < cut, legacy.assistant_spans(chat, text, example)))
         else:
             spans = supervised_spans(chat, text, example, cut)
-        supervised = [False] * len(ids)
+        supervised = np.zeros(len(ids), dtype=bool)
         for start, end in spans:
-            supervised = [own or (a < end and b > start) for own, (a, b) in zip(supervised, offsets, strict=True)]
+            supervised |= (starts < end) & (ends > start)
         return Row.from_mask(ids, supervised)
 
     def _join(self, prompt: str, completion: str) -> Row:

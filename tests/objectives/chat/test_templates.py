@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 import pytest
 from tokenizers import Tokenizer
@@ -191,6 +191,29 @@ def real_objective(name, make_config):
     if name not in (templates := real.templates()):
         pytest.skip(f"this TRL has no {name} template")
     return real.make_objective(name, templates[name], make_config(max_length=None))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_plain_turns_are_rendered_once_and_get_the_loss_that_markers_would_give(make_config, name, monkeypatch):
+    objective, rendered = real_objective(name, make_config), []
+    words = [
+        "Own",
+        "a b\nc",
+        " padded ",
+        "<think>hm</think>so",
+        "/no_think",
+        "<tag>",
+        objective.chat.text_ending.token,
+    ]
+    for asked, answered in product(words, repeat=2):
+        turns = [said("user", asked), said("assistant", answered)] * 2
+        marked = [turn | {"weight": 1} for turn in turns]  # Any further key rules the shortcut out.
+        assert supervised(objective, Example("row", turns)) == supervised(objective, Example("row", marked))
+    objective.encode(Example("row", [ASK, RED]))
+    render = objective.chat.render
+    monkeypatch.setattr(objective.chat, "render", lambda *given: rendered.append(given) or render(*given))
+    objective.encode(Example("row", [ASK, CAT]))
+    assert len(rendered) == 1
 
 
 @pytest.mark.parametrize("name", FAMILIES)
