@@ -1,9 +1,14 @@
-"""How much a device has room for."""
+"""How large a pass should be on a device."""
 
 import torch
 
 #: The sizes of passes and of logit chunks are set for a device with this much memory.
 SMALL_DEVICE_BYTES = 8 * 2**30
+
+
+def pass_overhead(device: torch.device) -> int:
+    """Return about how many tokens take as long as starting one more pass. A batch with more padding is split."""
+    return 64 if device.type == "cpu" else 1024
 
 
 def memory_factor(device: torch.device) -> int:

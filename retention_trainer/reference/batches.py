@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from accelerate import Accelerator
 
+from ..modeling.devices import pass_overhead
 from ..modeling.distributed import is_sharded
 from ..objectives.rows import ORDINARY_ROW, Row
 
@@ -15,12 +16,15 @@ BUNDLED_ROWS = 512
 SMALL_PART, MANY_PARTS = 64, 64
 
 
-def token_batches(rows: Sequence[Row], budget: int) -> list[list[int]]:
+def token_batches(rows: Sequence[Row], budget: int, most_padding: int) -> list[list[int]]:
     """Group row numbers by length into batches of at most `budget` padded tokens, or of one longer row."""
     batches: list[list[int]] = []
+    width = padding = 0
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
-        if not batches or len(rows[batches[-1][0]]) * (len(batches[-1]) + 1) > budget:
+        padding += width - len(rows[index])
+        if not batches or width * (len(batches[-1]) + 1) > budget or padding > most_padding:
             batches.append([])
+            width, padding = len(rows[index]), 0
         batches[-1].append(index)
     return batches
 
@@ -30,7 +34,8 @@ def process_batches(rows: Sequence[Row], budget: int, accelerator: Accelerator) 
 
     def batches_of(rank: int) -> list[list[int]]:
         share = range(rank, len(rows), accelerator.num_processes)
-        return [[share[index] for index in batch] for batch in token_batches([rows[i] for i in share], budget)]
+        batches = token_batches([rows[i] for i in share], budget, pass_overhead(accelerator.device))
+        return [[share[index] for index in batch] for batch in batches]
 
     own = batches_of(accelerator.process_index)
     most = max(map(len, map(batches_of, range(accelerator.num_processes)))) if is_sharded(accelerator) else len(own)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from ..objectives.rows import ScoredRow
 from .requests import Request
 
-#: How many rows of each request are scored before the first step. Each later round doubles what there is.
+#: How many rows of each request are scored before the first step.
 FIRST_ROWS = 16
+#: The next round goes this far, so that the few answers that are followed fill a batch. Each later one doubles that.
+SECOND_ROWS = 128
 Score = Callable[[list[Request]], list[Sequence[ScoredRow]]]
 
 
@@ -23,7 +25,8 @@ class _Rounds:
     scores: list[list[Sequence[ScoredRow]]] = field(default_factory=list)
 
     def score_next(self) -> None:
-        start, end = self.edges[-1], max(2 * self.edges[-1], FIRST_ROWS)
+        start = self.edges[-1]
+        end = max(2 * start, SECOND_ROWS) if start else FIRST_ROWS
         self.scores.append(self.score([replace(one, items=one.items[start:end]) for one in self.requests]))
         self.edges.append(end)
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ..modeling.distributed import is_sharded, reshard
 from ..modeling.modes import eval_mode
+from ..modeling.replicas import Pass, replica_devices, spread
 from ..modeling.weights import precision
 from ..objectives.base import Objective
 from ..objectives.capabilities import WritesAnswers
@@ -36,6 +37,11 @@ class Scorer:
     @property
     def precision(self) -> str:
         return precision(self.model, self.accelerator.mixed_precision)
+
+    def spread(self, passes: Sequence[Pass]) -> list[torch.Tensor]:
+        """Run this process's passes of a step, on all of its devices if the objective needs only the model there."""
+        devices = replica_devices(self.model, self.objective.args) if self.objective.can_be_sharded else []
+        return spread(passes, self.model, devices)
 
     def progress(self, description: str, total: int) -> tqdm:
         hidden = self.objective.args.disable_tqdm or not self.accelerator.is_local_main_process or not total

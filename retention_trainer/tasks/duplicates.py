@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import xxhash
@@ -32,10 +32,11 @@ class Clusters:
         self.has_textless = any(item.text_key is None for item in items)
         #: For each key, the `input_key` of one row that has it.
         self._owners: dict[int, int] = {}
-        links = [(key, item.input_key) for item in items for key in self._keys(item)]
+        links: Iterator[tuple[int, int]] = ((key, item.input_key) for item in items for key in self._keys(item))
         if self.has_textless:
-            textless = {self._decoded_key(item) for item in items if item.text_key is None}
-            links += [(key, one) for key, ones in self._by_decoded_key.items() if key in textless for one in ones]
+            textless = {key for item, key in zip(items, self._decoded_keys, strict=True) if item.text_key is None}
+            decoded = ((key, one) for key, ones in self._by_decoded_key.items() if key in textless for one in ones)
+            links = chain(links, decoded)
         joined = DisjointSet(item.input_key for item in items)
         for key, input_key in links:
             joined.merge(self._owners.setdefault(key, input_key), input_key)
@@ -102,10 +103,14 @@ class Clusters:
         return squeezed(before) != question and squeezed(before + first).startswith(question)
 
     @cached_property
+    def _decoded_keys(self) -> list[int | None]:
+        return list(map(self._decoded_key, self._items))
+
+    @cached_property
     def _by_decoded_key(self) -> dict[int, list[int]]:
         input_keys = defaultdict(list)
-        for item in self._items:
-            if (key := self._decoded_key(item)) is not None:
+        for item, key in zip(self._items, self._decoded_keys, strict=True):
+            if key is not None:
                 input_keys[key].append(item.input_key)
         return input_keys
 

@@ -71,7 +71,8 @@ def read_family(
     are_classes = spec.split_by is not None and objective.classifier is not None
     are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
     one_in = TARGET_ONE_IN if is_target and not objective.legacy_encoding else ONE_IN
-    for value, by_role in examples.items():
+    for value in list(examples):
+        by_role = examples.pop(value)  # A row takes far less memory once it is encoded.
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
         task = Task(
             name=f"{name}/{value}" if spec.split_by else name,

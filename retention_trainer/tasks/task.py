@@ -12,7 +12,7 @@ from ..objectives.rows import Row, ScoredRow
 ROLES = ("repair", "watch", "eval")
 
 
-@dataclass
+@dataclass(slots=True)
 class Item:
     """An encoded row, with what is needed to find its repeats and to show it."""
 

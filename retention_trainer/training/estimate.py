@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,12 +109,16 @@ class Prober:
         scorer, accelerator = self.scorer, self.scorer.accelerator
         changes = torch.zeros(len(probes), device=accelerator.device)
         rows, constraints = list(map(self.row_of, probes)), [self.constraints[probe.task] for probe in probes]
-        for batch in process_batches(rows, batch_tokens, accelerator):
+
+        def read(batch: list[int]) -> Tensor:
+            own = [rows[i] for i in batch]
             with accelerator.autocast():
-                ready = self.prefetcher.ready([rows[i] for i in batch] or [min(rows, key=len)])
-                outputs = scorer.objective.forward(scorer.model, ready)
+                outputs = scorer.objective.forward(scorer.model, self.prefetcher.ready(own or [min(rows, key=len)]))
+            return self._changes([constraints[i] for i in batch], own, outputs) if batch else changes[:0]
+
+        batches = process_batches(rows, batch_tokens, accelerator)
+        for batch, own in zip(batches, scorer.spread([partial(read, batch) for batch in batches]), strict=True):
             if batch:
-                own = self._changes([constraints[i] for i in batch], [rows[i] for i in batch], outputs)
                 changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))
         values = accelerator.reduce(changes, "sum").tolist()
         return [value - constraint.task.allow for value, constraint in zip(values, constraints, strict=True)]

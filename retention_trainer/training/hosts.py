@@ -35,7 +35,7 @@ def batch_tokens(batch: Any, inputs: Inputs) -> int:
         KeyError
     ):  # Another trainer's batch may have other columns, or be prompts that it has yet to answer.
         if isinstance(batch, Mapping):
-            # `DataParallel` spreads the target's batch over its GPUs. A protected pass has only one of them.
+            # `DataParallel` spreads the target's batch over its GPUs. A protected pass runs on one of them.
             return inputs.objective.batch_size(dict(batch)) // max(args.n_gpu, 1)
     rows = [task.repair[0].row for task in inputs.tasks[: args.tasks_per_step]]
     answer = args.max_new_tokens if inputs.objective.writer else 0

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -97,7 +98,7 @@ class Replayer:
             for batch in process_batches(rows, batch_tokens, accelerator)
         ]
         # The losses are read together, at the end, since each reading waits for the device.
-        losses = list(map(self.backward_batch, batches))
+        losses = self.scorer.spread([partial(self.backward_batch, batch) for batch in batches])
         if all(are_finite := torch.stack(losses).isfinite().tolist() if losses else []):
             return
         if not is_sharded(accelerator):

@@ -1,18 +1,20 @@
 """Measure what protection costs a pretrained model, from a cold cache to the verdict.
 
 DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Times are the processor's. The baseline is
-the faster of the stock `Trainer`'s step and the run's own pass over the target. Further flags replace a setting's own.
+the faster of the stock `Trainer`'s step and the run's own pass over the target. A part's floor is what it would cost
+to read each of its tokens once, with no padding, as fast as that pass does. Further flags replace a setting's own.
 """
 
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import datasets
 import numpy as np
@@ -23,6 +25,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from retention_trainer import RetentionTrainer
 from retention_trainer.cli.commands import trainer_arguments
 from retention_trainer.cli.recipes.load import load_recipe
+from retention_trainer.objectives.rows import Output, Row
 from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
 from retention_trainer.reference.scorer import Scorer
@@ -32,8 +35,30 @@ from scripts.rivals.pretrained import resnet
 from scripts.verdict.smollm2 import TOPICS
 
 STOCK_STEPS = 12
+PARTS = ("probe", "repair", "old model", "verdict")
 #: The processor's seconds in each part of the run so far.
 SPENT: Counter[str] = Counter()
+#: The tokens, or images, that each part has read, and the seconds of the target's forward passes.
+READ: Counter[str] = Counter()
+FORWARD = "seconds of forward passes"
+
+
+@dataclass
+class Mark:
+    spent: Counter[str]
+    read: Counter[str]
+
+    @classmethod
+    def now(cls) -> "Mark":
+        return cls(SPENT.copy(), READ.copy())
+
+    def __sub__(self, earlier: "Mark") -> "Mark":
+        return Mark(self.spent - earlier.spent, self.read - earlier.read)
+
+    def floor(self, part: str) -> float:
+        """Return the seconds that the part's tokens would take at the speed of the target's, padding included."""
+        seconds = self.spent["target"] if part == "repair" else self.read[FORWARD]
+        return seconds * self.read[part] / self.read["target"]
 
 
 class Stopwatch:
@@ -59,10 +84,11 @@ class Stopwatch:
 @register_method
 class BookedAuto(Auto):
     name = "booked_auto"
+    most_rows: ClassVar[int | None] = None
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
         Stopwatch.switch("repair")
-        return super().draws(step, batch_size)
+        return super().draws(step, min(batch_size, self.most_rows or batch_size))
 
 
 class BookedScorer(Scorer):
@@ -80,8 +106,15 @@ class BookedTrainer(RetentionTrainer):
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
         self._run.owns_model = True  # As on the command line.
-        #: `SPENT` as each step begins.
-        self.marks: list[Counter[str]] = []
+        #: `SPENT` and `READ` as each step begins.
+        self.marks: list[Mark] = []
+        forward = self._objective.forward
+
+        def counted(model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
+            READ[Stopwatch.part] += sum(map(len, rows))
+            return forward(model, rows, as_old)
+
+        self._objective.forward = counted  # type: ignore[method-assign]
 
     @property
     def _scorer(self) -> Scorer:
@@ -91,12 +124,15 @@ class BookedTrainer(RetentionTrainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         Stopwatch.switch("probe")
-        self.marks.append(SPENT.copy())
+        self.marks.append(Mark.now())
         return super().training_step(*args, **kwargs)
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         Stopwatch.switch("target")
-        return super().compute_loss(*args, **kwargs)
+        READ["target"] += self._objective.batch_size(inputs)
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        READ[FORWARD] += time.process_time() - Stopwatch.since  # type: ignore[assignment]
+        return loss
 
 
 class StepTimes(TrainerCallback):
@@ -161,12 +197,15 @@ def main() -> None:
     parser.add_argument("--setting", choices=list(SETTINGS), required=True)
     parser.add_argument("--backbone", help="for resnet, in place of the pretrained one")
     parser.add_argument("--until", choices=["step 1", "the last step", "the verdict"], default="the verdict")
+    parser.add_argument("--repair_rows", type=int, help="the most in a step, each weighing that much more")
     options, flags = parser.parse_known_args()
+    BookedAuto.most_rows = options.repair_rows
     keys = SETTINGS[options.setting](options.data, options.work, options.backbone)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         keys |= {"method": BookedAuto.name, "output_dir": f"{folder}/run", "reference_cache_dir": f"{folder}/cache"}
         path = harness.write_recipe(options.work / "recipe.yaml", keys | {"save_strategy": "no"})
         SPENT.clear()
+        READ.clear()
         Stopwatch.part, Stopwatch.since = "start", time.process_time()
         trainer = BookedTrainer(**trainer_arguments(load_recipe(path, flags)))
         if options.until == "step 1":
@@ -176,28 +215,36 @@ def main() -> None:
         if options.until == "the verdict":
             print(trainer.check())
         Stopwatch.switch("end")
-        spent, marks = SPENT.copy(), trainer.marks
+        end, marks = Mark.now(), trainer.marks
         stock = stock_step(trainer, folder) if len(marks) > STOCK_STEPS else None
-    print(f"To step 1: {marks[0].total():.0f} s. In all: " + ", ".join(f"{k} {v:.0f} s" for k, v in spent.items()))
+    seconds = ", ".join(f"{part} {own:.0f} s" for part, own in end.spent.items())
+    print(f"To step 1: {marks[0].spent.total():.0f} s. In all: {seconds}")
+    print("Tokens or images read: " + ", ".join(f"{part} {end.read[part]:,}" for part in ("target", *PARTS)))
     if stock is not None:
-        print(ratios(spent, marks, stock))
+        print(ratios(end, marks, stock))
 
 
-def ratios(spent: Counter[str], marks: list[Counter[str]], stock: float) -> str:
+def ratios(end: Mark, marks: list[Mark], stock: float) -> str:
     """The first steps are on the stock `Trainer`'s batches, and so tell which of the two passes is faster."""
-    against_own = stock / ((marks[STOCK_STEPS]["target"] - marks[1]["target"]) / (STOCK_STEPS - 1))
-    best, half = min(against_own, 1), marks[len(marks) // 2]
-    rows = [["The stock `Trainer`'s step, against our own pass", f"{against_own:.2f}x", ""]]
-    for name, own in (("A step, first half", half - marks[0]), ("A step, second half", spent - half)):
-        parts = {part: own[part] / (best * own["target"]) for part in ("target", "probe", "repair")}
-        rows.append([name, f"{sum(parts.values()):.2f}x", _listed(parts)])
-    parts = {part: seconds / (spent["start"] + best * spent["target"]) for part, seconds in spent.items()}
-    rows.append(["The whole run", f"{sum(parts.values()):.2f}x", _listed(parts)])
-    return harness.table(["What", "Ratio", "Of which"], rows)
+    against_own = stock / ((marks[STOCK_STEPS] - marks[1]).spent["target"] / (STOCK_STEPS - 1))
+    half = marks[len(marks) // 2]
 
+    def row(name: str, mark: Mark, shared: list[str], added: Sequence[str]) -> list[str]:
+        """The `shared` parts are those of plain fine-tuning too."""
+        unprotected = sum(mark.spent[part] for part in shared)
+        baseline = unprotected - max(1 - against_own, 0) * mark.spent["target"]
+        shares = {part: (mark.spent[part] / baseline, mark.floor(part) / baseline) for part in added}
+        ratio, floor = np.sum([*shares.values(), (unprotected / baseline, 1)], axis=0)
+        listed = ", ".join(f"{part} {own:.2f} ({least:.2f})" for part, (own, least) in shares.items())
+        return [name, f"{ratio:.2f}x", f"{floor:.2f}x", listed]
 
-def _listed(parts: dict[str, float]) -> str:
-    return ", ".join(f"{name} {share:.2f}" for name, share in parts.items())
+    rows = [
+        ["The stock `Trainer`'s step, against our own pass", f"{against_own:.2f}x", "", ""],
+        row("A step, first half", half - marks[0], ["target"], PARTS[:2]),
+        row("A step, second half", end - half, ["target"], PARTS[:2]),
+        row("The whole run", end, ["start", "target"], PARTS),
+    ]
+    return harness.table(["What", "Ratio", "Floor", "Of which (its floor)"], rows)
 
 
 if __name__ == "__main__":

@@ -243,7 +243,8 @@ def test_cost_of_pretrained_models(run, data, models, setting, model):
     flags = ["--backbone" if setting == "resnet" else "--model_name_or_path", models / model, *SHORT, "--max_steps", 3]
     flags += ["--protect.starter.max_rows", 5] * (setting == "smollm2")
     rows = table(run("cost.pretrained", data, "work", "--setting", setting, *flags, STOCK_STEPS=2))
-    assert all(float(rows[name][0].removesuffix("x")) > 1 for name in ("A step, second half", "The whole run"))
+    ratios = [cell for name in ("A step, second half", "The whole run") for cell in rows[name][:2]]
+    assert all(float(cell.removesuffix("x")) > 1 for cell in ratios)
 
 
 @slow

@@ -35,7 +35,7 @@ def supervised_spans(chat: ChatTemplate, text: str, example: Example, cut: int) 
 
 
 def _plain_spans(chat: ChatTemplate, text: str, example: Example, wanted: list[int]) -> list[Span]:
-    """Return the spans without rendering again, if the turns are just words and `text` has them in the usual frames."""
+    """Return the spans without rendering again, if the turns are just words that `text` has in the usual frames."""
     turns = example.messages
     if example.template_inputs or any(len(turn) > 2 for turn in turns):
         return []
