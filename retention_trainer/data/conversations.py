@@ -6,6 +6,7 @@ from ..errors import InputError, UnusableRow, suggest
 from . import dialects
 from .examples import Cells, Example, Message, as_text, normalised
 from .nested import is_list_of, parsed, without_nulls
+from .token_columns import TokenColumns
 
 #: Names that data sets often give to a part of the prompt, and to the answer, in formats that are not recognised.
 CONTEXT_COLUMNS = ("system", "system_prompt", "context", "history", "input", "reasoning", "reasoning_content")
@@ -28,7 +29,7 @@ def conversation_or_text(cells: Cells) -> Example:
         row = {name: value for name, value in row.items() if name not in rivals}
 
     if "input_ids" in row:
-        return cells.example(tokenised=cells.as_lists(), is_encoded=True)
+        return cells.example(tokenised=TokenColumns(cells.as_lists()), is_encoded=True)
     if not cells.legacy:
         row = dialects.standard_columns(row, cells.columns)
     example = cells.example(

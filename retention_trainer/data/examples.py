@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -63,7 +63,7 @@ class Example:
     context: Any = None
     #: What is said of an image.
     caption: str | None = None
-    tokenised: Record | None = None
+    tokenised: Mapping[str, Any] | None = None
     #: Whether the row was given as the model's inputs, such as `input_ids` or `pixel_values`.
     is_encoded: bool = False
     #: The values of the `split_by` and `group_by` columns.

@@ -5,15 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
 from ..objectives.rows import ScoredRow
+from .batches import chunks
 
 FORMAT_VERSION = 1
 #: A task has three files, and Linux lets a process map about 65,000.
 MOST_MAPPED_FILES = 4096
+#: Arrow takes several times the rows' own memory to write them.
+_ROWS_PER_WRITE = 64
 _SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
@@ -95,9 +99,9 @@ def _mapped(rows: ScoredRows) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(rows.path))).read_all()
 
 
-def write(path: Path, chunks: Iterable[list[ScoredRow]]) -> None:
+def write(path: Path, parts: Iterable[list[ScoredRow]]) -> None:
     with atomic_write(path) as partial, pa.ipc.new_file(str(partial), _SCHEMA) as writer:
-        for rows in chunks:
+        for rows in chain.from_iterable(chunks(part, _ROWS_PER_WRITE) for part in parts):
             columns = {name: [getattr(row, name) for row in rows] for name in _NAMES}
             writer.write_table(pa.table(columns, schema=_SCHEMA))
 

@@ -43,11 +43,13 @@ class Case:
     allow: float = 0.0
     tasks: int = 4
     task_rows: int | None = None
+    #: Whether the run is set to be so long that it draws every row. It still stops after `--steps`.
+    draws_all_rows: bool = False
 
 
 @dataclass
 class Cost:
-    """Seconds, and bytes above what the imports take. A step and its parts are means over the run's second half."""
+    """Seconds and bytes. A step and its parts are means over the run's second half."""
 
     preparation: float
     early_step: float
@@ -56,7 +58,9 @@ class Cost:
     repair: float
     verdict: float
     whole_run: float
+    #: Above what the imports take, or on a GPU; and of the whole process.
     peak_bytes: int
+    process_bytes: int
 
 
 def now() -> float:
@@ -66,13 +70,16 @@ def now() -> float:
 
 
 class Clock(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
         self.times: list[float] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.times.append(now())
 
-    on_step_end = on_train_begin
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.times.append(now())
+        control.should_training_stop |= state.global_step >= self.steps
 
 
 @register_method
@@ -130,6 +137,8 @@ def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Traine
     args = RetentionConfig(folder, method=TimedAuto.name, **shared)
     if options.scaling:
         args.compared_answers = 0
+    if case.draws_all_rows:
+        args.max_steps += case.tasks * (case.task_rows or TASK_ROWS)
     protected = {"old": ProtectedTask(inputs.protected, split_by="task", allow=case.allow)}
     return TimedTrainer(args=args, protected_datasets=protected, **parts)
 
@@ -140,7 +149,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         start = now()
         trainer = make_trainer(options, case, folder)
-        trainer.add_callback(clock := Clock())
+        trainer.add_callback(clock := Clock(options.steps))
         trainer.train()
         if case.trainer == PROTECTED and not options.scaling:
             trainer.check()
@@ -157,6 +166,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
         verdict=end - clock.times[-1],
         whole_run=end - start,
         peak_bytes=harness.peak_bytes() - imports if on_cpu else torch.accelerator.max_memory_allocated(),
+        process_bytes=harness.peak_bytes(),
     )
     print(case, cost, file=sys.stderr)
     return cost
@@ -187,17 +197,23 @@ def against_plain_training(options: argparse.Namespace) -> str:
 
 def scaling(options: argparse.Namespace) -> str:
     violated = partial(Case, allow=ALLOW["every task violated"])
+    counts = {tasks: max(5 * MANY_TASKS // tasks, 5) for tasks in (MANY_TASKS, 10)}
     pairs: dict[str, Iterable[Case]] = {
         f"{MANY_ROWS:,} rows a task against {TASK_ROWS}": (violated(task_rows=MANY_ROWS), violated()),
         f"{MANY_TASKS:,} tasks of 5 rows against 10 of as many in all": (
-            violated(tasks=tasks, task_rows=max(5 * MANY_TASKS // tasks, 5)) for tasks in (MANY_TASKS, 10)
+            violated(tasks=tasks, task_rows=rows) for tasks, rows in counts.items()
+        ),
+        "The same, in a run long enough to draw every row": (
+            violated(tasks=tasks, task_rows=rows, draws_all_rows=True) for tasks, rows in counts.items()
         ),
     }
     rows = []
     for name, (large, small) in pairs.items():
         of = partial(ratio, harness.alone(run, options, large), harness.alone(run, options, small))
-        rows.append([name, of("preparation"), of("step"), of("peak_bytes")])
-    return harness.table(["LoRA, every task violated", "Preparation", "Step", "Peak memory"], rows)
+        rows.append([name, of("preparation"), of("step"), of("process_bytes"), of("peak_bytes")])
+    return harness.table(
+        ["LoRA, every task violated", "Preparation", "Step", "Peak memory", "Above the imports"], rows
+    )
 
 
 def main() -> None:

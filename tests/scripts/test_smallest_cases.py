@@ -233,7 +233,7 @@ def test_speed(run, mode):
     short = ["--device", "cpu", "--size", "tiny", "--steps", 2, "--batch_size", 2]
     sizes = {"TASK_ROWS": 5, "MANY_ROWS": 6, "MANY_TASKS": 2, "ALLOW": {"every task violated": -100.0}}
     _, _, *rows = run("cost.speed", *short, *flags[mode], **sizes).strip().splitlines()
-    assert len(rows) == {"random": 8, "scaling": 2}[mode]
+    assert len(rows) == {"random": 8, "scaling": 3}[mode]
     assert all(are_finite(row.split(" | ")[-3:]) for row in rows)
 
 

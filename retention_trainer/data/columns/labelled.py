@@ -9,6 +9,7 @@ import torch
 
 from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, as_class_name, as_text
+from ..token_columns import TokenColumns
 from ..urls import linked_image
 
 LABEL = ("label", "labels")
@@ -43,7 +44,7 @@ def is_plain_number(value: Any) -> bool:
 
 def labelled_text(cells: Cells, label_of: LabelReader = read_label) -> Example:
     if "input_ids" in cells.values and "text" not in cells.columns:
-        return _labelled(cells, label_of, tokenised=cells.as_lists(), is_encoded=True)
+        return _labelled(cells, label_of, tokenised=TokenColumns(cells.as_lists()), is_encoded=True)
     text = as_text(cells.first(*_TEXT), "text")
     if not text.strip():
         raise UnusableRow('"text" is empty. Fill it in, or remove the row.')

@@ -2,6 +2,7 @@
 
 from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, as_class_name, as_text
+from ..token_columns import TokenColumns
 from .lists import as_list
 
 WORDS = ("tokens", "words")
@@ -13,7 +14,7 @@ def tagged_words(cells: Cells) -> Example:
         record, labels = cells.as_lists(), as_list(cells.first("labels"), "labels")
         if len(labels) != len(record["input_ids"]):
             raise InputError('the row is encoded, so "labels" needs a number for each token, with -100 for no tag.')
-        return cells.example(tokenised=record, label=list(map(int, labels)), is_encoded=True)
+        return cells.example(tokenised=TokenColumns(record), label=list(map(int, labels)), is_encoded=True)
     has_tags = cells.has_column(*TAGS)
     given = cells.first(*WORDS) if has_tags else cells.first(*WORDS, "text")
     words = [as_text(word, "tokens") for word in as_list(given, "tokens")]

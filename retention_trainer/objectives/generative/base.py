@@ -62,7 +62,8 @@ class Generative(Objective, WritesAnswers):
         return prompt and self.shortened(prompt.with_answer(answer))
 
     def shortened(self, row: Row) -> Row | None:
-        row = Row(row.input_ids[: self.max_length], row.labels[: self.max_length], payload=row.payload)
+        if len(row) > self.max_length:
+            row = Row(row.input_ids[: self.max_length], row.labels[: self.max_length], payload=row.payload)
         return row if len(row.supervised) else None
 
     @property

@@ -1,6 +1,6 @@
 """From a text or a conversation to a causal language model's tokens and labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain, takewhile
 from math import ceil
 from typing import Any, Self
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...config import RetentionConfig
 from ...data.examples import Example
-from ...data.files.lines import Record
 from ...errors import InputError
 from ..chat import legacy
 from ..chat.spans import supervised_spans
@@ -152,7 +151,8 @@ class CausalEncoding(Generative):
             ids.append(self.tokenizer.eos_token_id)
         return Row.from_mask(ids, [index >= first for index in range(len(ids))])
 
-    def _from_tokens(self, record: Record) -> Row:
+    def _from_tokens(self, given: Mapping[str, Any]) -> Row:
+        record = dict(given)
         if self.user_collator is not None:
             tokens = {name: value for name, value in record.items() if isinstance(value, list) and value}
             batch = self.user_collator([{name: value for name, value in tokens.items() if isinstance(value[0], int)}])
