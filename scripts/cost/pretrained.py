@@ -2,7 +2,8 @@
 
 DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Times are the processor's. The baseline is
 the faster of the stock `Trainer`'s step and the run's own pass over the target. A part's floor is what it would cost
-to read each of its tokens once, with no padding, as fast as that pass does. Further flags replace a setting's own.
+to read each of its tokens once, with no padding, as fast as that pass does, or three times as fast without gradients.
+Further flags replace a setting's own.
 """
 
 import sys
@@ -28,6 +29,7 @@ from retention_trainer.cli.recipes.load import load_recipe
 from retention_trainer.objectives.rows import Output, Row
 from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
+from retention_trainer.optim.methods.base import FORWARD_COST
 from retention_trainer.reference.scorer import Scorer
 from scripts import harness
 from scripts.retention.nl2bash import FLAN_T5_SKILLS, LORA, SMOLLM2
@@ -38,9 +40,8 @@ STOCK_STEPS = 12
 PARTS = ("probe", "repair", "old model", "verdict")
 #: The processor's seconds in each part of the run so far.
 SPENT: Counter[str] = Counter()
-#: The tokens, or images, that each part has read, and the seconds of the target's forward passes.
+#: The tokens, or images, that each part has read. The target's include its padding.
 READ: Counter[str] = Counter()
-FORWARD = "seconds of forward passes"
 
 
 @dataclass
@@ -56,9 +57,9 @@ class Mark:
         return Mark(self.spent - earlier.spent, self.read - earlier.read)
 
     def floor(self, part: str) -> float:
-        """Return the seconds that the part's tokens would take at the speed of the target's, padding included."""
-        seconds = self.spent["target"] if part == "repair" else self.read[FORWARD]
-        return seconds * self.read[part] / self.read["target"]
+        """Return the seconds that the part's tokens would take at the speed of the target's."""
+        passes = self.read[part] / self.read["target"] * (1 if part == "repair" else FORWARD_COST)
+        return passes * self.spent["target"]
 
 
 class Stopwatch:
@@ -130,9 +131,7 @@ class BookedTrainer(RetentionTrainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         Stopwatch.switch("target")
         READ["target"] += self._objective.batch_size(inputs)
-        loss = super().compute_loss(model, inputs, *args, **kwargs)
-        READ[FORWARD] += time.process_time() - Stopwatch.since  # type: ignore[assignment]
-        return loss
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
 
 class StepTimes(TrainerCallback):
@@ -171,7 +170,7 @@ def smollm2(data: Path, work: Path, _: str | None, protected: str = TOPICS) -> d
 
 def flan_t5(data: Path, work: Path, _: str | None) -> dict[str, Any]:
     protect = {skill: str(data / "text" / "skills" / skill / "train.jsonl") for skill in FLAN_T5_SKILLS}
-    keys = {"model_name_or_path": "google/flan-t5-small", "protect": protect, "max_steps": 30, "learning_rate": 3e-3}
+    keys = {"model_name_or_path": "google/flan-t5-small", "protect": protect, "max_steps": 200, "learning_rate": 3e-3}
     return nl2bash(data, work) | keys
 
 
@@ -181,7 +180,7 @@ def signs(data: Path, work: Path, backbone: str | None) -> dict[str, Any]:
         datasets.Dataset.from_list(rows).to_parquet(work / f"{name}.parquet")
     protect = {"old": {"path": str(work / "old.parquet"), **setting.task}}
     keys = {"model_name_or_path": setting.model(), "train": str(work / "new.parquet"), "protect": protect}
-    return keys | {"max_steps": 100, "learning_rate": setting.learning_rate, "per_device_train_batch_size": 16}
+    return keys | {"max_steps": 200, "learning_rate": setting.learning_rate, "per_device_train_batch_size": 16}
 
 
 SETTINGS: dict[str, Callable[[Path, Path, str | None], dict[str, Any]]] = {
@@ -240,7 +239,7 @@ def ratios(end: Mark, marks: list[Mark], stock: float) -> str:
 
     rows = [
         ["The stock `Trainer`'s step, against our own pass", f"{against_own:.2f}x", "", ""],
-        row("A step, first half", half - marks[0], ["target"], PARTS[:2]),
+        row("A step", end - marks[0], ["target"], PARTS[:2]),
         row("A step, second half", end - half, ["target"], PARTS[:2]),
         row("The whole run", end, ["start", "target"], PARTS),
     ]
