@@ -2,7 +2,7 @@
 
 It uses no network and no data: the model has random weights, and the rows are random tokens. What a step
 costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
-its own.
+its own. The baseline is the faster of plain fine-tuning and the run's own pass over the target.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,7 +52,6 @@ class Cost:
     """Seconds and bytes. A step and its parts are means over the run's second half."""
 
     preparation: float
-    early_step: float
     step: float
     probe: float
     repair: float
@@ -159,7 +158,6 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
     probe, repair = np.mean(seconds[half:], axis=0).tolist()
     cost = Cost(
         preparation=clock.times[0] - start,
-        early_step=float(steps[:half].mean()),
         step=float(steps[half:].mean()),
         probe=probe,
         repair=repair,
@@ -185,13 +183,16 @@ def against_plain_training(options: argparse.Namespace) -> str:
         for name, allow in ALLOW.items():
             cases[name] = Case(PROTECTED, lora, allow)
         costs = {name: harness.alone(run, options, case) for name, case in cases.items()}
-        best = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
+        plain = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
         for name, cost in costs.items():
+            # A protected run makes fewer logits for the target, so its own pass can be the fastest of all.
+            saved = max(plain.step - (cost.step - cost.probe - cost.repair), 0)
+            best = replace(plain, step=plain.step - saved, whole_run=plain.whole_run - saved * options.steps)
             of, is_protected = partial(ratio, cost, best), cases[name].trainer == PROTECTED
             step = of("step", *["probe", "repair"] * is_protected)
             whole_run = of("whole_run", *["preparation", "verdict"] * is_protected)
-            rows.append([weights, name, of("early_step"), step, whole_run, of("peak_bytes")])
-    times = ["Step, first half", "Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
+            rows.append([weights, name, step, whole_run, of("peak_bytes")])
+    times = ["Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
     return harness.table(["Weights", "Case", *times, "Peak memory"], rows)
 
 
