@@ -31,10 +31,12 @@ def token_batches(rows: Sequence[Row], budget: int, most_padding: int) -> list[l
 
 def process_batches(rows: Sequence[Row], budget: int, accelerator: Accelerator) -> list[list[int]]:
     """Return this process's share of the row numbers. Under sharding, empty batches even out the passes."""
+    # Under sharding each pass gathers all the weights, which costs more than any padding.
+    most_padding = budget if is_sharded(accelerator) else pass_overhead(accelerator.device)
 
     def batches_of(rank: int) -> list[list[int]]:
         share = range(rank, len(rows), accelerator.num_processes)
-        batches = token_batches([rows[i] for i in share], budget, pass_overhead(accelerator.device))
+        batches = token_batches([rows[i] for i in share], budget, most_padding)
         return [[share[index] for index in batch] for batch in batches]
 
     own = batches_of(accelerator.process_index)

@@ -1,9 +1,9 @@
 """Measure what protection costs a pretrained model, from a cold cache to the verdict.
 
 DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Times are the processor's. The baseline is
-the faster of the stock `Trainer`'s step and the run's own pass over the target. A part's floor is what it would cost
-to read each of its tokens once, with no padding, as fast as that pass does, or three times as fast without gradients.
-Further flags replace a setting's own.
+the faster of the stock `Trainer`'s step and the run's own pass over the target. A whole run is set against such steps
+alone, so loading counts against it. A part's floor is the cost of the tokens that it scored, with no padding and no
+writing, at the baseline's speed, or three times that without gradients. Further flags replace a setting's own.
 """
 
 import sys
@@ -57,9 +57,8 @@ class Mark:
         return Mark(self.spent - earlier.spent, self.read - earlier.read)
 
     def floor(self, part: str) -> float:
-        """Return the seconds that the part's tokens would take at the speed of the target's."""
-        passes = self.read[part] / self.read["target"] * (1 if part == "repair" else FORWARD_COST)
-        return passes * self.spent["target"]
+        """Return the part's share of the baseline, were its tokens read as fast as the target's."""
+        return self.read[part] / self.read["target"] * (1 if part == "repair" else FORWARD_COST)
 
 
 class Stopwatch:
@@ -228,20 +227,18 @@ def ratios(end: Mark, marks: list[Mark], stock: float) -> str:
     against_own = stock / ((marks[STOCK_STEPS] - marks[1]).spent["target"] / (STOCK_STEPS - 1))
     half = marks[len(marks) // 2]
 
-    def row(name: str, mark: Mark, shared: list[str], added: Sequence[str]) -> list[str]:
-        """The `shared` parts are those of plain fine-tuning too."""
-        unprotected = sum(mark.spent[part] for part in shared)
-        baseline = unprotected - max(1 - against_own, 0) * mark.spent["target"]
-        shares = {part: (mark.spent[part] / baseline, mark.floor(part) / baseline) for part in added}
-        ratio, floor = np.sum([*shares.values(), (unprotected / baseline, 1)], axis=0)
+    def row(name: str, mark: Mark, added: Sequence[str]) -> list[str]:
+        baseline = min(against_own, 1) * mark.spent["target"]
+        shares = {part: (mark.spent[part] / baseline, mark.floor(part)) for part in added}
+        ratio, floor = np.sum([*shares.values(), (mark.spent["target"] / baseline, 1)], axis=0)
         listed = ", ".join(f"{part} {own:.2f} ({least:.2f})" for part, (own, least) in shares.items())
         return [name, f"{ratio:.2f}x", f"{floor:.2f}x", listed]
 
     rows = [
         ["The stock `Trainer`'s step, against our own pass", f"{against_own:.2f}x", "", ""],
-        row("A step", end - marks[0], ["target"], PARTS[:2]),
-        row("A step, second half", end - half, ["target"], PARTS[:2]),
-        row("The whole run", end, ["start", "target"], PARTS),
+        row("A step", end - marks[0], PARTS[:2]),
+        row("A step, second half", end - half, PARTS[:2]),
+        row("The whole run", end, ["start", *PARTS]),
     ]
     return harness.table(["What", "Ratio", "Floor", "Of which (its floor)"], rows)
 

@@ -2,7 +2,8 @@
 
 It uses no network and no data: the model has random weights, and the rows are random tokens. What a step
 costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
-its own. The baseline is the faster of plain fine-tuning and the run's own pass over the target.
+its own. The baseline is the faster of plain fine-tuning and the run's own pass over the target. Peak memory is set
+against plain fine-tuning alone, which makes more logits than that pass does.
 """
 
 import argparse
@@ -52,6 +53,7 @@ class Cost:
     """Seconds and bytes. A step and its parts are means over the run's second half."""
 
     preparation: float
+    early_step: float
     step: float
     probe: float
     repair: float
@@ -158,6 +160,7 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
     probe, repair = np.mean(seconds[half:], axis=0).tolist()
     cost = Cost(
         preparation=clock.times[0] - start,
+        early_step=float(steps[:half].mean()),
         step=float(steps[half:].mean()),
         probe=probe,
         repair=repair,
@@ -186,13 +189,14 @@ def against_plain_training(options: argparse.Namespace) -> str:
         plain = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
         for name, cost in costs.items():
             # A protected run makes fewer logits for the target, so its own pass can be the fastest of all.
-            saved = max(plain.step - (cost.step - cost.probe - cost.repair), 0)
+            is_protected = cases[name].trainer == PROTECTED
+            saved = max(plain.step - (cost.step - cost.probe - cost.repair), 0) * is_protected
             best = replace(plain, step=plain.step - saved, whole_run=plain.whole_run - saved * options.steps)
-            of, is_protected = partial(ratio, cost, best), cases[name].trainer == PROTECTED
+            of = partial(ratio, cost, best)
             step = of("step", *["probe", "repair"] * is_protected)
             whole_run = of("whole_run", *["preparation", "verdict"] * is_protected)
-            rows.append([weights, name, step, whole_run, of("peak_bytes")])
-    times = ["Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
+            rows.append([weights, name, f"{cost.early_step / best.step:.2f}x", step, whole_run, of("peak_bytes")])
+    times = ["Step, first half", "Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
     return harness.table(["Weights", "Case", *times, "Peak memory"], rows)
 
 
@@ -213,7 +217,8 @@ def scaling(options: argparse.Namespace) -> str:
         of = partial(ratio, harness.alone(run, options, large), harness.alone(run, options, small))
         rows.append([name, of("preparation"), of("step"), of("process_bytes"), of("peak_bytes")])
     return harness.table(
-        ["LoRA, every task violated", "Preparation", "Step", "Peak memory", "Above the imports"], rows
+        ["LoRA, every task violated", "Preparation", "Step", "The process's peak", "Above the imports, or on a GPU"],
+        rows,
     )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
 from retention_trainer import ProtectedTask, RetentionTrainer
@@ -25,6 +25,22 @@ def test_devices_take_the_passes_in_turn_and_their_gradients_are_summed():
 
     assert spread([run] * 5, model, [CPU, CPU]) == [1, 2, 3, 4, 5] and model.weight.grad == 15
     assert places[0] == model.weight.data_ptr() and len(set(places)) == 3 and places[3:] == places[:2]
+
+
+def test_a_layer_with_two_names_gets_its_own_weights_back(tokenizer):
+    lora = LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5])
+    model = get_peft_model(tiny.make_model(tokenizer, tie_word_embeddings=True), lora)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def run():
+        (loss := model(ids := torch.tensor([[5, 5, 6]]), labels=ids).loss).backward()
+        return loss.detach()
+
+    run()
+    once = [weight.grad.clone() for weight in weights]
+    spread([run] * 2, model, [CPU])
+    assert_close([weight.grad for weight in weights], [3 * gradient for gradient in once])
+    assert set(weights) <= set(model.parameters())
 
 
 @pytest.mark.parametrize(
