@@ -40,13 +40,16 @@ def systematic_sample(weights: Tensor, count: int, generator: torch.Generator) -
     return torch.searchsorted(edges / edges[-1], points, right=True)
 
 
-def proportional_draws(multipliers: Tensor, batch_size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def proportional_draws(
+    multipliers: Tensor, batch_size: int, generator: torch.Generator, share: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Return a constraint and a weight for each row of an unbiased estimate of `sum_k lambda_k grad g_k`.
 
-    There are `n = batch_size * min(1, sum(lambda))` rows, rounded at random, each of weight `sum(lambda) / n`.
+    There are `n = batch_size * min(1, share)` rows, rounded at random, each of weight `sum(lambda) / n`. By default
+    `share` is `sum(lambda)`.
     """
     total = float(multipliers.sum())
-    expected = batch_size * min(1.0, total)
+    expected = batch_size * min(1.0, total if share is None else share)
     count = int(expected + torch.rand(1, generator=generator).item())
     if count == 0:
         return torch.zeros(0, dtype=torch.long), torch.zeros(0)

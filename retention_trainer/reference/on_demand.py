@@ -7,10 +7,8 @@ from dataclasses import dataclass, field, replace
 from ..objectives.rows import ScoredRow
 from .requests import Request
 
-#: How many rows of each request are scored before the first step.
+#: How many rows of each request are scored before the first step. Each later round doubles what there is.
 FIRST_ROWS = 16
-#: The next round goes this far, so that the few answers that are followed fill a batch. Each later one doubles that.
-SECOND_ROWS = 128
 Score = Callable[[list[Request]], list[Sequence[ScoredRow]]]
 
 
@@ -25,8 +23,7 @@ class _Rounds:
     scores: list[list[Sequence[ScoredRow]]] = field(default_factory=list)
 
     def score_next(self) -> None:
-        start = self.edges[-1]
-        end = max(2 * start, SECOND_ROWS) if start else FIRST_ROWS
+        start, end = self.edges[-1], max(2 * self.edges[-1], FIRST_ROWS)
         self.scores.append(self.score([replace(one, items=one.items[start:end]) for one in self.requests]))
         self.edges.append(end)
 

@@ -23,6 +23,7 @@ from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scorer import Scorer
 from ..report.results import BeforeRepair
 from ..trainer import RetentionTrainer
+from ..training.constraints import Draws
 from . import pace
 from .head import HeadFit
 from .target import placeholder_rows
@@ -88,6 +89,9 @@ class RepairTrainer(RetentionTrainer):
         self._inputs.warnings.say(
             f"the tuned model's verdict is {self._before.verdict}. The rate is {self.args.learning_rate:.1e}."
         )
+
+    def _draws(self) -> Draws:
+        return replace(super()._draws(), starts_from_old_model=False)
 
     def _set_pace(self, pairs: pace.Pairs) -> None:
         if self._chooses_rate:

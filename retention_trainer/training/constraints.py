@@ -34,6 +34,8 @@ class Draws:
     tasks: int
     steps: int
     batch_size: int
+    #: A repair starts far from the old model, and so needs all the rows that a step may draw.
+    starts_from_old_model: bool = True
 
     @property
     def rows_per_probe(self) -> int:
@@ -111,13 +113,15 @@ def _sampled_length(rows: Sequence[ScoredRow]) -> float:
     return fmean(map(len, islice(rows, FIRST_ROWS)))
 
 
-def build_method(constraints: list[Constraint], args: RetentionConfig) -> Method:
-    tasks = [constraint.task for constraint in constraints]
+def build_method(constraints: list[Constraint], draws: Draws, objective: Objective) -> Method:
+    tasks, args = [constraint.task for constraint in constraints], draws.args
+    is_distance = torch.tensor([constraint.is_distance for constraint in constraints])
     limits = TaskLimits(
         allow=torch.tensor([task.allow for task in tasks], dtype=torch.float64),
         tolerance=torch.tensor([task.tolerance for task in tasks], dtype=torch.float64),
         distinct_watch_rows=torch.tensor([len({item.group for item in task.watch}) for task in tasks]),
-        is_distance=torch.tensor([constraint.is_distance for constraint in constraints]),
+        is_distance=is_distance,
+        is_anchored_writing=is_distance & (objective.writer is not None and draws.starts_from_old_model),
     )
     method = args.method_class(**args.method_class.arguments(args, limits))
     method.load_task_states([task.method_state for task in tasks])

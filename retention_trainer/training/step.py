@@ -50,7 +50,7 @@ class ProtectedStep:
         self.batch_size, self.warnings = draws.batch_size, inputs.warnings
         self.rules = AnswerRules.of(args, progress)
         self.constraints = task_constraints(reference, draws, self.rules)
-        self.method = build_method(self.constraints, args)
+        self.method = build_method(self.constraints, draws, inputs.objective)
         self.prefetcher = Prefetcher(inputs.objective)
         self.prober = Prober(self.constraints, self.scorer, self.prefetcher, draws.rows_per_probe, self.warnings)
         self.replayer = Replayer(self.constraints, self.scorer, self.prefetcher, self.warnings)

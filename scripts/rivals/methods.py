@@ -220,6 +220,14 @@ class FewerRows(Auto):
         return super().draws(step, max(batch_size // 4, 1))
 
 
+@register_method
+class AllRows(Auto):
+    """Draws a model's own answers as often as any other rows."""
+
+    name = "all_rows"
+    repair_share = TrackingMethod.repair_share
+
+
 def _plain(trainer: type[Rival]) -> Callable[[float], Variant]:
     return lambda knob: Variant({"method": Plain.name}, partial(trainer, knob))
 
@@ -272,6 +280,7 @@ ABLATIONS = {
     "uniform draws": _auto(UniformDraws),
     "always probes": _auto(AlwaysProbes),
     "a quarter of the rows": _auto(FewerRows),
+    "no thinning": _auto(AllRows),
     "no softening": _auto(NoSoftening),
     "no shared floor": _auto(NoSharedFloor),
     "no worst token": _auto(NoWorstToken),
@@ -281,7 +290,7 @@ ABLATIONS = {
 
 
 FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
-FOR_OWN_ANSWERS = ("probes read the loss", "no rise")
+FOR_OWN_ANSWERS = ("probes read the loss", "no rise", "no thinning")
 FOR_WRITERS = ("no worst token", *FOR_OWN_ANSWERS)
 #: Replay at its best weight, with as many more steps as fit in `auto`'s time.
 EQUAL_TIME = "replay, equal time"

@@ -14,6 +14,8 @@ from .base import FORWARD_COST, StepRows, TaskLimits, TrackingMethod
 SETTLING_PROBES = 100
 #: After `SETTLING_PROBES`, while no estimate is over its tolerance, `Auto` probes at one step in this many.
 QUIET_INTERVAL = 8
+#: While their multipliers sum to 1 at most, one of a model's own answers is drawn in place of this many.
+OWN_ANSWER_THINNING = 8
 
 
 @dataclass(kw_only=True)
@@ -23,11 +25,14 @@ class Auto(TrackingMethod):
     Args:
         thinly_watched: Which constraints have too few watch rows to show that they hold, shape (m,). Those rows miss
             what goes wrong, so such a constraint's multiplier is never below the mean.
+        thinly_drawn: Which constraints need few repair rows. Near the old model the anchor's gradient is small, and
+            so is its noise, and each token of an answer has an anchor of its own.
         aim: Where each estimate is held, as a share of its width.
     """
 
     thinly_watched: Tensor | None = None
     aim: Tensor | float = LOSS_AIM
+    thinly_drawn: Tensor | None = None
 
     name: ClassVar[str] = "auto"
     settings: ClassVar[tuple[str, ...]] = (*TrackingMethod.settings, "anchor_weight")
@@ -48,7 +53,8 @@ class Auto(TrackingMethod):
     def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
         thinly_watched = tasks.distinct_watch_rows < cls.enough_watch_rows
         aim = torch.full_like(tasks.tolerance, LOSS_AIM).masked_fill(tasks.is_distance, DISTANCE_AIM)
-        return super().arguments(args, tasks) | {"thinly_watched": thinly_watched, "aim": aim}
+        own = {"thinly_watched": thinly_watched, "thinly_drawn": tasks.is_anchored_writing, "aim": aim}
+        return super().arguments(args, tasks) | own
 
     @classmethod
     def cost(cls, args: Any, rows: StepRows) -> float:
@@ -67,6 +73,13 @@ class Auto(TrackingMethod):
     def overpowered(self) -> Tensor:
         """The constraints that are violated by more than their width, with a penalty that can rise no further."""
         return ((self.rho >= self.penalty_cap / len(self.rho)) & (self.estimates > self.width)).nonzero().flatten()
+
+    def repair_share(self, batch_size: int) -> float:
+        """The noise of the thinly drawn rows grows with the square of their weight, and so does their number."""
+        whole = super().repair_share(batch_size)
+        thin = 0.0 if self.thinly_drawn is None else float(self.multipliers[self.thinly_drawn].sum())
+        share = whole - thin + thin * min(max(thin, 1) / OWN_ANSWER_THINNING, 1)
+        return max(share, min(whole, 1 / batch_size))  # Below a row a step, a few steps would get all the weight.
 
     def load_task_states(self, states: list[dict[str, float]]) -> None:
         super().load_task_states(states)

@@ -24,6 +24,8 @@ class TaskLimits:
     distinct_watch_rows: Tensor
     #: Which constraints are on a distance from the old model, and not on a change in loss.
     is_distance: Tensor
+    #: Which of those are on a model's own answers, in a run that starts from that model.
+    is_anchored_writing: Tensor
 
 
 @dataclass
@@ -119,7 +121,12 @@ class Method(ABC):
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
         """Return the constraint and the weight of each gradient that this step adds."""
-        return proportional_draws(self.multipliers, batch_size, seeded(self.seed, "draws", step))
+        generator = seeded(self.seed, "draws", step)
+        return proportional_draws(self.multipliers, batch_size, generator, self.repair_share(batch_size))
+
+    def repair_share(self, batch_size: int) -> float:
+        """Return how many rows a step repairs, as a share of `batch_size`. More than 1 counts as 1."""
+        return float(self.multipliers.sum())
 
     def state_dict(self) -> dict[str, list[float]]:
         return {name: getattr(self, name).tolist() for name in self.tracked}
