@@ -89,3 +89,23 @@ def test_a_penalty_from_an_earlier_stage_is_held_to_the_cap_of_this_one():
     method = Auto(start=torch.zeros(4), width=torch.ones(4))
     method.load_task_states([{"rho": 6.0, "estimates": 2.0}, {"rho": 0.5, "estimates": -1.0}, {}, {}])
     assert method.state_dict() == {"estimates": [2, -1, 0, 0], "rho": [1.5, 0.5, 0.25, 0.25]}
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "rows"),
+    [
+        (0.0, 0.5, 16),
+        (0.5, 0.0, 2),
+        (2.0, 0.0, 16),
+        (4.0, 0.0, 32),
+        (1.0, 0.25, 12),
+        (0.1, 0.0, 1),
+        (1 / 64, 0.0, 0.5),
+    ],
+)
+def test_own_answers_are_drawn_thinly_unless_they_weigh_much_and_lose_no_weight(own, other, rows):
+    method = Auto(start=torch.full((2,), 0.2), width=torch.ones(2), thinly_drawn=torch.tensor([True, False]))
+    method.rho = torch.tensor([own, other])  # With each estimate at its aim, these are the multipliers.
+    weights = [method.draws(step, 32)[1] for step in range(400)]
+    assert sum(map(len, weights)) / 400 == pytest.approx(rows, abs=0.06)
+    assert sum(one.sum() for one in weights) / 400 == pytest.approx(own + other, rel=0.12)
