@@ -272,3 +272,13 @@ def test_a_settled_run_probes_one_step_in_eight_unless_a_task_is_over(make_train
     trainer.train()
     # Steps 0 to 99, then 104 and 112. One more row has been read early.
     assert trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["probes_read"] == [probes + 1]
+
+
+@pytest.mark.parametrize(("answers", "tokens", "rows"), [("model", 64, 1), ("model", 16, 4), ("given", 64, 8)])
+def test_only_own_answers_are_drawn_thinly_and_short_ones_less_so(make_trainer, answers, tokens, rows):
+    protected = {"t": ProtectedTask(tiny.unseen_rows("last", 20), answers=answers)}
+    settings = {"per_device_train_batch_size": 8, "max_new_tokens": tokens, "max_steps": 1, "compared_answers": 0}
+    (trainer := make_trainer("run", {"protected_datasets": protected}, **settings)).train()
+    method = trainer._run.step.method
+    method.rho, method.estimates = torch.ones(1), method.aim * method.width  # A multiplier of 1.
+    assert len(method.draws(0, 8)[0]) == rows

@@ -16,6 +16,8 @@ SETTLING_PROBES = 100
 QUIET_INTERVAL = 8
 #: While their multipliers sum to 1 at most, one of a model's own answers is drawn in place of this many.
 OWN_ANSWER_THINNING = 8
+#: But a step keeps room for this many of their tokens. Fewer would hold too little, and all the weight.
+LEAST_ANSWER_TOKENS = 64
 
 
 @dataclass(kw_only=True)
@@ -27,12 +29,14 @@ class Auto(TrackingMethod):
             what goes wrong, so such a constraint's multiplier is never below the mean.
         thinly_drawn: Which constraints need few repair rows. Near the old model the anchor's gradient is small, and
             so is its noise, and each token of an answer has an anchor of its own.
+        least_rows: The fewest rows a step that this leaves.
         aim: Where each estimate is held, as a share of its width.
     """
 
     thinly_watched: Tensor | None = None
     aim: Tensor | float = LOSS_AIM
     thinly_drawn: Tensor | None = None
+    least_rows: float = 1
 
     name: ClassVar[str] = "auto"
     settings: ClassVar[tuple[str, ...]] = (*TrackingMethod.settings, "anchor_weight")
@@ -54,7 +58,7 @@ class Auto(TrackingMethod):
         thinly_watched = tasks.distinct_watch_rows < cls.enough_watch_rows
         aim = torch.full_like(tasks.tolerance, LOSS_AIM).masked_fill(tasks.is_distance, DISTANCE_AIM)
         own = {"thinly_watched": thinly_watched, "thinly_drawn": tasks.is_anchored_writing, "aim": aim}
-        return super().arguments(args, tasks) | own
+        return super().arguments(args, tasks) | own | {"least_rows": max(LEAST_ANSWER_TOKENS / args.max_new_tokens, 1)}
 
     @classmethod
     def cost(cls, args: Any, rows: StepRows) -> float:
@@ -79,7 +83,7 @@ class Auto(TrackingMethod):
         whole = super().repair_share(batch_size)
         thin = 0.0 if self.thinly_drawn is None else float(self.multipliers[self.thinly_drawn].sum())
         share = whole - thin + thin * min(max(thin, 1) / OWN_ANSWER_THINNING, 1)
-        return max(share, min(whole, 1 / batch_size))  # Below a row a step, a few steps would get all the weight.
+        return max(share, min(whole, self.least_rows / batch_size))
 
     def load_task_states(self, states: list[dict[str, float]]) -> None:
         super().load_task_states(states)
