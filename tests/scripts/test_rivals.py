@@ -93,7 +93,7 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
 
 def test_each_ablation_for_written_answers_trains_differently(make_trainer):
     protected = {"protected_datasets": {"old": ProtectedTask(tiny.unseen_rows("first", 10), answers="model")}}
-    settings = {"learning_rate": 2e-2, "compared_answers": 0, "max_new_tokens": 3, "max_whole_answer_tokens": 0}
+    settings = {"learning_rate": 2e-2, "compared_answers": 0, "max_new_tokens": 64, "max_whole_answer_tokens": 0}
     results = {}
     for name in ("auto", *FOR_WRITERS):
         trainer = make_trainer(name, protected, **settings | variant(name, None).args)
