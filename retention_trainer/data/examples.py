@@ -23,6 +23,7 @@ COLUMNS = (
     *("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools"),
     *("text_pair", "image", "label", "caption", "images", "chat_template_kwargs", "finish_reason"),
     *("tokens", "tags", "objects", "anchor", "positive", "negative", "chosen", "rejected", "audio", "language"),
+    *("spans", "offset", "duration", "score", "context"),
 )
 #: The prompt of a row that is a recording.
 AUDIO = "<audio>"
@@ -172,6 +173,12 @@ class Cells:
     def lacking(self, names: Iterable[str], message: str) -> InputError:
         """Return the error for a row with no value in `names`: `UnusableRow` if such a column is there, but empty."""
         return UnusableRow(message) if self.has_column(*names) else InputError(message)
+
+    def refuse(self, names: Iterable[str], fix: str) -> None:
+        """Raise if one of these columns, which would change what the row means, has a value."""
+        for name in names:
+            if name in self.values:
+                raise InputError(f'"{name}" changes what the row means, and is not read. {fix}')
 
     def has_column(self, *names: str) -> bool:
         return bool(self._row.keys() & names)
