@@ -9,6 +9,8 @@ from typing import TextIO
 from ...errors import InputError
 from .lines import Placed, lines
 
+SUFFIXES = (".conll", ".conllu", ".conllup", ".iob", ".iob1", ".iob2", ".bio", ".bioes", ".bilou", ".bmes")
+
 _TAG = re.compile(r"O|[BIESLU]-\S+")
 #: CoNLL-2003 has a column of phrases, tagged in the same way, before its entities.
 _CHUNK = re.compile(r"[BI]-[NVP][PC]")
