@@ -6,7 +6,8 @@ from typing import Any
 
 from ...config import BenchmarkSettings
 from ...data.conversations import join_prompt
-from ...data.examples import Cells, Example
+from ...data.examples import Cells, Example, as_text
+from ...data.nested import parsed
 from ...data.sources import Source
 from ...data.tally import Tally
 from ...errors import InputError, located
@@ -18,6 +19,7 @@ from ...tasks.task import Item
 from ..final_number import final_number
 from ..metrics import load_metric
 from .base import Benchmark, Question
+from .published import PASSAGES, passage_of, prompt_of
 from .runner import Runner
 
 #: Room for a worked answer to a GSM8K question.
@@ -62,10 +64,18 @@ class WrittenAnswers(_Examples):
         assert objective.writer is not None
         has_turns = objective.writer.chat and objective.args.apply_chat_template
 
+        asked: dict[str, str] = {}
+
         def read(cells: Cells) -> Example:
             row = cells.values
             if "question" in cells.columns or ("question" in row and not row.keys() & _LAYOUTS):
                 row["prompt"] = row.pop("question", "")
+            if "answers" in row and not row.keys() & {"answer", "completion"}:
+                row["answer"] = _first_answer(row.pop("answers"))
+            if isinstance(row.get("prompt"), str) and row["prompt"].strip() and (passage := passage_of(cells)):
+                asked[cells.place], row["prompt"] = row["prompt"], prompt_of(passage, row["prompt"])
+            else:
+                cells.refuse([name for name in PASSAGES if str(row.get(name, "")).strip()], "Put it in the prompt.")
             if "prompt" in row and "answer" in row and ("completion" not in row or "answer" in cells.columns):
                 row["completion"] = row.pop("answer")
             example = objective.read_columns(cells)
@@ -81,7 +91,9 @@ class WrittenAnswers(_Examples):
         super().__init__(name, settings, source, read)
         self.max_new_tokens = settings.max_new_tokens or max(MAX_NEW_TOKENS, objective.args.max_new_tokens)
         self.questions = [
-            Question(one.prompt[-1]["content"], one.input_key, one.messages[-1]["content"].strip())
+            Question(
+                asked.get(one.place) or one.prompt[-1]["content"], one.input_key, one.messages[-1]["content"].strip()
+            )
             for one in self.examples
         ]
         are_sums = all(
@@ -114,6 +126,14 @@ class WrittenAnswers(_Examples):
             f"the benchmark's max_new_tokens ({self.max_new_tokens}), and max_length with it."
         )
         return super().warnings(old) + [cut] * (self._old_cut > len(old) / 10)
+
+
+def _first_answer(answers: Any) -> str:
+    """Return the first of SQuAD's accepted answers. In its second version, some questions have none."""
+    answers = parsed(answers, "answers")
+    answers = answers.get("text", answers) if isinstance(answers, dict) else answers
+    first = next(iter(answers), "unanswerable") if isinstance(answers, list) else answers
+    return as_text(first.get("text") if isinstance(first, dict) else first, "answers")
 
 
 class LabelledRows(_Examples):

@@ -17,6 +17,7 @@ from ...objectives.base import Objective
 from ...report.results import FlippedRow
 from .base import Benchmark, Question
 from .likelihoods import Pair, encode_pair
+from .published import is_yes_or_no, passage_of, prompt_of, published, yes_or_no
 from .runner import Runner
 
 #: Our name for each column, then the others that it is found under.
@@ -34,6 +35,13 @@ class ChoiceRow(Example):
     readings: dict[str, int] = field(default_factory=dict)
     #: Whether the answer was stored as a number, where a table has only texts.
     is_number: bool = False
+    passage: str = ""
+    #: As in `Published`.
+    pairs: list[tuple[str, str]] | None = None
+
+    @property
+    def group(self) -> int:
+        return digest([self.text, self.choices, self.passage] if self.passage else [self.text, self.choices])
 
 
 class MultipleChoice(Benchmark):
@@ -44,16 +52,15 @@ class MultipleChoice(Benchmark):
         rows = [row for row in source.examples(_read_row) if isinstance(row, ChoiceRow)]
         answers = dict(zip(map(id, rows), _answers(rows, settings.answer_is), strict=True))
         self.rows = self.taken(rows)
-        self.questions = [
-            Question(str(row.text), digest([row.text, row.choices]), answers[id(row)]) for row in self.rows
-        ]
+        self.questions = [Question(str(row.text), row.group, answers[id(row)]) for row in self.rows]
         self._pairs(objective)
 
     def _pairs(self, objective: Objective) -> list[Pair]:
         pairs = []
         for row in self.rows:
+            texts = row.pairs or [(prompt_of(row.passage, str(row.text)), f" {one}") for one in row.choices]
             with located(row.place):
-                pairs += [encode_pair(objective, f"Question: {row.text}\nAnswer:", f" {one}") for one in row.choices]
+                pairs += [encode_pair(objective, context, continuation) for context, continuation in texts]
         return pairs
 
     def predict(self, runner: Runner) -> list[int | None]:
@@ -68,6 +75,10 @@ class MultipleChoice(Benchmark):
 
 
 def has_choices(cells: Cells) -> bool:
+    return _lists_choices(cells) or published(cells) is not None
+
+
+def _lists_choices(cells: Cells) -> bool:
     names = {str(name).strip().lower() for name in (*cells.record, *cells.columns)}
     return bool(names.intersection(COLUMNS["choices"])) or names >= {"a", "b"}
 
@@ -83,6 +94,20 @@ def _cell(cells: Cells, column: str) -> Any:
 
 
 def _read_row(cells: Cells) -> ChoiceRow:
+    cells.refuse(("image", "images"), "Protect rows with images as a task.")
+    if _lists_choices(cells) or not (own := published(cells) or (is_yes_or_no(cells) and yes_or_no(cells))):
+        row = _with_listed_choices(cells)
+    else:
+        readings = {"index": own.answer}
+        row = ChoiceRow(cells.place, text=own.question, label=own.answer, choices=own.choices, readings=readings)
+        row.pairs = own.pairs
+    row.passage = passage_of(cells)
+    if row.passage and row.pairs:
+        row.pairs = [(f"{row.passage}\n{context}", continuation) for context, continuation in row.pairs]
+    return row
+
+
+def _with_listed_choices(cells: Cells) -> ChoiceRow:
     question = as_text(_cell(cells, "question"), "question")
     (choices, labels), given = _choices(cells), _cell(cells, "answer")
     answer = as_class_name(as_text(given, "answer"))

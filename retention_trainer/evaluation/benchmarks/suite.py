@@ -1,13 +1,12 @@
 """A run's benchmarks, from the user's settings to their entries in the report."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ...config import BenchmarkSettings, benchmark_settings
-from ...data.examples import Cells, Example, check_column_map, digest
-from ...data.sources import Source
+from ...data.examples import Cells, check_column_map, digest
 from ...errors import InputError, located
 from ...objectives.base import Objective
 from ...reference.scorer import Scorer
@@ -22,6 +21,7 @@ from .choices import COLUMNS, MultipleChoice, has_choices
 from .harness import HarnessTask
 from .judge import judge_benchmark
 from .overlap import trained_on
+from .published import Questions, is_yes_or_no
 from .runner import Runner, own_random_numbers, read_results, write_results
 
 #: In a stage's folder of what it hands on.
@@ -155,17 +155,18 @@ def _read(name: str, settings: BenchmarkSettings, objective: Objective) -> Bench
         raise InputError("benchmarks are for models that write, or that pick one class. Protect these rows as a task.")
     if settings.harness_task is not None:
         return HarnessTask(name, settings, objective)
-    source, columns = Source(settings.path, "its rows"), settings.columns or {}
+    source, columns = Questions(settings.path, "its rows"), settings.columns or {}
     check_column_map({ours: theirs for ours, theirs in columns.items() if not objective.writer or ours not in COLUMNS})
     source.columns = columns
     if objective.writer is None:
         return LabelledRows(name, settings, source, objective)
 
-    def kind(cells: Cells) -> Example:
-        return cells.example(label=has_choices(cells))
+    def holds(test: Callable[[Cells], bool]) -> Iterator[object]:
+        return (row.label for row in source.examples(lambda cells: cells.example(label=test(cells))))
 
     if not source.is_path and iter(source.rows) is source.rows:
-        source.rows = list(source.rows)  # It is read twice.
-    if next(source.examples(kind)).label:
+        source.rows = list(source.rows)  # It is read more than once.
+    may_be_yes_or_no = settings.metric in (None, "accuracy") and not settings.max_new_tokens
+    if next(holds(has_choices)) or (may_be_yes_or_no and all(holds(is_yes_or_no))):
         return MultipleChoice(name, settings, source, objective)
     return WrittenAnswers(name, settings, source, objective)

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from retention_trainer import InputError, RetentionConfig
+from retention_trainer.evaluation.benchmarks import choices
 from retention_trainer.evaluation.benchmarks.suite import Benchmarks
 from retention_trainer.modeling.loading import ModelSource
 from retention_trainer.objectives.registry import make_objective
@@ -11,6 +12,7 @@ from retention_trainer.tasks.inputs import Inputs
 from ... import tiny
 
 ROW = {"question": "Which?", "choices": ["red", "blue", "green"], "answer": 1}
+LABELLED = list(enumerate(ROW["choices"], 1))
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,10 @@ def read(old_model):
         ROW | {"choices": {"A": "red", "B": "blue", "C": "green"}, "answer": "B"},
         {"question": "Which?", "choices": {"text": ROW["choices"], "label": ["A", "B", "C"]}, "answerKey": "B"},
         {"question": "Which?", "choices": {"text": ROW["choices"], "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {
+            "question": {"stem": "Which?", "choices": [{"text": one, "label": str(n)} for n, one in LABELLED]},
+            "answerKey": "2",
+        },
         {"Question": "Which?", "A": "red", "B": "blue", "C": "green", "D": "", "Answer": "B"},
     ],
 )
@@ -39,6 +45,78 @@ def test_layouts_of_multiple_choice(read, row):
     (benchmark,) = read([row]).all
     assert (benchmark.rows[0].text, benchmark.rows[0].choices) == ("Which?", ROW["choices"])
     assert benchmark.questions[0].expected == 1
+
+
+ASKED = "It rains.\nQuestion: is it wet?\nAnswer:"
+HELLASWAG = {"activity_label": "Tea", "ctx": "", "ctx_a": "[header] Boil it. [title] Pour", "ctx_b": "then"}
+
+
+@pytest.mark.parametrize(
+    ("row", "wrong", "right"),
+    [
+        *(
+            ({"passage": "It rains.", "question": "is it wet"} | answer, (ASKED, " no"), (ASKED, " yes"))
+            for answer in ({"answer": True}, {"label": True}, {"label": 1}, {"answer": "TRUE"}, {"answer": "yes"})
+        ),
+        *(
+            (row, (ASKED, " a"), (ASKED, " b"))
+            for row in (
+                {"context": "It rains.", "question": "is it wet?", "choices": ["a", "b"], "answer": 1},
+                {"article": "It rains.", "questions": ["is it wet?"], "options": [["a", "b"]], "answers": ["B"]},
+                {
+                    "article": "It rains.",
+                    "problems": "[{'question': 'is it wet?', 'options': ['a', 'b'], 'answer': 'B'}]",
+                },
+                {"context": "It rains.", "question": "is it wet?", "label": "2"}
+                | {"answerA": "a", "answerB": "b", "answerC": "c"},
+                {"support": " It rains.", "question": "is it wet?", "correct_answer": "b"}
+                | {"distractor1": "a", "distractor2": "c", "distractor3": "d"},
+            )
+        ),
+        *(
+            (
+                HELLASWAG | {"endings": ["run [step] off.", "sip."], "label": label},
+                ("Tea: Boil it.. Pour Then", " run off."),
+                ("Tea: Boil it.. Pour Then", " sip."),
+            )
+            for label in (1, "1")
+        ),
+        (
+            {"sentence": "So _ won.", "option1": "Al", "option2": "Bo", "answer": "2"},
+            ("So Al", " won."),
+            ("So Bo", " won."),
+        ),
+        (
+            {"goal": "Dry it", "sol1": "a", "sol2": "b", "label": 1},
+            ("Question: Dry it\nAnswer:", " a"),
+            ("Question: Dry it\nAnswer:", " b"),
+        ),
+        (
+            {"premise": "It is wet.", "question": "cause", "choice1": "Sun.", "choice2": "Rain.", "label": 1},
+            ("It is wet because", " sun."),
+            ("It is wet because", " rain."),
+        ),
+    ],
+)
+def test_published_layouts_and_their_prompts(read, monkeypatch, row, wrong, right):
+    pairs = []
+    monkeypatch.setattr(choices, "encode_pair", lambda _, *pair: pairs.append(pair))
+    (benchmark,) = read([row]).all
+    assert (pairs[0], pairs[benchmark.questions[0].expected], benchmark.metric_name) == (wrong, right, "accuracy")
+
+
+def test_a_written_answers_passage_comes_before_its_question(read):
+    hub = {"context": "It rains.", "question": "is it wet?", "answers": {"text": ["yes"], "answer_start": [0]}}
+    questions = [{"question": "is it wet?", "answers": [{"text": "very", "answer_start": 0}]}]
+    original = {"title": "Rain", "paragraphs": [{"context": "It rains.", "qas": questions * 2}]}
+    (benchmark,) = read([hub, original]).all
+    assert [one.prompt[-1]["content"] for one in benchmark.examples] == [ASKED] * 3
+    assert [one.expected for one in benchmark.questions] == ["yes", "very", "very"]
+
+
+def test_one_question_about_two_passages_counts_twice(read):
+    (benchmark,) = read([ROW | {"passage": "One."}, ROW | {"passage": "Two."}]).all
+    assert len({question.group for question in benchmark.questions}) == 2
 
 
 def test_an_answer_that_may_be_an_index_or_a_text_is_read_as_the_other_rows_are(read):
@@ -61,6 +139,7 @@ def test_an_answer_that_may_be_an_index_or_a_text_is_read_as_the_other_rows_are(
     ("given", "message"),
     [
         ([ROW, ROW | {"answer": 3}], 'row 2: the answer "3" names none of the 3 choices'),
+        ([{"goal": "Dry it", "sol1": "a", "sol2": "b", "label": -1}], "row 1: .* test split often has no answers"),
         ([ROW | {"answer": -1}], "names none"),
         ([ROW | {"answer": True}], "names none"),
         ([ROW, ROW | {"answer": None}], 'row 2: "answer" is missing'),
