@@ -1,14 +1,22 @@
-"""From tags to entities and their F1, by seqeval. A tag with no prefix, such as `NOUN`, is an entity of one word."""
+"""From tags to entities, to another scheme's tags and to an F1.
+
+seqeval reads IOB1, BIO, IOE, BIOES and IO by one rule, so a file's own scheme need not be known. A tag with no prefix,
+such as `NOUN`, is an entity of one word.
+"""
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 import numpy as np
 
 OUTSIDE = "O"
-_PREFIX = re.compile(r"[BIESLU]-(?=.)")
-#: BILOU's prefixes, as seqeval spells them.
-_SAME_PREFIX = {"L-": "E-", "U-": "S-"}
+_PREFIX = re.compile(r"[BIESLUM]-(?=.)")
+#: BILOU's and BMES's prefixes, as seqeval spells them.
+_SAME_PREFIX = {"L-": "E-", "U-": "S-", "M-": "I-"}
+#: A scheme is the prefixes of an entity's only word, and of its first, middle and last ones.
+BIO, IO, IOE, BIOES, BILOU, BMES = "BBII", "IIII", "EIIE", "SBIE", "UBIL", "SBME"
+#: As IO, but `B-` begins an entity that directly follows one of its type.
+IOB1 = "IOB1"
 
 
 def type_of(tag: str) -> str:
@@ -30,6 +38,33 @@ def entities(tags: list[str]) -> list[tuple[str, int, int]]:
     from seqeval.metrics.sequence_labeling import get_entities
 
     return get_entities(_prefixed(tags))
+
+
+def scheme_of(names: Collection[str]) -> str:
+    """Return the scheme of a model with these classes. One with both `B-` and `I-` for each type counts as BIO."""
+    prefixed = [name for name in names if _PREFIX.match(name)]
+    prefixes = {name[0] for name in prefixed}
+    if prefixes & {"U", "L"}:
+        return BILOU
+    if prefixes & {"S", "E"}:
+        return BMES if "M" in prefixes else BIOES if prefixes & {"B", "S"} else IOE
+    begun, inside = ({type_of(name) for name in prefixed if name[0] == prefix} for prefix in "BI")
+    return BIO if not begun < inside else IOB1 if begun else IO
+
+
+def in_scheme(tags: list[str], scheme: str, names: Container[str]) -> list[str]:
+    """Return the same entities as a model with the classes `names` tags them."""
+    # Where the model has prefixes for a type and the file has none, a run of that type is one entity.
+    tags = [f"I-{tag}" if tag not in names and any(f"{one}-{tag}" in names for one in "BISU") else tag for tag in tags]
+    converted, before = list(tags), None
+    for kind, first, last in entities([tag if _PREFIX.match(tag) else OUTSIDE for tag in tags]):
+        only, start, middle, end = scheme if scheme != IOB1 else BIO if before == (kind, first - 1) else IO
+        prefixes = only if first == last else start + middle * (last - first - 1) + end
+        converted[first : last + 1] = [
+            kind if kind in names and kind != OUTSIDE else f"{one}-{kind}" for one in prefixes
+        ]
+        before = kind, last
+    return converted
 
 
 def f1(predictions: list[list[str]], references: list[list[str]]) -> float:

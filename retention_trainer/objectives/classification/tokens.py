@@ -4,7 +4,9 @@ A file speaks only of the types that it has. Its `O` may stand for any other typ
 model says which. A protected row's payload lists the classes of its file's types.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,13 +16,14 @@ from transformers import AutoModelForTokenClassification
 from transformers.models.auto import modeling_auto
 
 from ...config import RetentionConfig
+from ...data.columns.spans import SPANS
 from ...data.columns.tagged import TAGS, tagged_words
-from ...data.examples import Example
+from ...data.examples import Cells, Example
 from ...data.files.lines import Record
 from ...errors import InputError, require_extra
 from ..rows import CUT, IGNORED, Output, Row, ScoredRow, pad, to_device
 from ..values import Compared, PredictsValues, ValueOutput, old_values
-from .entities import OUTSIDE, entities, f1, only_types, type_of
+from .entities import BIO, IOB1, OUTSIDE, entities, f1, in_scheme, only_types, scheme_of, type_of
 from .growing import GrowingHead
 
 #: In `Row.labels`: a token that begins no word, and a word whose tag only the old model gives.
@@ -33,9 +36,8 @@ class TokenClassification(GrowingHead, PredictsValues):
     model_types = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
     architecture = "ForTokenClassification"
     peft_task = "TOKEN_CLS"
-    read_columns = staticmethod(tagged_words)
     metrics: ClassVar = {"f1": f1}
-    class_columns = TAGS
+    class_columns = (*TAGS, *SPANS)
 
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
@@ -45,11 +47,19 @@ class TokenClassification(GrowingHead, PredictsValues):
         self.max_length = min(self.max_length, getattr(processor, "model_max_length", self.max_length))
         self._target_classes: list[int] | None = None
 
-    def _tags(self, example: Example) -> list[str]:
+    def read_columns(self, cells: Cells) -> Example:
+        return tagged_words(cells, self._offsets)
+
+    def _offsets(self, text: str) -> list[tuple[int, int]]:
+        return self.require_tokenizer()(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+
+    def _tags(self, example: Example, scheme: str | None = None) -> list[str]:
+        """Return the row's tags, by default in the model's scheme."""
         tags = example.label if isinstance(example.label, list) else []
         if example.tokenised:
             return [self.classes.names[self.classes.number(tag, old_only=False)] for tag in tags if tag != IGNORED]
-        return tags
+        names = self.classes.names[: self.classes.old_count] or self.classes.names
+        return in_scheme(tags, scheme or scheme_of(names), names)
 
     def _classes_of(self, tags: Iterable[str]) -> list[int]:
         """Return `O`, and every class of the types of these tags."""
@@ -58,8 +68,12 @@ class TokenClassification(GrowingHead, PredictsValues):
 
     def survey(self, target: Iterable[Example]) -> list[str]:
         places: dict[str, str] = {}
+        scheme = None
+        if not self.classes.names:  # A backbone takes the target's scheme.
+            target = list(target)
+            scheme = scheme_of({str(tag) for one in target if isinstance(one.label, list) for tag in one.label})
         for example in target:
-            places = dict.fromkeys(self._tags(example), example.place) | places
+            places = dict.fromkeys(self._tags(example, BIO if scheme == IOB1 else scheme), example.place) | places
         messages = self.add_classes(places.items())
         self._target_classes = self._classes_of(places)
         return messages
@@ -90,15 +104,23 @@ class TokenClassification(GrowingHead, PredictsValues):
         return ids.tolist(), np.where(labels == IGNORED, NO_WORD, labels).tolist()
 
     def _tokenise(self, example: Example, old_only: bool) -> tuple[list[int], list[int]]:
-        tokenizer, words = self.require_tokenizer(), example.parts
-        if not getattr(tokenizer, "add_prefix_space", True):  # It would join the words, with no space between them.
-            words = [" " * bool(index) + word for index, word in enumerate(words)]
-        tokens = tokenizer(words, is_split_into_words=True, truncation=True, max_length=self.max_length)
+        tokenizer, words, text = self.require_tokenizer(), example.parts, example.text or ""
+        if text == " ".join(words):
+            if not getattr(tokenizer, "add_prefix_space", True):  # It would join the words, with no space between.
+                words = [" " * bool(index) + word for index, word in enumerate(words)]
+            tokens = tokenizer(words, is_split_into_words=True, truncation=True, max_length=self.max_length)
+            owners = tokens.word_ids()
+        else:  # A text with spans keeps its own spacing, as the model will meet it.
+            tokens = tokenizer(text, truncation=True, max_length=self.max_length)
+            ends = list(accumulate(words, lambda end, word: text.index(word, end) + len(word), initial=0))[1:]
+            owners = [
+                None if word is None or start >= ends[-1] else bisect_right(ends, start)
+                for word, (start, _) in zip(tokens.word_ids(), tokens.encodings[0].offsets, strict=True)
+            ]
         if tokens.encodings[0].overflowing:
             example.remarks.add(CUT)
         tags = [] if example.is_unlabelled else self._tags(example)
         numbers = [self.classes.number(tag, old_only) for tag in tags] or [UNTAGGED] * len(words)
-        owners = tokens.word_ids()
         pairs = zip(owners, [None, *owners], strict=False)
         return tokens["input_ids"], [NO_WORD if word in (None, before) else numbers[word] for word, before in pairs]
 
