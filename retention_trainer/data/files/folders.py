@@ -17,9 +17,11 @@ FORMATS = (*READERS, ".parquet", ".xlsx")
 _PACKED = (".arrow", ".zip", ".tar", ".zst", ".lz4")
 #: Hidden files, and what archivers, Python and an open workbook leave.
 _STRAY = (".", "__", "~$", "@eaDir")
-_SPLIT_WORDS = "|".join(word for words in SPLIT_KEYWORDS.values() for word in words)
-#: `train.csv`, `test/a.csv` and `train-00000-of-00002.parquet`; but not `train-tickets.csv`.
-_NAMED_AS_SPLIT = re.compile(rf"(^|/)({_SPLIT_WORDS})[-_ \d]*[./]|-\d{{5}}-of-\d{{5}}")
+_HELD_OUT_WORDS = "|".join(word for split, words in SPLIT_KEYWORDS.items() if split != "train" for word in words)
+#: `train_01.csv`, `test/a.csv` and `sft-00000-of-00002.parquet`; but not `train-tickets.csv` or `training_2025.csv`.
+_NAMED_AS_SPLIT = re.compile(
+    rf"(^|/)(train[-_ ]?0*\d{{0,3}}[./]|training/|({_HELD_OUT_WORDS})[-_ \d]*[./])|-\d{{5}}-of-\d{{5}}"
+)
 
 
 def matches(pattern: Path) -> list[Path]:
@@ -60,19 +62,16 @@ def folder_files(folder: Path, split: str | None) -> list[Path]:
         for name, names in DataFilesDict.from_patterns(get_data_patterns(base), base_path=base).items()
     }
     in_a_split = {path for paths in splits.values() for path in paths}
-    is_divided = (
-        split not in (None, "train")
-        or sum(map(bool, splits.values())) > 1
-        or len(in_a_split) == len(files)
-        or any(_NAMED_AS_SPLIT.search(path.relative_to(folder).as_posix()) for path in in_a_split)
-    )
+    named = {path for path in in_a_split if _NAMED_AS_SPLIT.search(path.relative_to(folder).as_posix())}
+    is_certain = split not in (None, "train") or len(in_a_split) == len(files)
+    is_divided = is_certain or named or sum(map(bool, splits.values())) > 1
     chosen = splits.get(split or "train") if is_divided else files
     if not chosen:
         raise InputError(
             f'{folder}: no split "{split or "train"}" (found {", ".join(splits)}, by the names of its files). Name '
             f"one, as in {folder.name}@{next(iter(splits))}, or give the files in a list or a glob."
         )
-    known = in_a_split.union(chosen)
+    known = (in_a_split if is_certain else named).union(chosen)
     tables = [path for path in everything if format_of(path) in (*FORMATS, *_PACKED, ".xls", ".ods")]
     _name_left_out(folder, [path for path in tables if path not in known] + [p for p in chosen if p.suffix in _PACKED])
     return [path for path in chosen if format_of(path) in FORMATS]

@@ -4,9 +4,11 @@ import glob
 import os
 import re
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,11 @@ class NamedLabel(int):
 
     def __str__(self) -> str:
         return self.name
+
+
+#: What a `ClassLabel` has in a row that nobody has labelled.
+NO_LABEL = NamedLabel(-1)
+NO_LABEL.name = ""
 
 
 def read_rows(rows: Any, label: str, features: Any = None) -> Iterator[Placed]:
@@ -63,9 +70,11 @@ def _named(value: Any, kind: Any) -> Any:
     if isinstance(value, dict) and isinstance(kind, dict):
         return {key: _named(own, kind.get(key)) for key, own in value.items()}
     if isinstance(value, list) and hasattr(kind, "feature"):
-        return [_named(own, kind.feature) for own in value]
-    if not isinstance(kind, datasets.ClassLabel) or value is None or not 0 <= value < len(kind.names):
+        return [own if own == -1 else _named(own, kind.feature) for own in value]
+    if not isinstance(kind, datasets.ClassLabel) or value is None or not -1 <= value < len(kind.names):
         return value
+    if value == -1:
+        return NO_LABEL
     named = NamedLabel(value)
     named.name = kind.names[named]
     return named
@@ -111,9 +120,23 @@ def describes_itself(folder: Path) -> bool:
         )
 
 
+def sliced(label: str, splits: str, read_split: Callable[[str], Iterator[Any]]) -> Iterator[Any]:
+    """Yield the rows that `datasets` takes for `splits`, such as `train[:10%]+test`, from a reader of whole splits."""
+    for spec in map(str.strip, splits.split("+")):
+        name, _, bounds = spec.partition("[")
+        if not bounds:
+            yield from read_split(name)
+            continue
+        count = sum(1 for _ in read_split(name)) if {"%", "-"} & set(bounds) else sys.maxsize
+        with _loading(label):
+            (span,) = datasets.ReadInstruction.from_spec(spec).to_absolute({name: count})
+        yield from islice(read_split(name), span.from_, span.to)
+
+
 def read_dataset(label: str, path: str, config: str | None, split: str) -> Iterator[Placed]:
-    """Yield a split of a dataset's folder, or of a repository on the hub."""
-    folder, files = Path(path), []
+    """Yield a split or a slice of a dataset's folder, or of a repository on the hub."""
+    folder = Path(path)
+    files: dict[str, list[Path]] = {}
     with _loading(label, "cannot be loaded" if folder.exists() else "no such file, and the hub cannot give it"):
         if (folder / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder)
@@ -123,12 +146,14 @@ def read_dataset(label: str, path: str, config: str | None, split: str) -> Itera
             rows = datasets.load_from_disk(folder / split)
         else:
             with _without_wildcards(path) as plain:
-                if not (files := _text_files(datasets.load_dataset_builder(plain, config), split)):
-                    rows = datasets.load_dataset(plain, config, split=split)
-                files = [file if plain == path else file.resolve() for file in files]
-    for file in files:
-        yield from read_text_file(file)
-    if not files:
+                builder = datasets.load_dataset_builder(plain, config)
+                for name in (spec.partition("[")[0].strip() for spec in split.split("+")):
+                    files[name] = [file if plain == path else file.resolve() for file in _text_files(builder, name)]
+                if not all(files.values()):
+                    rows, files = datasets.load_dataset(plain, config, split=split), {}
+    if files:
+        yield from sliced(label, split, lambda name: chain.from_iterable(map(read_text_file, files[name])))
+    else:
         yield from read_rows(rows, label)
 
 
@@ -144,7 +169,7 @@ def _without_wildcards(path: str) -> Iterator[str]:
 
 def _text_files(builder: Any, split: str) -> list[Path]:
     """Return a split's files if they can be read as any text file is, with no types guessed."""
-    files = list((builder.config.data_files or {}).get(split, ()))
+    files = [file for name, own in (builder.config.data_files or {}).items() if split in (name, "all") for file in own]
     has_classes = _has_classes(builder.info.features or {})
     is_plain = all(getattr(builder.config, name, value) == value for name, value in _LOADER_DEFAULTS.items())
     if not files or has_classes or not is_plain or any(format_of(Path(file)) not in READERS for file in files):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, dropwhile, islice
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, TextIO
 
 from ...errors import InputError
@@ -16,6 +17,9 @@ PlacedCells = tuple[str, list[str]]
 _DELIMITERS = ",;\t"
 #: A first line by which Excel is told the delimiter.
 _DECLARATION = re.compile(r'"?sep=([^\w"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+_QUOTED = re.compile(r'"[^"]*"')
+#: A line of tab-separated cells as a spreadsheet writes them: any cell that has a quote is itself quoted.
+_WELL_QUOTED = re.compile(r'(?:(?:(?:"[^"]*+")++|[^"\t]*+)(?:\t|[\r\n]*\Z))++')
 
 
 def read_table(file: TextIO, path: Path) -> Iterator[Placed]:
@@ -29,6 +33,8 @@ def under_header(rows: Iterable[PlacedCells]) -> Iterator[Placed]:
         return
     if head[0][1][0].startswith("```"):  # A Markdown fence would be taken for a title, and the closing one for a row.
         raise InputError(f"{head[0][0]}: a Markdown fence. Remove it, and the one that ends the table.")
+    if names := _names_of_choices([cells for _, cells in head]):
+        head.insert(0, (head[0][0], names))
     (place, names), *head = head[_titles([cells for _, cells in head]) :]
     header = [name.strip() for name in names]
     if not any(header[1:]):  # A spreadsheet pads each row to the table's width.
@@ -48,6 +54,13 @@ def under_header(rows: Iterable[PlacedCells]) -> Iterator[Placed]:
 
 def _filled(cells: list[str]) -> list[int]:
     return [column for column, cell in enumerate(cells) if cell.strip()]
+
+
+def _names_of_choices(head: list[list[str]]) -> list[str]:
+    """Return the header that a table such as MMLU's lacks: each row has a question, choices and one's letter."""
+    letters = list(ascii_uppercase[: max(len(head[0]) - 2, 0)])
+    ends_in_letters = all(len(cells) == len(head[0]) and cells[-1].strip() in letters for cells in head)
+    return ["question", *letters, "answer"] if len(letters) > 2 and ends_in_letters else []
 
 
 def _titles(head: list[list[str]]) -> int:
@@ -74,9 +87,9 @@ def _split(head: list[str], delimiter: str) -> list[list[str]]:
 
 def _header_line(head: list[str], path: Path) -> tuple[str, str]:
     """Return the line that names the columns, and its delimiter."""
-    first = head[0] if head else ""
-    if declared := _DECLARATION.fullmatch(first):
+    if head and (declared := _DECLARATION.fullmatch(head[0])):
         return "".join(head[1:2]), declared[1]
+    first = "".join(_QUOTED.sub('""', "".join(head)).splitlines()[:1])  # Quoted text may hold any delimiter.
     is_tsv = ".tsv" in map(str.lower, path.suffixes) and ("\t" in first or not {",", ";"} & set(first))
     delimiter = "\t" if is_tsv else max(_DELIMITERS, key=first.count)
     if not any(len(_filled(cells)) > 1 for cells in _split(head[:1], delimiter)):
@@ -88,23 +101,13 @@ def _header_line(head: list[str], path: Path) -> tuple[str, str]:
     return first, delimiter
 
 
-def looks_like_table(head: list[str], path: Path) -> bool:
-    """Whether lines split evenly under a line of names. Commas and semicolons count only if no space follows."""
-    header, delimiter = _header_line(head, path)
-    rows = _split(head[bool(head and _DECLARATION.fullmatch(head[0])) :], delimiter)
-    rows = rows[_titles(rows) :]
-    if len(rows) < 2 or len(_filled(rows[0])) < 2 or (delimiter != "\t" and f"{delimiter} " in header):
-        return False
-    are_names = all(re.fullmatch(r"([^\W\d][\w .()/#-]{0,40})?", name.strip()) for name in rows[0])
-    return are_names and sum(len(cells) == len(rows[0]) for cells in rows[1:]) >= (len(rows) - 1) / 2
-
-
 def _cells(file: TextIO, path: Path) -> Iterator[PlacedCells]:
     head = first_lines(file, path)
     header, delimiter = _header_line(head, path)
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header, "strict": True}
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    if delimiter == "\t" and _has_bare_quotes(lines(file, path), header.count("\t")):
+    is_common_voice = header.startswith("client_id\t")  # It never quotes, and a whole sentence may be a quotation.
+    if delimiter == "\t" and (is_common_voice or _has_bare_quotes(lines(file, path), header.count("\t"))):
         dialect["quoting"] = csv.QUOTE_NONE
     declaration = head[0] if head and _DECLARATION.fullmatch(head[0]) else None
     reader = csv.reader(("" if text == declaration else text for text in lines(file, path)), **dialect)
@@ -130,11 +133,7 @@ def _has_bare_quotes(texts: Iterable[str], tabs: int) -> bool:
     for text in dropwhile(lambda text: "\t" not in text, filter(str.strip, texts)) if tabs else ():
         if text.count("\t") != tabs:
             return False
-        if not found and '"' in text:
-            try:
-                next(csv.reader([text], delimiter="\t", strict=True))
-            except csv.Error:
-                found = True
+        found = found or ('"' in text and not _WELL_QUOTED.fullmatch(text))
     return found
 
 

@@ -9,15 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .conll import looks_like_conll, read_conll
+from .conll import SUFFIXES, looks_like_conll, read_conll
 from .decoding import COMPRESSIONS, open_text
 from .json_files import read_json
 from .lines import MAX_ROW_CHARACTERS, Placed, Record, first_lines, lines
-from .tables import looks_like_table, read_table
+from .tables import read_table
 
 __all__ = ["MAX_ROW_CHARACTERS", "READERS", "Placed", "Record", "format_of", "read_text_file"]
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+#: A line of one-word column names, of which one is a name that rows commonly have.
+_HEADER = re.compile(
+    r'(?i)(?=.*\b(text|label|prompt|completion|instruction|messages|question|sentence)\b)[\w"]*([,;\t][\w"]+)+\s*'
+)
 
 
 def format_of(path: Path) -> str:
@@ -33,12 +37,12 @@ def read_text_file(path: Path) -> Iterator[Placed]:
 
 
 def _read_txt(file: TextIO, path: Path) -> Iterator[Placed]:
-    """Read a .txt file as JSON, CoNLL, a table or lines of text. People give that suffix to all four."""
+    """Read a .txt file as lines of text, unless it is plainly JSON, CoNLL or a table, which also get that suffix."""
     if _JSON_START.match(file.read(2**10)):
         return read_json(file, path)
     if looks_like_conll(file, path):
         return read_conll(file, path)
-    return (read_table if looks_like_table(first_lines(file, path), path) else _read_prose)(file, path)
+    return (read_table if any(map(_HEADER.fullmatch, first_lines(file, path)[:3])) else _read_prose)(file, path)
 
 
 def _read_tsv(file: TextIO, path: Path) -> Iterator[Placed]:
@@ -58,5 +62,5 @@ READERS: dict[str, Callable[[TextIO, Path], Iterator[Placed]]] = {
     ".csv": read_table,
     ".tsv": _read_tsv,
     ".txt": _read_txt,
-    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), read_conll),
+    **dict.fromkeys(SUFFIXES, read_conll),
 }

@@ -77,6 +77,12 @@ def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, name):
     ("name", "content", "texts"),
     [
         ("a.txt", "Hello, world\nGoodbye, all\n", ["Hello, world", "Goodbye, all"]),
+        ("a.txt", "Yes,sir\nNo,madam\nWell,then\n", ["Yes,sir", "No,madam", "Well,then"]),
+        ("a.txt", "你好,世界\n再见,朋友\n", ["你好,世界", "再见,朋友"]),
+        ("a.txt", "The text,once read\nis gone,for good\n", ["The text,once read", "is gone,for good"]),
+        ("a.txt", "Anna\tGood morning\nBen\tHello\n", ["Anna\tGood morning", "Ben\tHello"]),
+        ("a.tsv", 'id\ttext\n1\t"Go."\n2\tHe said "go"\n', ['"Go."', 'He said "go"']),
+        ("a.tsv", 'client_id\ttext\tage\n1\t"Go."\t\n2\t"Open\n3\tshut"\t\n', ['"Go."', '"Open', 'shut"']),
         ("a.txt", "\tIndented\n\tprose\n", ["\tIndented", "\tprose"]),
         ("a.txt", "[1] A note\n{braces}\n", ["[1] A note", "{braces}"]),
         ("a.csv", "text\na;b\nc;d\n", ["a;b", "c;d"]),
@@ -94,9 +100,21 @@ def test_text_that_resembles_another_layout_stays_text(tmp_path, name, content, 
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        *(("utf-8", text) for text in ("é", "→→→ ░▒▓ ¤¤¤", "Ã©", "a" + "я" * 80_000, "# coding: cp1252 é")),
+        *(
+            ("utf-8", text)
+            for text in (
+                "é",
+                "→→→ ░▒▓ ¤¤¤",
+                "Ã©",
+                "a" + "я " * 400_000,
+                "ab" + "я " * 400_000,
+                "la risposta è: “allora…”",
+                "# coding: cp1252 é",
+            )
+        ),
         *(("cp1252", text) for text in ("é", "Größe: ½ °C", "¿Qué año?", "À Noël, le café coûte 5 €, “très cher”")),
-        ("utf-16", "a" + "😊" * 80_000),
+        ("utf-16", "a" + "😊 " * 200_000),
+        ("utf-16", "abc" + "😊 " * 200_000),
     ],
     ids=lambda value: value[:8],
 )
@@ -107,18 +125,18 @@ def test_the_encoding_is_found_wherever_the_first_accent_is(tmp_path, encoding, 
 
 
 def test_a_damaged_byte_far_into_a_file_is_named_by_its_line(tmp_path):
-    (tmp_path / "a.txt").write_bytes(("café " * 100 + "\n").encode() * 500 + b"caf\xe9\n")
-    with pytest.raises(InputError, match="line 501: damaged text"):
+    (tmp_path / "a.txt").write_bytes(("café " * 100 + "\n").encode() * 2000 + b"caf\xe9\n")
+    with pytest.raises(InputError, match="line 2001: damaged text"):
         read(tmp_path / "a.txt")
 
 
 def test_a_compressed_file_is_streamed(tmp_path):
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((json.dumps({"text": "a" * 10_000}) + "\n").encode() * 2000))
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((json.dumps({"text": "a" * 10_000}) + "\n").encode() * 4000))
     tracemalloc.start()
     count = sum(1 for _ in open_parts(tmp_path / "a.jsonl.gz")[0][1])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (count, peak < 2_000_000) == (2000, True)
+    assert (count, peak < 4_000_000) == (4000, True)
 
 
 def test_a_workbooks_values_are_as_typed(tmp_path):
@@ -155,6 +173,10 @@ def write_files(folder, names):
     [
         ("billing.jsonl train-tickets.jsonl", "", "billing.jsonl train-tickets.jsonl", ""),
         ("billing.jsonl dev-tools.jsonl", "", "billing.jsonl dev-tools.jsonl", ""),
+        ("chat.jsonl training_2025.jsonl", "", "chat.jsonl training_2025.jsonl", ""),
+        ("chat.jsonl training.jsonl", "", "chat.jsonl training.jsonl", ""),
+        ("train_01.csv train_02.csv labels.csv", "", "train_01.csv train_02.csv", "'labels.csv'"),
+        ("a.csv dev-tools.csv train-tickets.csv", "", "train-tickets.csv", "'a.csv', 'dev-tools.csv'"),
         ("a.jsonl b.csv c.jsonl.gz d/e.parquet .f.csv README.md", "", "a.jsonl b.csv c.jsonl.gz d/e.parquet", ""),
         ("a.csv LICENSE.txt stats.json", "", "a.csv", "'LICENSE.txt', 'stats.json'"),
         ("train.jsonl test.jsonl", "", "train.jsonl", ""),
@@ -180,6 +202,27 @@ def test_a_folder_or_a_glob_gives_every_file_or_names_those_left_out(
     assert [row["text"] for row in read(f"{folder}{suffix}")] == wanted.split()
     assert [message.split("not read: ")[1].split(". To")[0] for message in caplog.messages] == [left_out] * bool(
         left_out
+    )
+
+
+@pytest.mark.parametrize(
+    "split", ["train[:3]", "train[-2:]", "train[15%:55%]", "train[8:99]", "test+train[:25%]", "train[:0]+test", "all"]
+)
+def test_a_slice_has_the_rows_that_datasets_takes_and_their_cells_as_typed(tmp_path, split):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "README.md").write_text("---\nconfigs:\n- {config_name: default}\n---\n")
+    for name, numbers in (("train", range(10)), ("test", range(10, 13))):
+        (folder / f"{name}.csv").write_text("text\n" + "".join(f"{number:03}\n" for number in numbers))
+    taken = datasets.load_dataset(str(folder), split=split, cache_dir=tmp_path / "cache")["text"]
+    assert read(f"{folder}@{split}") == [{"text": f"{number:03}"} for number in taken]
+
+
+def test_questions_with_no_header_get_the_names_of_their_columns(tmp_path):
+    cells = [['Is "a; b; c; d; e; f; g"\nsorted, or not?', "1", "1", "007", "NA", "B"], ["Why?", *"wxyz", "D"]]
+    (tmp_path / "a.csv").write_text(table(cells=cells))
+    (tmp_path / "b.csv").write_text(table(cells=[names := ["question", *"ABCD", "answer"], *cells]))
+    assert (
+        read(tmp_path / "a.csv") == read(tmp_path / "b.csv") == [dict(zip(names, row, strict=True)) for row in cells]
     )
 
 
