@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 from transformers import TrainingArguments, is_torch_xla_available
+from transformers.trainer_utils import HubStrategy
 
 from .errors import InputError, located, suggest
 from .optim.methods import METHODS
 from .optim.methods.auto import Auto
 from .optim.methods.base import Method
 from .optim.penalties import SLOPES, default_rho
+from .secrets import HIDDEN, map_secrets, mark_secrets
 
 #: What `generation_kwargs` may set. The rest of generation is fixed, or has a setting of its own.
 DECODING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
@@ -153,7 +155,7 @@ def _setting(default: Any, help: str) -> Any:
 class RetentionConfig(TrainingArguments):
     """`TrainingArguments` and the settings of retention.
 
-    Inherited defaults are unchanged, except that `use_cpu` is switched on where there is no accelerator.
+    Two inherited defaults differ: `hub_strategy` is `"end"`, and `use_cpu` is on where there is no accelerator.
 
     Args:
         method: How tasks are protected. `"auto"` needs no tuning, and `"none"` is plain fine-tuning.
@@ -263,6 +265,10 @@ class RetentionConfig(TrainingArguments):
         None, "Stop the run once a task's estimate has been over its tolerance for this many steps in a row."
     )
 
+    hub_strategy: HubStrategy | str = _setting(
+        "end", "As in TrainingArguments. Any other value pushes weights during training, before they are judged."
+    )
+
     def __post_init__(self) -> None:
         self._check_retention()
         # Without this, processes launched on a CPU would each train alone and write over one another.
@@ -272,6 +278,11 @@ class RetentionConfig(TrainingArguments):
         if self.use_cpu and (engine := sharding(self)):
             raise InputError(f"{engine} needs GPUs, and this run is on the CPU. Use one process, or DDP.")
         super().__post_init__()
+        mark_secrets(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings as loggers get them, with no secret."""
+        return map_secrets(super().to_dict(), lambda _: HIDDEN)
 
     @property
     def method_class(self) -> type[Method]:
@@ -349,8 +360,6 @@ class RetentionConfig(TrainingArguments):
             what = "diagnostics" if config.diagnostics else f"method {config.method}"
             raise InputError(f"retention_kwargs: {what} needs RetentionTrainer. Use that, or remove the setting.")
         return config
-
-    beside = from_host_args  # An alias that released programs may call.
 
 
 def unused_settings(args: TrainingArguments | None) -> list[str]:

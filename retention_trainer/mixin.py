@@ -1,8 +1,10 @@
 """`RetentionMixin`: the wiring between a `Trainer`'s loop and the protected tasks."""
 
 import inspect
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,27 +15,29 @@ from torch import Tensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import TrainOutput
 
-from .checkpoint import state
+from .checkpoint import hub, state
 from .checkpoint.best import advice_on_earlier_checkpoint
 from .checkpoint.encoding import is_legacy_checkpoint, resumes_legacy_run
 from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import add_to_card
 from .checkpoint.resuming import naming_overridden_settings, target_digest
 from .config import RetentionConfig, benchmark_settings
-from .errors import InputError
+from .errors import InputError, is_out_of_space
 from .evaluation.diagnostics import diagnose
 from .evaluation.evaluate import Evaluator
 from .evaluation.report import Report
 from .modeling import distributed
 from .modeling.modes import frozen_statistics
-from .modeling.weights import keep_trainable
+from .modeling.weights import fingerprint, keep_trainable
 from .objectives.adapters import warn_of_adapter
 from .objectives.registry import hosts_objective, make_objective
 from .reference.scorer import Scorer
 from .report.results import REPORT_NAME
+from .secrets import map_secrets, mark_secrets
 from .tasks.inputs import Inputs
 from .tasks.target import HostTarget
 from .training.constraints import Draws
+from .training.divergence import StopOnDivergence
 from .training.engine_support import check_engine
 from .training.hosts import batch_tokens, require_trainers_loop
 from .training.run import ProtectedRun
@@ -66,6 +70,9 @@ class RetentionMixin(_Host):
         >>> print(trainer.check())
     """
 
+    #: The fingerprint of the weights that the report in `output_dir` is of.
+    _judged: str | None = None
+
     def __init__(
         self,
         *args: Any,
@@ -80,6 +87,10 @@ class RetentionMixin(_Host):
         target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
         settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
         config = RetentionConfig.from_host_args(self.args, settings)
+        mark_secrets(self.args)
+        if (shown := map_secrets(kwargs := getattr(self.args, "model_init_kwargs", None), lambda _: None)) != kwargs:
+            self.args = copy(self.args)  # The model is loaded, and the host's `to_dict` would give loggers the token.
+            self.args.model_init_kwargs = shown
         objective = make_objective(
             self.model, config, self.processing_class, row_loss=row_loss, legacy_encoding=resumes_legacy_run(config)
         )
@@ -119,6 +130,7 @@ class RetentionMixin(_Host):
 
     def _start(self, resume: str | bool | None) -> Path | None:
         """Do all that comes before `Trainer.train`, and return the checkpoint to resume from, if any."""
+        self._judged = None
         self._output.models.append(getattr(self.model, "name_or_path", ""))
         checkpoint = self._output.claim(self._config, resume, self._inputs.warnings)
         if self._output.has_trained and self.is_deepspeed_enabled:
@@ -138,6 +150,8 @@ class RetentionMixin(_Host):
         self.add_callback(housekeeping := self._output.housekeeping(checkpoint, self._inputs.warnings))
         self._while_training.callback(self.remove_callback, housekeeping)
         self._while_training.callback(housekeeping.restore_limit)
+        self.add_callback(guard := StopOnDivergence(self.accelerator))
+        self._while_training.callback(self.remove_callback, guard)
         return checkpoint
 
     def _use_legacy_encoding(self) -> None:
@@ -216,7 +230,7 @@ class RetentionMixin(_Host):
             return False
         return super()._determine_best_metric(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
         is_checkpoint = self.control.should_save and folder.name == f"checkpoint-{self.state.global_step}"
         # The last checkpoint is not judged: the run may be about to be killed, and those weights get the verdict.
@@ -224,13 +238,73 @@ class RetentionMixin(_Host):
         if is_earlier and "holds" not in self.state.stateful_callbacks[state.STATE_KEY]:
             self._run.judge_checkpoint(self._scorer, self.state)
         with self._output.saving(folder, is_checkpoint) as draft:
-            if self.args.should_save:  # Before `Trainer`'s files, since saving those may push the folder to the hub.
+            if self.args.should_save:
                 draft.mkdir(parents=True, exist_ok=True)
                 self._objective.save(self.model, draft)
             with nullcontext() if is_checkpoint else distributed.saving_full_state_dict(self.accelerator):
-                super().save_model(str(draft), *args, **kwargs)
+                super().save_model(str(draft), _internal_call=True)
             if self.args.should_save and not is_checkpoint:
                 self._objective.finish_saving(self.model, draft)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub("Model save")
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        try:
+            super()._save_optimizer_and_scheduler(output_dir)
+        except (OSError, RuntimeError) as error:
+            is_last = self.control.should_training_stop and not distributed.is_sharded(self.accelerator)
+            if not (is_last and is_out_of_space(error)):
+                raise
+            self._output.drop_optimizer_state(Path(output_dir), self._inputs.warnings)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save the model, judge it unless `check` has, and push it with the verdict in its card.
+
+        The arguments are `Trainer`'s. No row is pushed, so the report's own files stay in `output_dir`.
+        """
+        self.save_model(_internal_call=True)
+        if self._output.has_trained and self._judged != fingerprint(self.model):
+            self.check()
+        return self._upload(commit_message, blocking, token, revision, private, **kwargs)
+
+    def _upload(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Push `output_dir` as it is. This is no collective, so the other processes need not wait for it."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        if not self.is_world_process_zero():
+            return None
+        token = token or self.args.hub_token
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, **({} if private is None else {"private": private}))
+        tags = [tags] if isinstance(tags := card.get("tags") or [], str) else tags
+        card["tags"] = list(dict.fromkeys([*tags, *(getattr(self.model, "model_tags", None) or ())])) or None
+        self.create_model_card(**{"model_name": hub.repo_name(self.args).rpartition("/")[2]} | card)
+        self._finish_current_push()
+        settings = {"commit_message": commit_message, "token": token, "revision": revision or self.args.hub_revision}
+        return hub.upload(
+            self._output.path, self.hub_model_id, self._inputs.warnings, run_as_future=not blocking, **settings
+        )
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":
+            self._while_training.callback(shutil.rmtree, self._output.path / hub.OUTBOX_NAME, ignore_errors=True)
+            with hub.pushing_checkpoint(self.args):
+                super()._push_from_checkpoint(checkpoint_folder)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """As in `Trainer`, but a card that the user wrote or edited only gets the report added."""
@@ -258,6 +332,7 @@ class RetentionMixin(_Host):
         After `train`, the report is also written to `output_dir`: as JSON, as a page and into the model card.
         """
         self._output.write_report(report := self._report())
+        self._judged = fingerprint(self.model)
         return report
 
     def _report(self) -> Report:

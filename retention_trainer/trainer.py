@@ -22,6 +22,7 @@ from .objectives.adapters import add_adapter, check_adapter, warn_of_adapter
 from .objectives.base import Objective
 from .objectives.registry import make_objective
 from .objectives.rows import IGNORED
+from .secrets import mark_secrets
 from .tasks.inputs import Inputs
 from .training.chunked_loss import ChunkedHeadLoss
 from .training.engine_support import check_engine
@@ -77,6 +78,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
         **kwargs: Any,
     ) -> None:
         given, args = args, RetentionConfig.from_arguments(args)
+        mark_secrets(args)
         if isinstance(model, str | os.PathLike):
             model = ModelSource(str(model), args.model_init_kwargs)
         if model is None and (processing_class is None or peft_config is not None):

@@ -29,6 +29,10 @@ SIGNATURES = {
     Trainer._prepare_for_training: ["self", "max_steps", "train_dataloader", "resume_from_checkpoint"],
     Trainer._load_from_checkpoint: ["self", "resume_from_checkpoint", "model"],
     Trainer._load_optimizer_and_scheduler: ["self", "checkpoint"],
+    Trainer._save_optimizer_and_scheduler: ["self", "output_dir"],
+    Trainer._push_from_checkpoint: ["self", "checkpoint_folder"],
+    Trainer._finish_current_push: ["self"],
+    Trainer.save_model: ["self", "output_dir", "_internal_call"],
     Trainer._load_scaler: ["self", "checkpoint"],
     Trainer.set_initial_training_values: ["self", "args", "dataloader"],
     DeepSpeedEngineWrapper.backward: ["self", "loss", "sync_gradients"],
@@ -37,7 +41,7 @@ SIGNATURES = {
     data_files.DataFilesDict.from_patterns: ["patterns", "base_path"],
 }
 #: The names that have a test below. `ds_id` and `ds_shape` exist only under ZeRO-3, so `test_distributed` reads those.
-TESTED = {function.__name__ for function in SIGNATURES}
+TESTED = {function.__name__ for function in SIGNATURES} | {"_internal_call"}
 
 
 def covers(*names):

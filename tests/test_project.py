@@ -36,8 +36,8 @@ LAYERS = [
     "training",
     "checkpoint",
 ]
-LAYERS += ["reference", "tasks", "report", "objectives", "modeling", "data", "config", "optim"]
-LAYERS += ["run_warnings", "errors", "text", "version"]
+LAYERS += ["reference", "migrations", "tasks", "report", "objectives", "modeling", "data", "config", "optim"]
+LAYERS += ["run_warnings", "errors", "secrets", "text", "version"]
 
 
 def run(*command, **kwargs):

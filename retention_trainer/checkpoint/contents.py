@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -75,7 +75,7 @@ STAGE_FILES = {
 }
 
 
-def named_in(folder: Path, table: dict[str, bytes]) -> list[Path]:
+def named_in(folder: Path, table: Iterable[str]) -> list[Path]:
     """Return the paths in `folder` that have a name in `table`, whatever they hold. Broken links count."""
     found = (path for name in table for path in (folder.glob(name) if "*" in name else [folder / name]))
     return [path for path in found if path.is_symlink() or path.exists()]

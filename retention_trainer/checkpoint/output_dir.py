@@ -11,10 +11,12 @@ from transformers import TrainingArguments
 from ..config import RetentionConfig
 from ..report.results import Results
 from ..run_warnings import RunWarnings
+from .contents import TRAINING_FILES, named_in
 from .folders import steps_taken, warn_of_missing_state
 from .lock import FolderLock, shared_refusal
+from .record import FileRecord
 from .refusals import check_output_dir, input_files, is_inside
-from .results import has_users_card, remove_report, remove_results, write_report, writing_beside_card, writing_card
+from .results import has_users_card, remove_report, remove_results, with_output_dir, write_report, writing_beside_card
 from .saving import Housekeeping
 
 
@@ -84,6 +86,11 @@ class OutputDir:
         else:
             yield folder
 
+    def drop_optimizer_state(self, checkpoint: Path, warnings: RunWarnings) -> None:
+        """Remove what a full disk cut short of a checkpoint, which leaves room to save and judge its weights."""
+        warnings.say(f"the disk has no room for the optimizer's state, so {checkpoint.name} is saved without it.")
+        FileRecord(checkpoint.parent).remove(named_in(checkpoint, TRAINING_FILES))
+
     def write_report(self, report: Results) -> None:
         if self.has_trained and self.args.should_save:
             with self.lock.alone(self.path):
@@ -94,5 +101,5 @@ class OutputDir:
         if has_users_card(self.path):
             warnings.say("no run wrote README.md as it is, so no new model card replaces it.")
             return
-        with writing_card(self.args):
+        with writing_beside_card(self.path) as draft, with_output_dir(self.args, str(draft)):
             create()

@@ -21,7 +21,6 @@ from .folders import is_checkpoint, is_complete
 
 logger = logging.getLogger("retention_trainer")
 FORMAT_VERSION = 1
-# `push_to_hub` leaves out names that begin with an underscore.
 RECORD_NAME, DRAFTS_NAME = "_retention_files.json", "_retention_partial"
 #: A file of up to this many blocks is hashed whole, and a larger one on this many, evenly spaced.
 HASHED_BLOCKS, BLOCK_BYTES = 1024, 1 << 16

@@ -64,14 +64,13 @@ def writing_beside_card(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_card(args: TrainingArguments) -> Iterator[None]:
-    """Have `create_model_card`, which takes its folder from `args`, write a card that is the run's own."""
-    with writing_beside_card(Path(output_dir := args.output_dir)) as draft:
-        args.output_dir = str(draft)
-        try:
-            yield
-        finally:
-            args.output_dir = output_dir
+def with_output_dir(args: TrainingArguments, folder: str) -> Iterator[None]:
+    """Redirect a method of `Trainer` that takes its folder from `args`."""
+    args.output_dir, output_dir = folder, args.output_dir
+    try:
+        yield
+    finally:
+        args.output_dir = output_dir
 
 
 def remove_report(folder: Path) -> None:

@@ -9,7 +9,7 @@ from accelerate import PartialState
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..run_warnings import RunWarnings
-from .contents import MODEL_FILES, TRAINING_FILES, named_in
+from .contents import TRAINING_FILES, named_in
 from .folders import is_checkpoint
 from .record import FileRecord
 from .results import writing
@@ -55,14 +55,9 @@ class Housekeeping(TrainerCallback):
         PartialState().wait_for_everyone()
 
     def _expect(self, checkpoint: Path) -> None:
-        record = FileRecord(folder := checkpoint.parent)
+        record = FileRecord(checkpoint.parent)
         record.set_aside(named_in(checkpoint, TRAINING_FILES))
         record.expected = [f"{checkpoint.name}/{name}" for name in TRAINING_FILES]
-        # `Trainer` copies the model to `output_dir` before it pushes.
-        if self.args.push_to_hub and self.args.hub_strategy != "end":
-            names = [path.relative_to(checkpoint).as_posix() for path in named_in(checkpoint, MODEL_FILES)]
-            record.set_aside(folder / name for name in names)
-            record.expected += names
         record.save()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

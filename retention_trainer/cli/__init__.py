@@ -67,12 +67,15 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interruption) -> int:
     with _without_garbage_collection():  # These imports take seconds, which --help and a missing key do not wait for.
-        from . import commands, init
-        from .recipes.load import recipe_of
+        from . import cache, commands, init
+        from .recipes.load import cache_folder_of, recipe_of
         from .stopping import SaveOnSignal
 
     if options.command == "init":
         init.write_recipe(path, tree)
+        return 0
+    if options.command == "cache":
+        cache.show_cache(cache_folder_of(tree), options.clear)
         return 0
     recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None))
     if options.command == "check":

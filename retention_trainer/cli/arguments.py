@@ -59,6 +59,14 @@ def build_parser() -> argparse.ArgumentParser:
     merge = add_command("merge", "Save an adapter merged into its model, and judge that.", _VERDICT_CODES)
     merge.add_argument("--to", metavar="PATH", type=Path, required=True, help="a new folder for the model and report")
     merge.add_argument("--new", metavar="PATH", help="the adapter (default: output_dir)")
+    cache = commands.add_parser(
+        "cache",
+        help=(summary := "Show what the cache holds of your rows and of the old models' scores, or clear it."),
+        usage="%(prog)s [RECIPE] [--clear] [--reference_cache_dir FOLDER]",
+        description=f"{summary} A recipe gives its own reference_cache_dir.",
+        allow_abbrev=False,
+    )
+    cache.add_argument("--clear", action="store_true", help="delete it; do so between runs")
     return parser
 
 

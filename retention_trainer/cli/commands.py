@@ -107,8 +107,11 @@ def _run(recipe: Recipe, make_trainer: Callable[[], RetentionTrainer], *other_mo
         trainer = make_trainer()
         trainer._output.lock = lock
         trainer.train(args.resume_from_checkpoint)
-        trainer.save_model()
-        return trainer.check()
+        trainer.save_model(_internal_call=True)
+        report = trainer.check()
+        if args.push_to_hub:
+            trainer._upload()
+        return report
 
 
 class _Preparer(RetentionTrainer):

@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..modeling.loading import ModelSource, locate_model
 from ..objectives.base import Objective
 from ..objectives.registry import make_objective
+from ..secrets import map_secrets
 from ..tasks.reading import read
 from ..text import printable
 from .recipes.load import recipe_keys
@@ -56,12 +57,14 @@ def write_recipe(path: Path | None, tree: Node) -> None:
     for key, node in given.items():
         value = _relative_to(path.parent, key, node.untyped())
         keys[key] = _LORA | value if key == "lora" and isinstance(value, dict) else value
+    if (public := map_secrets(keys, lambda _: None)) != keys:
+        print("The recipe leaves out your token. Set HF_TOKEN, or run hf auth login.")
     lines = [
         (f"# {_COMMENTS[key]}\n" if key in _COMMENTS else "")
         + yaml.safe_dump(
             {key: value}, default_flow_style=None if isinstance(value, dict | list) else False, allow_unicode=True
         )
-        for key, value in keys.items()
+        for key, value in public.items()
     ]
     try:
         with path.open("x", encoding="utf-8") as file:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from ..errors import Interrupted
+from ..secrets import without_secrets
 
 
 class Interruption:
@@ -47,5 +48,6 @@ class Interruption:
         """Say how to go on with the command that `words` gave."""
         if self.resume_flags is None:
             return "Interrupted, with no checkpoint to resume from."
+        command = shlex.join(["retention-trainer", *without_secrets(words), *self.resume_flags])
         launcher = ", under the same launcher" * ("LOCAL_RANK" in os.environ)
-        return f"Interrupted. To go on{launcher}:\n  {shlex.join(['retention-trainer', *words, *self.resume_flags])}"
+        return f"Interrupted. To go on{launcher}:\n  {command}"

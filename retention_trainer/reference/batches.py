@@ -12,7 +12,7 @@ from ..objectives.rows import ORDINARY_ROW, Row
 T = TypeVar("T")
 #: The most rows of a part, such as a task's held-out rows, that are read at once. Smaller parts are bundled to this.
 BUNDLED_ROWS = 512
-#: If more than `MANY_PARTS` have fewer rows than `SMALL_PART`, those share their batches and their cache file.
+#: If more than `MANY_PARTS` have fewer rows than `SMALL_PART`, those share their batches.
 SMALL_PART, MANY_PARTS = 64, 64
 
 

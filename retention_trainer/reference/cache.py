@@ -1,5 +1,6 @@
-"""The old model's scores on disk: one Arrow file for each set of rows, named by a hash of all that shaped it."""
+"""The old model's scores on disk: Arrow files, in which each row stands under a hash of all that shaped it."""
 
+import logging
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from ..data.examples import digest
 from ..objectives.rows import ScoredRow
 from .batches import chunks
 
+logger = logging.getLogger("retention_trainer")
 FORMAT_VERSION = 1
-#: A task has three files, and Linux lets a process map about 65,000.
+#: Linux lets a process map about 65,000 files.
 MOST_MAPPED_FILES = 4096
 #: Arrow takes several times the rows' own memory to write them.
 _ROWS_PER_WRITE = 64
@@ -29,20 +32,18 @@ _SCHEMA = pa.schema(
         "top_log_probs": pa.large_list(pa.float32()),
         "old_answer": pa.list_(pa.int32()),
         "old_values": pa.large_list(pa.float32()),
-    },
-    metadata={"format_version": str(FORMAT_VERSION)},
+        "key": pa.uint64(),
+    }
 )
-_NAMES = _SCHEMA.names
-#: A file may lack the last column.
-_SCHEMAS = (_SCHEMA, _SCHEMA.remove(len(_NAMES) - 1))
+_ROW_FIELDS = _SCHEMA.names[:-1]
 
 
 class ScoredRows(Sequence[ScoredRow]):
-    """A cache file, mapped and not loaded."""
+    """A file of scored rows, mapped and not loaded. Its last two columns are optional."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not any(_mapped(self).schema.equals(schema, check_metadata=True) for schema in _SCHEMAS):
+        if self.metadata.get("format_version") != str(FORMAT_VERSION):
             raise pa.ArrowInvalid(f"{path} is not a reference cache of format {FORMAT_VERSION}")
 
     @classmethod
@@ -50,8 +51,13 @@ class ScoredRows(Sequence[ScoredRow]):
         """Open a file if it is there and whole. Anything else can be computed again."""
         try:
             return cls(path)
-        except (OSError, pa.ArrowInvalid):
+        except (OSError, pa.ArrowInvalid) as error:
+            logger.debug("%s is not used: %s", path, error)
             return None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {name.decode(): value.decode() for name, value in (_mapped(self).schema.metadata or {}).items()}
 
     def __len__(self) -> int:
         return _mapped(self).num_rows
@@ -60,24 +66,59 @@ class ScoredRows(Sequence[ScoredRow]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        cells = {name: column[index] for name, column in zip(_NAMES, _mapped(self).columns, strict=False)}
+        cells = {name: column[index] for name, column in zip(_ROW_FIELDS, _mapped(self).columns, strict=False)}
         entropy, payload = (cells.pop(name).as_py() for name in ("entropy", "payload"))
         arrays = {name: cell.values.to_numpy() for name, cell in cells.items() if cell.is_valid}
         return ScoredRow(entropy=entropy, payload=payload, **arrays)
 
 
-@dataclass
-class Span(Sequence[ScoredRow]):
-    """One task's rows in a file that several share."""
+class RowCache:
+    """One model's scores, by the keys of their rows. A row is stored once, however many runs ask for it.
 
-    rows: Sequence[ScoredRow]
-    indices: range
+    Args:
+        folders: Where to look. New rows go to the last.
+        key: All that shapes the scores besides the rows: the weights, the precision, the kind of device.
+        model_name: What the `cache` command calls the model.
+    """
+
+    def __init__(self, folders: Sequence[Path], key: object, model_name: str) -> None:
+        self.folders, self.prefix, self.model_name = folders, f"scores-{digest(key):016x}", model_name
+        self._files: dict[Path, ScoredRows] = {}
+        self._places: dict[int, tuple[ScoredRows, int]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in the files that have been written since, by any process."""
+        paths = (path for folder in self.folders for path in sorted(folder.glob(f"{self.prefix}-*.arrow")))
+        for path in paths:
+            if path not in self._files and (rows := ScoredRows.find(path)) is not None:
+                self._files[path] = rows
+                for index, key in enumerate(_mapped(rows)["key"].to_pylist()):
+                    self._places.setdefault(key, (rows, index))
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._places
+
+    def rows(self, keys: list[int]) -> Sequence[ScoredRow]:
+        return _Scattered([self._places[key] for key in keys])
+
+    def add(self, keys: list[int], rows: list[ScoredRow]) -> None:
+        self.folders[-1].mkdir(parents=True, exist_ok=True)
+        write(self.folders[-1] / f"{self.prefix}-{digest(keys):016x}.arrow", [rows], keys, model=self.model_name)
+
+
+@dataclass
+class _Scattered(Sequence[ScoredRow]):
+    """Rows that lie in any files, each given by its file and its number there."""
+
+    places: list[tuple[ScoredRows, int]]
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.places)
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        return self.rows[self.indices[index]]
+        rows, number = self.places[index]
+        return rows[number]
 
 
 @dataclass
@@ -99,11 +140,12 @@ def _mapped(rows: ScoredRows) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(rows.path))).read_all()
 
 
-def write(path: Path, parts: Iterable[list[ScoredRow]]) -> None:
-    with atomic_write(path) as partial, pa.ipc.new_file(str(partial), _SCHEMA) as writer:
+def write(path: Path, parts: Iterable[list[ScoredRow]], keys: Iterable[int] = (), **metadata: str) -> None:
+    schema, remaining = _SCHEMA.with_metadata({"format_version": str(FORMAT_VERSION), **metadata}), iter(keys)
+    with atomic_write(path) as partial, pa.ipc.new_file(str(partial), schema) as writer:
         for rows in chain.from_iterable(chunks(part, _ROWS_PER_WRITE) for part in parts):
-            columns = {name: [getattr(row, name) for row in rows] for name in _NAMES}
-            writer.write_table(pa.table(columns, schema=_SCHEMA))
+            columns = {name: [getattr(row, name) for row in rows] for name in _ROW_FIELDS}
+            writer.write_table(pa.table(columns | {"key": [next(remaining, None) for _ in rows]}, schema=schema))
 
 
 @contextmanager

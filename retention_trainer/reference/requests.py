@@ -1,19 +1,22 @@
 """What is asked of the old model, and the passes that answer and score it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+import xxhash
 from tqdm.auto import tqdm
 
+from ..data.examples import digest
 from ..objectives.rows import Output, Row, ScoredRow
 from ..objectives.values import ValueOutput
 from ..tasks.task import Item, distinct_prompts
 from .answers import AnswerStore
-from .batches import BUNDLED_ROWS, bundles, chunks
+from .batches import BUNDLED_ROWS, apart_and_joined, bundles, chunks
 from .scorer import Scorer
 
 #: A row's entropy, and its arrays in `ScoredRow` as bytes. `Scorer.score` says why they are not arrays yet.
@@ -49,10 +52,18 @@ class Request:
         """The rows that get an answer to compare."""
         return frozenset(distinct_prompts(self.items, self.answered) if self.answered else ())
 
-    @property
-    def work(self) -> int:
-        """Its rows to score and to answer, as a progress bar counts them."""
-        return len(self.items) * (1 + self.own_answers) + len(self.to_answer)
+    def keys(self, generation: list[object], generation_kwargs: dict[str, Any] | None) -> list[int]:
+        """Return each row's key in the cache. `generation` has the settings that shape any answer."""
+        own = [*generation, self.decoding(generation_kwargs)] if self.own_answers else None
+        seeds = [digest([self.as_old, self.distributions, own, compared]) for compared in (None, generation)]
+        keys, copies = [], Counter[int]()
+        for index, item in enumerate(self.items):
+            row = item.row
+            content = len(row).to_bytes(8) + row.input_ids.tobytes() + row.labels.tobytes() + row.payload
+            key = xxhash.xxh3_64_intdigest(content, seeds[index in self.to_answer])
+            keys.append((key + copies[key]) % 2**64)  # Each copy of a prompt gets a sampled answer of its own.
+            copies[key] += 1
+        return keys
 
     def decoding(self, generation_kwargs: dict[str, Any] | None) -> Decoding:
         settings = {} if self.greedy else dict(generation_kwargs or {})
@@ -62,12 +73,20 @@ class Request:
 
 
 @dataclass
-class _Piece:
-    """Some rows of the request with this `number`."""
+class Piece:
+    """Some rows of a request, by their numbers there and their keys in the cache."""
 
-    number: int
     request: Request
     indices: list[int]
+    keys: list[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def work(self) -> int:
+        """Its rows to score and to answer, as a progress bar counts them."""
+        return len(self) * (1 + self.request.own_answers) + len(self.request.to_answer.intersection(self.indices))
 
 
 @dataclass
@@ -78,22 +97,22 @@ class RequestRunner:
     store: Callable[[Decoding], AnswerStore]
     bar: tqdm
 
-    def run(self, requests: list[Request], share_batches: bool) -> Iterator[list[tuple[int, list[ScoredRow]]]]:
-        """Yield a bundle of rows at a time: for each request that has some there, its number and those rows."""
-        pieces = (
-            _Piece(number, request, indices)
-            for number, request in enumerate(requests)
-            for indices in chunks(list(range(len(request.items))), BUNDLED_ROWS)
-        )
-        for _, alike in groupby(pieces, lambda piece: (piece.request.as_old, self._decoding(piece))):
-            for bundle in bundles(alike, lambda piece: len(piece.indices)):
-                scored = iter(self._score(bundle, share_batches))
-                yield [(piece.number, list(islice(scored, len(piece.indices)))) for piece in bundle]
+    def run(self, pieces: list[Piece]) -> Iterator[tuple[list[int], list[ScoredRow]]]:
+        """Yield a bundle of scored rows at a time, after their keys."""
+        for share_batches, some in zip((False, True), apart_and_joined(pieces, len), strict=True):
+            parts = (
+                Piece(piece.request, *part)
+                for piece in some
+                for part in zip(chunks(piece.indices, BUNDLED_ROWS), chunks(piece.keys, BUNDLED_ROWS), strict=True)
+            )
+            for _, alike in groupby(parts, lambda piece: (piece.request.as_old, self._decoding(piece))):
+                for bundle in bundles(alike, len):
+                    yield [key for piece in bundle for key in piece.keys], self._score(bundle, share_batches)
 
-    def _decoding(self, piece: _Piece) -> Decoding:
+    def _decoding(self, piece: Piece) -> Decoding:
         return piece.request.decoding(self.scorer.objective.args.generation_kwargs)
 
-    def _score(self, bundle: list[_Piece], share_batches: bool) -> list[ScoredRow]:
+    def _score(self, bundle: list[Piece], share_batches: bool) -> list[ScoredRow]:
         places = [(piece.request, index) for piece in bundle for index in piece.indices]
         owners = [0 if share_batches else owner for owner, piece in enumerate(bundle) for _ in piece.indices]
         rows, scorer = [request.items[index].row for request, index in places], self.scorer

@@ -1,11 +1,9 @@
 """What the old model did: its answers, losses and distributions, computed once so that it need not stay in memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, groupby, pairwise
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +11,16 @@ from accelerate.utils import gather_object
 
 from ..data.examples import digest
 from ..errors import InputError
+from ..migrations import cached_by_set
 from ..modeling.differences import generation_settings
 from ..modeling.distributed import is_sharded
 from ..modeling.weights import fingerprint
 from ..objectives.rows import ScoredRow
 from ..tasks.inputs import Inputs
-from ..tasks.task import Item, Task, distinct_prompts, rows_digest
-from . import cache
+from ..tasks.task import Item, Task, distinct_prompts
 from .answers import AnswerStore, is_cut
-from .batches import apart_and_joined
-from .cache import ScoredRows, Span
-from .requests import Decoding, Request, RequestRunner
+from .cache import RowCache, ScoredRows
+from .requests import Decoding, Piece, Request, RequestRunner
 from .review import review_answers
 from .scorer import Scorer
 from .steadiness import require_steady_loss
@@ -47,18 +44,6 @@ class HeldOut:
     as_shipped: bool = False
 
 
-@dataclass
-class _File:
-    """A file of the cache, and the `numbers` of the requests whose rows it holds, in order."""
-
-    name: str
-    numbers: list[int]
-
-    def split(self, rows: ScoredRows, requests: list[Request]) -> dict[int, Sequence[ScoredRow]]:
-        ends = accumulate((len(requests[number].items) for number in self.numbers), initial=0)
-        return {number: Span(rows, range(*span)) for number, span in zip(self.numbers, pairwise(ends), strict=True)}
-
-
 class Reference:
     """The old model's scores.
 
@@ -77,6 +62,7 @@ class Reference:
         self.folder = self.args.cache_folder
         self.write_folder = scratch or self.folder
         self.old_model, self.hides_adapter = old_model, hides_adapter
+        self._caches: dict[int, RowCache] = {}
 
     def held_out(self, reviews: bool = True) -> HeldOut:
         """Return the scores that the verdict needs. With `reviews`, warn of what they show about the tasks."""
@@ -127,90 +113,62 @@ class Reference:
         return Request(task.eval, task.own_answers, True, 0 if are_greedy else self.args.compared_answers)
 
     def scores(self, requests: list[Request], description: str) -> list[Sequence[ScoredRow]]:
-        """Return each request's scores, from the cache if every process finds them there."""
+        """Return each request's scores. The old model runs on the rows that some process finds in no cache."""
         view = self.scorer.objective.cache_key(self._sample_losses)
-        found, missing = self._look_up(requests, view)
+        cache = self._cache(view)
+        found, keys, missing = self._look_up(requests, view)
         if missing and not self.hides_adapter and fingerprint(self.scorer.model) != self.old_model:
             raise InputError(
                 "these settings need more scores of the old model, and its weights have changed. "
                 "Make a new trainer from the old model."
             )
-        work = sum(requests[number].work for file in missing for number in file.numbers)
         with (
-            self.scorer.progress(description, work) as bar,
+            self.scorer.progress(description, sum(piece.work for piece in missing)) as bar,
             self.scorer.model.disable_adapter() if missing and self.hides_adapter else nullcontext(),
         ):
-            self._write(missing, requests, RequestRunner(self.scorer, partial(self._store, view), bar))
+            for bundle in RequestRunner(self.scorer, partial(self._store, view), bar).run(missing):
+                if self.scorer.accelerator.is_local_main_process:
+                    cache.add(*bundle)
         self.scorer.accelerator.wait_for_everyone()
-        for file in missing:
-            found |= file.split(ScoredRows(self.write_folder / file.name), requests)
-        return [found[number] for number in range(len(requests))]
+        cache.refresh()
+        return [found[number] if number in found else cache.rows(keys[number]) for number in range(len(requests))]
 
     def has(self, requests: list[Request]) -> bool:
         """Whether `scores` would compute nothing."""
-        return not self._look_up(requests, self.scorer.objective.cache_key(self._sample_losses))[1]
+        return not self._look_up(requests, self.scorer.objective.cache_key(self._sample_losses))[-1]
 
-    def _look_up(self, requests: list[Request], view: object) -> tuple[dict[int, Sequence[ScoredRow]], list[_File]]:
-        """Return the scores that there are, by their request's number, and the files that would hold the others."""
-        found: dict[int, Sequence[ScoredRow]] = {}
-        for number, request in enumerate(requests):
-            if (stored := request.stored) is not None:
-                found[number] = stored
+    def _look_up(
+        self, requests: list[Request], view: object
+    ) -> tuple[dict[int, Sequence[ScoredRow]], dict[int, list[int]], list[Piece]]:
+        """Return, by request, the scores that are stored whole and the other rows' keys; and the rows to score."""
+        found: dict[int, Sequence[ScoredRow]] = {
+            number: stored for number, request in enumerate(requests) if (stored := request.stored) is not None
+        }
+        waiting = {number: request for number, request in enumerate(requests) if number not in found}
+        found |= cached_by_set(self, waiting, view, self._generation, ScoredRows.find)
+        settings = self._generation, self.args.generation_kwargs
+        keys = {number: request.keys(*settings) for number, request in waiting.items() if number not in found}
+        cache, missing = self._cache(view), []
+        absent = set(gather_object([key for own in keys.values() for key in own if key not in cache]))
+        for number, own in keys.items():
+            if indices := [index for index, key in enumerate(own) if key in absent]:
+                missing.append(Piece(requests[number], indices, [own[index] for index in indices]))
+                absent.difference_update(own)  # Another request may have the same rows.
+        return found, keys, missing
 
-        def lacking(files: list[_File]) -> list[_File]:
-            opened = [self._open(file.name) for file in files]
-            absent = set(gather_object([index for index, rows in enumerate(opened) if rows is None]))
-            for index, (file, rows) in enumerate(zip(files, opened, strict=True)):
-                found.update(file.split(rows, requests) if rows is not None and index not in absent else {})
-            return [files[index] for index in sorted(absent)]
-
-        generation, wanted = self._generation, (number for number in range(len(requests)) if number not in found)
-        missing = lacking([_File(self._file_name(requests[number], view, generation), [number]) for number in wanted])
-        apart, joined = apart_and_joined(missing, lambda file: len(requests[file.numbers[0]].items))
-        shared = _File(_name([file.name for file in joined]), [file.numbers[0] for file in joined])
-        return found, apart + lacking([shared] if joined else [])
-
-    def _open(self, name: str) -> ScoredRows | None:
-        rows = ScoredRows.find(self.folder / name)
-        return ScoredRows.find(self.write_folder / name) if rows is None and self.write_folder != self.folder else rows
-
-    def _write(self, files: list[_File], requests: list[Request], runner: RequestRunner) -> None:
-        for is_shared, alike in groupby(files, lambda file: len(file.numbers) > 1):
-            names, numbers = zip(*((file.name, number) for file in alike for number in file.numbers), strict=True)
-            scored = runner.run([requests[number] for number in numbers], share_batches=is_shared)
-            # A process that writes nothing still does its share, as `groupby` skips ahead.
-            for name, parts in groupby(_by_file(scored, names), itemgetter(0)):
-                if self.scorer.accelerator.is_local_main_process:
-                    self.write_folder.mkdir(parents=True, exist_ok=True)
-                    cache.write(self.write_folder / name, (rows for _, rows in parts))
+    def _cache(self, view: object) -> RowCache:
+        accelerator = self.scorer.accelerator
+        # Each sharding engine has its own way of mixing precisions.
+        engine = accelerator.distributed_type.value if is_sharded(accelerator) else None
+        key = digest([self.old_model, view, accelerator.mixed_precision, accelerator.device.type, engine])
+        if key not in self._caches:
+            name = getattr(self.scorer.model, "name_or_path", "")
+            self._caches[key] = RowCache([self.folder, self.write_folder], key, name)
+        return self._caches[key]
 
     def _sample_losses(self) -> list[float]:
         rows = [item.row for item in self.inputs.target.items[:4] + [task.repair[0] for task in self.inputs.tasks[:4]]]
         return self.scorer.score(rows, lambda _, output: output.losses.mean().item(), self.scorer.progress("", 0))
-
-    def _file_name(self, request: Request, view: object, generation: list[object]) -> str:
-        answered = len(request.items) if request.own_answers else sorted(request.to_answer)
-        accelerator = self.scorer.accelerator
-        key = [
-            self.old_model,
-            view,
-            request.as_old,
-            accelerator.mixed_precision,
-            accelerator.device.type,
-            rows_digest(request.items),
-            request.own_answers,
-            request.distributions,
-            [answered, *generation] if answered else None,
-        ]
-        if is_sharded(accelerator):  # Each engine has its own way of mixing precisions.
-            key.append(accelerator.distributed_type.value)
-        if request.own_answers and self.args.generation_kwargs:
-            key.append([self.args.generation_kwargs, sorted(request.to_answer)])
-        if request.max_new_tokens:
-            key.append(request.max_new_tokens)
-            if self.args.generation_kwargs and not request.greedy:
-                key.append("by generation_kwargs")
-        return _name(key)
 
     @property
     def _generation(self) -> list[object]:
@@ -228,16 +186,3 @@ def _affordable(answered: list[Item]) -> int:
     """Return how many answers of this length fit in `WHOLE_TOKENS`, or 0 if too few to be worth another batch."""
     count = WHOLE_TOKENS * len(answered) // max(sum(len(item.row.answer_ids) for item in answered), 1)
     return count if count >= 2 * WHOLE_ANSWERS else 0
-
-
-def _name(key: object) -> str:
-    return f"v{cache.FORMAT_VERSION}-{digest(key):016x}.arrow"
-
-
-def _by_file(
-    scored: Iterable[list[tuple[int, list[ScoredRow]]]], names: Sequence[str]
-) -> Iterator[tuple[str, list[ScoredRow]]]:
-    """Yield each bundle's rows for each file. `names` has the file of each request."""
-    for bundle in scored:
-        for name, parts in groupby(bundle, lambda part: names[part[0]]):
-            yield name, [row for _, rows in parts for row in rows]

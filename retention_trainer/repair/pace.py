@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import SchedulerType, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checkpoint.state import STATE_KEY
 from ..errors import InputError
@@ -14,9 +14,9 @@ from ..errors import InputError
 #: The rate is such that Adam would need this many steps to cover the distance between the old and the tuned weights.
 STEPS_TO_UNDO = 30
 #: The settings of a repair, where the user gives none. The rate is constant, since the run may end at any step.
-DEFAULTS = {"max_steps": 300, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 3}
+DEFAULTS = {"max_steps": 300, "lr_scheduler_type": SchedulerType.CONSTANT_WITH_WARMUP, "warmup_steps": 3}
 #: A model that writes has costly steps, and soon uses up its protected prompts. A falling rate then settles it.
-WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": "linear"}
+WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": SchedulerType.LINEAR}
 #: The watch rows are read after the first step, which has a rate of 0, and then after this many at a time. A
 #: reading that needs a fit of the head costs more, and is rarer.
 CHECK_INTERVAL, FIT_INTERVAL = 10, 30

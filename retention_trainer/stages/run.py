@@ -66,7 +66,7 @@ class _StageTrainer(RetentionTrainer):
             fit_all_classes(self._scorer, inputs, inputs.learnt)
         for task, method_state in zip(inputs.tasks, self._run.task_states(), strict=True):
             task.method_state = method_state
-        self.save_model()
+        self.save_model(_internal_call=True)
         report = self._report()
         protected = [result for result in report.tasks if not result.is_benchmark]
         readings = _readings(inputs.tasks, protected)
@@ -94,6 +94,8 @@ class _StageTrainer(RetentionTrainer):
                     self._evaluator.benchmarks.hand_on(draft / FOLDER_NAME)
                 add_to_card(report, folder)
             self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub:
+            self._upload(f"End of stage {stage.name}")
 
 
 def _readings(tasks: list[Task], results: list[TaskResult]) -> list[Reading]:

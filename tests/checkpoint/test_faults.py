@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import time
 from contextlib import redirect_stderr
 from dataclasses import replace
@@ -158,6 +159,22 @@ def test_a_full_disk_gives_a_clear_error_and_no_verdict(recipe, unbroken, tmp_pa
     assert not (tmp_path / "run" / "retention.json").exists()
     assert main(["train", recipe, *EITHER_WAY]) == 0
     assert outcome(tmp_path / "run") == unbroken
+
+
+def test_a_disk_that_fills_at_the_last_checkpoint_still_gives_the_model_and_its_verdict(recipe, unbroken, tmp_path):
+    room = (tmp_path / "run" / "checkpoint-5" / "optimizer.pt").stat().st_size - 1000
+    shutil.rmtree(tmp_path / "run")
+
+    def run_without_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        with redirect_stderr(StringIO()), patch("sys.stdout", StringIO()):
+            sys.exit(main(["train", recipe, "--save_steps", "100"]))
+
+    (job := FORK.Process(target=run_without_room)).start()
+    job.join(120)
+    assert job.exitcode == 0 and outcome(tmp_path / "run") == unbroken
+    assert not (tmp_path / "run" / "checkpoint-5" / "optimizer.pt").exists()
+    assert main(["train", recipe, "--resume_from_checkpoint"]) == 0 and outcome(tmp_path / "run") == unbroken
 
 
 def test_two_runs_fill_one_cache_at_once(recipe, unbroken, tmp_path):

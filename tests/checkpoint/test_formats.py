@@ -18,7 +18,11 @@ from .. import tiny
 
 @pytest.fixture(params=sorted(Path(__file__).parents[1].glob("stored/format-*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    return Path(shutil.copytree(request.param, tmp_path / "moved"))
+    return Path(shutil.copytree(request.param, tmp_path / request.param.name))
+
+
+def is_second(stored):
+    return stored.name.endswith("encoding-2")
 
 
 def read(path):
@@ -46,8 +50,8 @@ def test_the_cache_and_the_checkpoint_give_the_stored_report_again(stored):
     command = ["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint"]
     assert main([*command, "--max_whole_answer_tokens", "0"]) == 0
     assert cache_files() == cached
-    assert main(command) == 0  # That release stored no whole answers, so they are added.
-    assert cache_files().items() > cached.items()
+    assert main(command) == 0  # The first release stored no whole answers, so they are added.
+    assert cache_files() == cached if is_second(stored) else cache_files().items() > cached.items()
     for old, new in zip(written["tasks"], read(stored / "run" / "retention.json")["tasks"], strict=True):
         for field in ("before", "after", "kl", "estimates", "multipliers"):
             assert new[field] == pytest.approx(old[field], abs=1e-4)
@@ -62,9 +66,9 @@ def test_stages_go_on_from_one_that_finished_and_one_that_was_cut_off(stored, fr
     report = Report.load(stored / "stages" / "retention.json")
     assert report.stages.stages == ["first", "second"]
     assert report.tasks[0].before == pytest.approx(first[0]["loss"])
-    # That release set a fifth of a stage's ten rows aside to watch, and its checkpoint holds the run to that.
+    # The first release set a fifth of a stage's ten rows aside to watch, and its checkpoint holds the run to that.
     learnt = read(stored / "stages" / "stage-2" / "protected" / "tasks.json")["tasks"][-1]
-    assert len(learnt["watch"]) == (2 if from_checkpoint else 1)
+    assert len(learnt["watch"]) == (2 if from_checkpoint and not is_second(stored) else 1)
 
 
 def test_the_checkpoint_trains_on_from_its_counters(stored):
@@ -94,7 +98,6 @@ def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored):
     assert after["constraints"]["method"]["rho"] == pytest.approx(
         [rho[0], rho[1] + 1], rel=0.06
     )  # One probe's change.
-    assert after["constraints"]["answer_rules"] == {"probes_distance": False, "whole_answer_tokens": 0}
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

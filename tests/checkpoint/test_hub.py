@@ -8,10 +8,14 @@ import re
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+
+from . import pushing
 
 CARD = b"""---
 configs:
@@ -25,7 +29,7 @@ DATASET = {
     "b.csv": b"prompt,completion\nred,007\nblue,1e5\ncat,NA\n",
 }
 # The libraries read the hub's address when they are imported, so this needs a process of its own.
-PROGRAM = """
+PREAMBLE = """
 import gc, sys
 
 gc.set_threshold(100_000)  # As in `tests/__init__.py`.
@@ -35,6 +39,9 @@ def stay_on_this_machine(event, args):
         raise RuntimeError(f"{args[0]} is not the stand-in")
 
 sys.addaudithook(stay_on_this_machine)
+import huggingface_hub.constants  # Before `tests` puts it offline, which would shut out the stand-in too.
+"""
+PROGRAM = """
 import datasets
 from retention_trainer.cli import main
 from retention_trainer.data.sources import Source
@@ -72,7 +79,10 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_POST(self):
-        body, url = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/org/tuned"
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        is_new = self.path.endswith("/repos/create")
+        repo = "org/" + (json.loads(body)["name"] if is_new else self.path.partition("org/")[2].partition("/")[0])
+        url = f"http://{self.headers['Host']}/{repo}"
         if "/paths-info/" in self.path:
             return self.reply(self.listing(DATASET, [name for name in DATASET if name.encode() in body]))
         if "/preupload/" in self.path:
@@ -80,7 +90,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply({"files": [{"path": file["path"]} | how for file in json.loads(body)["files"]]})
         if "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            self.server.repos["org/tuned"] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            commit = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            self.server.commits[repo].append(commit)
+            self.server.repos.setdefault(repo, {}).update(commit)
         self.reply({"url": url, "commitUrl": f"{url}/commit/0", "commitOid": "0" * 40})
 
     @staticmethod
@@ -91,10 +103,24 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repos = {"org/set": DATASET, "org/tuned": {}}
+        server.repos, server.commits = {"org/set": DATASET, "org/tuned": {}}, defaultdict(list)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+
+
+def run_against(hub, program, folder, *arguments):
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not re.match(r"(?i)HF_|HUGGING|TRANSFORMERS_|.*_proxy", name)
+    }
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "home")}
+    environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    command = [sys.executable, "-c", PREAMBLE + program, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 @pytest.mark.slow
@@ -107,19 +133,37 @@ def test_rows_come_from_the_hub_as_typed_and_the_adapter_goes_to_it(hub, make_re
         hub_model_id="org/tuned",
         save_strategy="no",
     )
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not re.match(r"(?i)HF_|HUGGING|TRANSFORMERS_|.*_proxy", name)
-    }
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
-    environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-    command = [sys.executable, "-c", PROGRAM, recipe, old_model, tmp_path / "pushed.json"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    run_against(hub, PROGRAM, tmp_path, recipe, old_model, tmp_path / "pushed.json")
 
     pushed = hub.repos["org/tuned"]
     assert pushed["adapter_model.safetensors"] == (tmp_path / "run" / "adapter_model.safetensors").read_bytes()
     assert {"README.md", "adapter_config.json", "tokenizer.json"} <= pushed.keys()
     ours, theirs = (json.loads((tmp_path / name).read_text()) for name in ("run/retention.json", "pushed.json"))
     assert theirs["tasks"][0]["after"] == pytest.approx(ours["tasks"][0]["after"])
+
+
+@pytest.mark.slow
+def test_no_route_pushes_a_row_or_a_token_or_weights_with_no_word_of_their_verdict(
+    hub, old_model, tuned_model, old_classifier, tmp_path
+):
+    program = f"from {pushing.__name__} import push_by_every_route\npush_by_every_route(*sys.argv[1:])"
+    result = run_against(hub, program, tmp_path, tmp_path, old_model, tuned_model(True), old_classifier("vit"))
+    assert hub.commits.keys() == {f"org/{route}" for route in pushing.ROUTES}
+    assert pushing.TOKEN not in result.stdout + result.stderr
+    for route in ("train", "resumed", "python", "repair"):  # What must not leave was there to be sent.
+        assert pushing.MARKER in (tmp_path / route / "retention.json").read_text()
+    assert b"iVBORw0KGgo" in (tmp_path / "images" / "retention.html").read_bytes()
+
+    # A row as text, as a PNG in base64 or in bytes, and as tokens in an Arrow file.
+    private = [pushing.MARKER.encode(), b"iVBORw0KGgo", b"\x89PNG", b"ARROW1", pushing.TOKEN.encode()]
+    for repo, commits in hub.commits.items():
+        for commit in commits:
+            assert not [(repo, name, sign) for name, content in commit.items() for sign in private if sign in content]
+            assert not [name for name in commit if re.search("retention|protected|cache", name)]
+        cards = [commit["README.md"].decode() for commit in commits if "training_args.bin" in commit]
+        assert "**Verdict: " in cards[-1] and "Not judged" not in cards[-1]
+        is_pushed_early = repo in ("org/checkpoints", "org/mixin")
+        assert all(("Not judged yet" if is_pushed_early else "**Verdict: ") in card for card in cards[:-1])
+        assert len(cards) > 1 or not is_pushed_early
+    assert "**Verdict: forgot" in hub.repos["org/train"]["README.md"].decode()
+    assert "checkpoint-2/optimizer.pt" in hub.repos["org/checkpoints"]

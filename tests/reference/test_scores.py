@@ -53,7 +53,18 @@ def test_a_fresh_adapter_leaves_the_fingerprint_and_a_trained_one_changes_it(tok
 def test_only_rows_that_a_short_run_can_draw_are_scored(make_trainer, tmp_path):
     make_trainer(trainer={"protected_datasets": {"t": tiny.skill_rows("last")[:500]}}, max_steps=2).train()
     # Three probes of a row, two steps of eight rows, the held-out fifth, and the target's sample.
-    assert sorted(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow")) == [3, 16, 100, 100]
+    assert sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow")) == 3 + 16 + 100 + 100
+
+
+@pytest.mark.parametrize("answers", ["given", "model"])
+def test_a_longer_run_adds_only_the_rows_that_the_cache_lacks(make_trainer, tmp_path, answers):
+    def rows_after(steps):
+        task = ProtectedTask(tiny.skill_rows("last")[:500], answers=answers)
+        make_trainer(f"run-{steps}", {"protected_datasets": {"t": task}}, max_steps=steps).train()
+        return sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow"))
+
+    # Each further step draws eight rows and probes one.
+    assert [rows_after(steps) for steps in (2, 4, 3)] == [219, 219 + 18, 219 + 18]
 
 
 def test_no_second_model_is_in_memory(make_trainer):

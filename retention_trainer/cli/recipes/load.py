@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...checkpoint.hub import repo_name
 from ...errors import InputError
 from ...modeling.loading import locate_model
 from ...recipe import Recipe, default_protection, old_model_of
@@ -24,6 +25,12 @@ def load_recipe(path: Path | None, flags: list[str]) -> Recipe:
     return recipe_of(tree)
 
 
+def cache_folder_of(tree: Node) -> Path:
+    given = tree.entries("the recipe", recipe_keys())
+    settings = {key: node for key, node in given.items() if key == "reference_cache_dir"}
+    return read_config(settings, tree.place, has_eval=False).cache_folder
+
+
 def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Recipe:
     """If the recipe names no model, it gets `old`, or else the base of the adapter `new`."""
     given = tree.entries("the recipe", recipe_keys())
@@ -37,6 +44,7 @@ def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Rec
         stages[0].protect = protect | stages[0].protect
         # Each stage has a folder of its own, and resumes there automatically.
         for number, stage in enumerate(stages, 1):
+            stage.args.hub_model_id = repo_name(stage.args)
             stage.args.output_dir = str(stage_folder(Path(stage.args.output_dir), number))
             stage.args.resume_from_checkpoint = not stage.args.overwrite_output_dir
             stage.args.overwrite_output_dir = True

@@ -18,6 +18,7 @@ _NEEDED = {
     "repair": ("new", "output_dir"),
     "check": ("new",),
     "merge": ("new",),
+    "cache": (),
 }
 
 

@@ -1,0 +1,69 @@
+"""Every way of pushing a model, with a marker in each protected row. It runs against `test_hub.py`'s stand-in."""
+
+from pathlib import Path
+
+import yaml
+from transformers import TrainerCallback
+
+from retention_trainer import RetentionConfig, RetentionTrainer
+from retention_trainer.cli import main
+
+from .. import hosts, tiny, tiny_classifiers
+
+MARKER, TOKEN = "PRIVATE-7351", "hf_notARealToken"
+ROUTES = ("train", "resumed", "checkpoints", "stages", "repair", "python", "unchecked", "images", "mixin")
+NEW = tiny.skill_rows("new")[:32]
+ROWS = [row | {"prompt": f"{MARKER} {row['prompt']}"} for row in tiny.unseen_rows("first", 60)]
+
+
+class Logger(TrainerCallback):
+    """Prints the settings in each form that a logger reads."""
+
+    def on_train_begin(self, args, *_, **__):
+        print(args, repr(args), args.to_dict(), args.to_json_string(), args.to_sanitized_dict())
+
+
+def push_by_every_route(folder, old_model, tuned_model, old_classifier):
+    def settings(route, **others):
+        # The rows and the cache lie in `output_dir`, all of which `Trainer` would upload.
+        (output_dir := Path(folder, route)).mkdir(exist_ok=True)
+        tiny.write_jsonl(output_dir / "rows.jsonl", ROWS)
+        own = {"output_dir": str(output_dir), "reference_cache_dir": str(output_dir / "cache"), "max_steps": 4}
+        own |= {"learning_rate": 0.05, "max_new_tokens": 4, "max_whole_answer_tokens": 0, "compared_answers": 4}
+        own |= {"hub_model_id": f"org/{route}", "hub_token": TOKEN, "model_init_kwargs": {"token": TOKEN}}
+        return own | {"processor_kwargs": {"token": TOKEN}, "disable_tqdm": True} | others
+
+    def command(route, *words, **keys):
+        recipe = {"model_name_or_path": old_model, "train": "new.jsonl", "protect": {"old": f"{route}/rows.jsonl"}}
+        (path := Path(folder, "recipe.yaml")).write_text(yaml.safe_dump(recipe | settings(route, **keys)))
+        assert main([words[0], str(path), *words[1:]]) == 0
+
+    def trainer(route, model=old_model, rows=(NEW, ROWS), **others):
+        args = RetentionConfig(**settings(route, **others))
+        made = RetentionTrainer(model, args, None, rows[0], protected_datasets={"old": rows[1]}, callbacks=[Logger()])
+        made.train()
+        return made
+
+    tiny.write_jsonl(Path(folder, "new.jsonl"), NEW)
+    command("train", "train", "--push_to_hub", method="none")
+    command("resumed", "train")
+    command("resumed", "train", "--push_to_hub", "--resume_from_checkpoint")
+    command("checkpoints", "train", "--push_to_hub", hub_strategy="all_checkpoints", save_steps=2)
+    stages = [{"name": name, "train": "new.jsonl"} for name in "ab"]
+    command("stages", "train", "--push_to_hub", train=None, stages=stages)
+    command("repair", "repair", "--new", tuned_model, "--push_to_hub")
+
+    (checked := trainer("python")).check().save(Path(folder, "python", "eval_results.json"))
+    checked.push_to_hub(blocking=False).result()
+    trainer("unchecked", push_to_hub=True).save_model()
+    classes = (tiny_classifiers.NEW_CLASSES, tiny_classifiers.OLD_CLASSES)
+    images = trainer("images", old_classifier, [tiny_classifiers.rows("vit", own, 100, 10) for own in classes])
+    images.check()
+    images.push_to_hub()
+
+    hosts.PROTECTED = {"old": ROWS}
+    hub = {"push_to_hub": True, "hub_model_id": "org/mixin", "hub_token": TOKEN, "save_strategy": "steps"}
+    host = hosts.make_host("SFT", old_model, Path(folder), "auto", model_init_kwargs={"token": TOKEN}, **hub)
+    host.add_callback(Logger())
+    host.train()
+    host.push_to_hub()
