@@ -290,7 +290,7 @@ class RetentionConfig(TrainingArguments):
 
     @property
     def uses_anchor(self) -> bool:
-        return self.method_class.uses_anchor and self.anchor_weight > 0
+        return "anchor_weight" in self.method_class.settings and self.anchor_weight > 0
 
     @property
     def cache_folder(self) -> Path:

@@ -1,6 +1,7 @@
 """The error that bad input raises."""
 
 import errno
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -83,11 +84,12 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def unless_unsupported() -> Iterator[None]:
-    """Leave a block that tries a shortcut, if the model cannot be run that way. The ordinary pass is used instead."""
+def unless_unsupported(shortcut: str) -> Iterator[None]:
+    """Leave a block that tries a `shortcut` if the model cannot be run that way, and log why."""
     try:
         yield
     except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
         # Out of memory does not mean unsupported, and the ordinary pass would need still more.
         if is_out_of_memory(error) or "out of memory" in str(error):
             raise
+        logging.getLogger("retention_trainer").info("This model does not support %s: %r", shortcut, error)

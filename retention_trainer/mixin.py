@@ -217,9 +217,11 @@ class RetentionMixin(_Host):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        self._run.backward(self._scorer, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
-        if self._run.step and self._run.step.gives_up and self.accelerator.sync_gradients:
-            self.control.should_training_stop = True
+        self._run.stamp(self._scorer, self.state)
+        if step := self._run.step:
+            step.before_batch(self.model, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
+            if step.gives_up and self.accelerator.sync_gradients:
+                self.control.should_training_stop = True
         return super().training_step(model, inputs, *args, **kwargs)
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:

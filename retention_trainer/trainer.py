@@ -125,8 +125,8 @@ class RetentionTrainer(RetentionMixin, Trainer):
             self.can_return_loss = True
         if self.args.label_smoothing_factor and (smoother := objective.label_smoother(args.label_smoothing_factor)):
             self.label_smoother = smoother
-        # `DataParallel`, compiling and Liger need whole logits.
-        chunks_logits = objective.can_chunk_logits and args.method_class.chunks_target_loss and args.n_gpu <= 1
+        # `DataParallel`, compiling and Liger need whole logits. `none` keeps them to match `Trainer` bit for bit.
+        chunks_logits = objective.can_chunk_logits and args.method != "none" and args.n_gpu <= 1
         self._chunked_loss = (
             ChunkedHeadLoss() if chunks_logits and not (args.torch_compile or args.use_liger_kernel) else None
         )

@@ -113,8 +113,8 @@ class DoubleReplay(Replay):
     name = "double_replay"
 
     @classmethod
-    def arguments(cls, args, tasks):
-        return super().arguments(args, tasks) | {"weight": 2 * args.replay_weight}
+    def arguments(cls, args, tasks, plans):
+        return super().arguments(args, tasks, plans) | {"weight": 2 * args.replay_weight}
 
 
 def test_a_method_is_known_by_its_name_once_it_is_registered(make_trainer):

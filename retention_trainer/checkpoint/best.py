@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 from ..modeling.distributed import engine_name
-from ..objectives.anchor import divergences
+from ..objectives.kl import row_change
 from ..objectives.rows import SURE, Output, ScoredRow
 from ..reference.scorer import Scorer
 from ..tasks.roles import LEAST_ROWS_KEPT, MOST_ROWS_CUT
@@ -19,35 +19,34 @@ from .folders import checkpoints_in, is_complete
 
 #: The most rows that are scored to judge one checkpoint, unless that would leave a task too few.
 ROWS_READ = 4096
-Watched = list[tuple[Task, Sequence[ScoredRow]]]
+ProbeRows = list[tuple[Task, Sequence[ScoredRow]]]
 
 
-def read_watched(watched: Watched, scorer: Scorer) -> list[np.ndarray]:
+def read_validation(probed: ProbeRows, scorer: Scorer) -> list[np.ndarray]:
     """Return, for each task, three figures for each of its probe rows, in an array of shape (rows, 3).
 
-    They are the change in loss, the distance, and whether a label that the old model was sure of is now under 1/2.
-    Held-out rows are not used, because choosing a checkpoint by them would bias the verdict.
+    They are the change in loss, the KL of own answers, and whether a label that the old model was sure of is now
+    under 1/2. Held-out rows are not used, because choosing a checkpoint by them would bias the verdict.
     """
-    most = min(max(ROWS_READ // len(watched), LEAST_ROWS_KEPT), MOST_ROWS_CUT)
-    rows = [(task, scores[index]) for task, scores in watched for index in range(min(len(scores), most))]
+    most = min(max(ROWS_READ // len(probed), LEAST_ROWS_KEPT), MOST_ROWS_CUT)
+    rows = [(task, scores[index]) for task, scores in probed for index in range(min(len(scores), most))]
     quiet = scorer.progress("", 0)
 
     def measure(number: int, output: Output) -> tuple[float, float, bool]:
         task, row = rows[number]
-        has_distance = task.are_own_words and row.has_anchor
-        distance = divergences([row], [output]).mean().item() if has_distance else 0
+        kl = row_change(row, output, as_kl=True).item() if task.are_own_words and row.has_anchor else 0
         losses = output.losses.float().cpu().numpy()
         may_have_flipped = (row.token_losses <= -np.log(SURE)) & (losses > np.log(2))
-        return float(losses.mean()) - row.loss, distance, bool(may_have_flipped.any())
+        return row_change(row, output, as_kl=False).item(), kl, bool(may_have_flipped.any())
 
-    ends = np.cumsum([min(len(scores), most) for _, scores in watched])
+    ends = np.cumsum([min(len(scores), most) for _, scores in probed])
     return np.split(np.array(scorer.score([row for _, row in rows], measure, quiet)), ends[:-1])
 
 
-def over_tolerance(watched: Watched, scorer: Scorer, share: float = 1.0, counts_flips: bool = False) -> list[str]:
+def over_tolerance(probed: ProbeRows, scorer: Scorer, share: float = 1.0, counts_flips: bool = False) -> list[str]:
     """Return the tasks and pools that are past this `share` of their tolerance on their probe rows."""
     excess: dict[str, list[np.ndarray]] = defaultdict(list)
-    for (task, _), readings in zip(watched, read_watched(watched, scorer), strict=True):
+    for (task, _), readings in zip(probed, read_validation(probed, scorer), strict=True):
         room, flips = share * task.tolerance, task.flip_tolerance if counts_flips else 1
         excess[task.pool or task.name].extend(readings - [task.allow + room, max(task.allow, 0) + room, flips])
     return [name for name, rows in excess.items() if not (np.mean(rows, axis=0) <= 0).all()]

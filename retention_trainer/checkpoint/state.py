@@ -87,19 +87,3 @@ def load(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
             f"Change them back, or {afresh}."
         )
     return saved["constraints"]
-
-
-def without_control_tokens(progress: dict[str, Any]) -> dict[str, Any]:
-    """Return the constraints' state without those that older runs had for control tokens, after the tasks' own."""
-    if not (added := len(progress.get("deciding", ()))):
-        return progress
-    count, history = len(progress["repairs_read"]) - added, progress["history"]
-    estimates, rho = (progress["method"][name] for name in ("estimates", "rho"))
-    rho, inherited = rho[:count], dict(zip(progress["deciding"], rho[count:], strict=True))
-    return progress | {
-        # A task's worst token now holds what the other constraint did, so the task takes over its penalty.
-        "method": {"estimates": estimates[:count], "rho": [own + inherited.get(k, 0) for k, own in enumerate(rho)]},
-        "history": history | {name: [row[:count] for row in history[name]] for name in ("estimates", "multipliers")},
-        "next_probes": [probe for probe in progress["next_probes"] if probe["task"] < count],
-        **{name: progress[name][:count] for name in ("probes_read", "repairs_read")},
-    }

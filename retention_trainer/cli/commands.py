@@ -125,7 +125,7 @@ class _Preparer(RetentionTrainer):
         for index, task in enumerate(self._inputs.tasks):
             parts = [self._run.held_out(self._scorer).tasks[index]]
             if step is not None:
-                repair, probe = step.constraints[index].repair_rows, step.constraints[index].probe_rows
+                repair, probe = step.constraints[index].replay_rows, step.constraints[index].probe_rows
                 parts += [repair] if probe is repair else [repair, probe]
             if task.are_own_words:
                 lines.append(f"{task.name}: {describe_answers(chain(*parts), stops)}")

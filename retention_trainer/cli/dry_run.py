@@ -15,7 +15,7 @@ from ..tasks.inputs import Inputs
 from ..tasks.task import ROLES, Item, distinct_prompts
 from ..text import printable
 from ..training.budget import Budget
-from ..training.constraints import AnswerRules, Draws
+from ..training.constraints import Draws
 from .timing import Pace
 
 SHOWN_TASKS = 200
@@ -81,7 +81,7 @@ class _Work:
     held_out: _Passes
     of_target: _Passes
     target_tokens: float
-    #: A step's cost against plain fine-tuning's, if every task is being forgotten.
+    #: A step's cost against plain fine-tuning's.
     step_ratio: float
 
     @classmethod
@@ -89,14 +89,15 @@ class _Work:
         args, target = draws.args, inputs.target
         drawn, held_out, of_target, lengths = _Passes(), _Passes(), _Passes(), []
         further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
-        for task in inputs.tasks:
+        for task, plan in zip(inputs.tasks, plans := draws.plans(inputs), strict=True):
             is_unwritten = task.own_answers and not task.repair[0].is_scored
-            followed = bool(AnswerRules.of(args).whole_answer_tokens) / FOLLOWED_EVERY
+            followed = bool(args.method_class.whole_answer_tokens(args)) / FOLLOWED_EVERY
             written = (args.max_new_tokens + followed * further) * is_unwritten
             lengths.append(length := fmean(len(item.row) for item in task.repair) + written)
             if task.repair[0].is_scored:
                 continue
-            rows = (len(draws.repair_items(task)) + len(draws.watch_items(task))) * args.method_class.protects
+            items = draws.replay_items(task, plan) + draws.validation_items(task, plan)
+            rows = len(items) if args.method_class.protects else 0
             drawn.add(rows, length, rows * is_unwritten, written)
             answers = len(task.eval) if is_unwritten else len(distinct_prompts(task.eval, args.compared_answers))
             whole = min(WHOLE_ANSWERS, answers, args.compared_answers) / max(answers, 1) * is_unwritten
@@ -106,8 +107,8 @@ class _Work:
 
         probed = min(args.tasks_per_step, draws.tasks) * draws.rows_per_probe
         budget = Budget(torch.tensor(lengths), draws.batch_size * target.mean_row_length)
-        repaired = budget.repair_rows(torch.ones(len(lengths)), draws.batch_size)
-        extra_rows = args.method_class.cost(args, StepRows(probed, repaired, budget.probe_interval(2 * probed)))
+        replayed = budget.replay_rows(torch.ones(len(lengths)), draws.batch_size)
+        extra_rows = draws.method(inputs, plans).cost(StepRows(probed, replayed, budget.probe_interval(2 * probed)))
         step_ratio = 1 + extra_rows * fmean(lengths) / budget.target_tokens
         return cls(drawn, held_out, of_target, draws.steps * budget.target_tokens, step_ratio)
 
@@ -118,7 +119,7 @@ class _Work:
         rows = self.drawn.rows + self.held_out.rows
         return [
             f"The old model scores {rows} protected rows{writing}, unless they are cached.",
-            f"A step should cost up to {self.step_ratio:.1f} times plain fine-tuning's, going by the rows' lengths.",
+            f"A step should cost about {self.step_ratio:.1f} times plain fine-tuning's, going by the rows' lengths.",
         ]
 
     def describe_minutes(self, pace: Pace, has_adapter: bool, device: str) -> str:

@@ -31,7 +31,7 @@ class Pace:
     def of(cls, source: ModelSource, objective: Objective, row: Row) -> "Pace | None":
         """Return `None` for a model that cannot be run without its weights."""
         args = objective.args
-        with unless_unsupported(), torch.no_grad():
+        with unless_unsupported("timing without weights"), torch.no_grad():
             model = source.skeleton(objective.class_for(source)).eval()
             model.set_attn_implementation("eager")  # The others look at the mask's values, and here there are none.
             with FlopCounterMode(display=False) as counter:

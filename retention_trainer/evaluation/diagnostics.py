@@ -9,6 +9,7 @@ from accelerate.utils import broadcast_object_list
 from torch import Generator, Tensor
 
 from ..modeling.modes import eval_mode
+from ..objectives.kl import row_change
 from ..optim import Problem, kkt_residuals, nearly_kkt_residuals, regularity
 from ..report.results import Diagnostics
 from ..training.step import ProtectedStep
@@ -47,11 +48,11 @@ def _problem(step: ProtectedStep, model: Any, batches: list[dict[str, Any]]) -> 
             return objective.target_loss(model, dict(batches[_some(len(batches), 1, generator)[0]]))[0].float()
 
     def task_value(task: int, generator: Generator) -> Tensor:
-        scored = step.constraints[task].repair_rows
+        scored = step.constraints[task].replay_rows
         rows = [scored[index] for index in _some(len(scored), objective.args.train_batch_size, generator)]
         with autocast():
             outputs = objective.forward(model, rows)
-        changes = [output.losses.mean() - row.loss for output, row in zip(outputs, rows, strict=True)]
+        changes = [row_change(row, output, as_kl=False) for output, row in zip(outputs, rows, strict=True)]
         return torch.stack(changes).mean() - step.constraints[task].task.allow
 
     def task_values(index: Tensor, generator: Generator) -> Tensor:

@@ -26,8 +26,8 @@ def replica_devices(model: Any, args: TrainingArguments) -> list[torch.device]:
 def spread(passes: Sequence[Pass], model: torch.nn.Module, devices: Sequence[torch.device]) -> list[Tensor]:
     """Run each of `passes` with the model on its own device or one of `devices`, in turn, and sum their gradients.
 
-    The devices work at once if no pass waits for its own. `DataParallel`'s threads would not do: its replicas share
-    the hooks that a pass puts on the head.
+    The devices work at the same time as long as no pass waits for a result. `DataParallel` itself cannot be used: its
+    threads would share the hooks that a pass puts on the model's head.
     """
     if not (devices := devices[: max(len(passes) - 1, 0)]):
         return [run() for run in passes]
@@ -61,7 +61,10 @@ def _copy(value: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def _swapped(slots: list[_Slot], replica: dict[Tensor, Tensor]) -> Iterator[None]:
-    """`functional_call` would leave the copy in a layer that has two names, as some of PEFT's do."""
+    """Give the layers the replica's tensors inside the block.
+
+    `torch.func.functional_call` would not restore a layer that has two names, as some of PEFT's do.
+    """
     try:
         for layer, name, value in slots:
             setattr(layer, name, replica[value])

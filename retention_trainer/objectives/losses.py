@@ -9,6 +9,7 @@ TOP_CLASSES = 64
 
 
 def label_loss(log_probs: Tensor, labels: Tensor) -> Tensor:
+    """Return the cross-entropy at each position."""
     return -log_probs.gather(-1, labels[:, None]).squeeze(-1)
 
 
@@ -23,6 +24,7 @@ def binary_divergence(old: Tensor, new: Tensor) -> Tensor:
 
 
 def top_classes(log_probs: Tensor) -> Tensor:
+    """Return the likeliest classes at each position. At least one class is left over, to make up the remainder."""
     return log_probs.topk(min(TOP_CLASSES, log_probs.shape[-1] - 1)).indices
 
 

@@ -40,21 +40,16 @@ def systematic_sample(weights: Tensor, count: int, generator: torch.Generator) -
     return torch.searchsorted(edges / edges[-1], points, right=True)
 
 
-def proportional_draws(
-    multipliers: Tensor, batch_size: int, generator: torch.Generator, share: float | None = None
-) -> tuple[Tensor, Tensor]:
+def proportional_draws(multipliers: Tensor, rows: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Return a constraint and a weight for each row of an unbiased estimate of `sum_k lambda_k grad g_k`.
 
-    There are `n = batch_size * min(1, share)` rows, rounded at random, each of weight `sum(lambda) / n`. By default
-    `share` is `sum(lambda)`.
+    Their number is `rows`, rounded at random, and their weights sum to `sum(lambda)` on average.
     """
-    total = float(multipliers.sum())
-    expected = batch_size * min(1.0, total if share is None else share)
-    count = int(expected + torch.rand(1, generator=generator).item())
+    count = int(rows + torch.rand(1, generator=generator).item())
     if count == 0:
         return torch.zeros(0, dtype=torch.long), torch.zeros(0)
     # Below one row some steps draw nothing, and the others have to make up for them.
-    weight = total / (count if expected >= 1 else expected)
+    weight = float(multipliers.sum()) / (count if rows >= 1 else rows)
     return systematic_sample(multipliers, count, generator), torch.full((count,), weight)
 
 

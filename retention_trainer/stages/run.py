@@ -10,10 +10,9 @@ from pathlib import Path
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from ..checkpoint.encoding import checkpoint_to_resume, resumes_legacy_run
+from ..checkpoint.encoding import resumes_legacy_run
 from ..checkpoint.lock import FolderLock, shared_refusal
 from ..checkpoint.results import add_to_card, draft_report, remove_results, writing
-from ..checkpoint.state import read as read_state
 from ..config import RetentionConfig
 from ..errors import InputError, located
 from ..evaluation.evaluate import Evaluator
@@ -28,7 +27,6 @@ from ..report.results import REPORT_NAME, TaskResult
 from ..tasks.inputs import Inputs
 from ..tasks.task import Task
 from ..trainer import RetentionTrainer
-from ..training.constraints import AnswerRules
 from .continuation import stages_done, starting_point
 from .folders import check_folders, publish
 from .head import fit_all_classes, fit_new_classes, warn_of_classes_without_rows
@@ -51,11 +49,8 @@ class _StageTrainer(RetentionTrainer):
         self._output.on_replace = partial(remove_results, output_dir, with_stages=starts_over)
         if done := len(earlier.readings):
             self._evaluator.benchmarks.take_over(stage_folder(output_dir, done) / FOLDER_NAME)
-        # A checkpoint hashes the answers that were written for it, so they have to be written by its rules again.
-        checkpoint = checkpoint_to_resume(self.args)
-        rules = AnswerRules.of(self.args, read_state(checkpoint)["constraints"] if checkpoint else None)
         reference = self._run.reference(self._scorer)
-        freeze_scores(inputs.digested_tasks, reference, rules, "Old model, newly protected rows")
+        freeze_scores(inputs.digested_tasks, reference, "Old model, newly protected rows")
         self.train(not whole_run.overwrite_output_dir)
         if self._run.step and self._run.step.gives_up:
             raise InputError(
@@ -75,7 +70,7 @@ class _StageTrainer(RetentionTrainer):
         with tempfile.TemporaryDirectory() as own:
             scratch = gather_object([own])[self.args.process_index - self.args.local_process_index]
             reference = Reference(self._scorer, inputs, fingerprint(self.model), Path(scratch))
-            freeze_scores(inputs.learnt, reference, rules, "New model, the rows that it learnt")
+            freeze_scores(inputs.learnt, reference, "New model, the rows that it learnt")
             scores = [reference.held_out_request(task).stored or [] for task in inputs.learnt]
             results = self._evaluator.results(self._scorer, inputs.learnt, scores)
             readings += _readings(inputs.learnt, results)

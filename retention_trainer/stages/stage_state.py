@@ -18,7 +18,6 @@ from ..reference.requests import Request
 from ..reference.scores import Reference
 from ..reference.whole_answers import with_whole_answers
 from ..tasks.task import ROLES, Item, Task
-from ..training.constraints import AnswerRules
 from .table import Reading
 
 FORMAT_VERSION = 1
@@ -39,7 +38,7 @@ def finished_stages(output_dir: Path) -> int:
     return max((int(number) for number in numbers if number.isdigit()), default=0)
 
 
-def freeze_scores(tasks: list[Task], reference: Reference, rules: AnswerRules, description: str) -> None:
+def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> None:
     """Score all the tasks' rows that have no scores yet, and keep the scores with the rows."""
     requests = [
         request
@@ -53,8 +52,10 @@ def freeze_scores(tasks: list[Task], reference: Reference, rules: AnswerRules, d
     scores = reference.scores(requests, description)
     for task, items in zip(tasks, reference.whole_answers(tasks, scores[2::3]), strict=True):
         task.whole_answers = items
+    args = reference.inputs.objective.args
+    most = args.method_class.whole_answer_tokens(args)
     for role in (slice(0, None, 3), slice(1, None, 3)):
-        scores[role] = with_whole_answers(reference, requests[role], scores[role], rules.whole_answer_tokens)
+        scores[role] = with_whole_answers(reference, requests[role], scores[role], most)
     for request, rows in zip(requests, scores, strict=True):
         for item, row in zip(request.items, rows, strict=True):
             item.row = row

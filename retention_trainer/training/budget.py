@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-#: A step's repair rows may have `TARGET_SHARE` times the target's tokens, or `LEAST_TOKENS` if that is more.
+#: A step's replay rows may have `TARGET_SHARE` times the target's tokens, or `LEAST_TOKENS` if that is more.
 TARGET_SHARE, LEAST_TOKENS = 2, 4096
-#: A step may probe this many times the tokens that it may repair, since a pass without gradients is cheaper.
+#: A step may probe this many times the tokens that it may replay, since a pass without gradients is cheaper.
 PROBE_DISCOUNT = 3
 
 
 @dataclass
 class Budget:
-    """Limits a step's probes and repair rows by their tokens.
+    """Limits a step's probes and replay rows by their tokens.
 
     `lengths` has each constraint's mean row length. `target_tokens` counts the target's in one optimizer step, over
     all processes.
@@ -26,11 +26,11 @@ class Budget:
     def tokens(self) -> float:
         return max(TARGET_SHARE * self.target_tokens, LEAST_TOKENS)
 
-    def repair_rows(self, multipliers: Tensor, batch_size: int) -> int:
-        """Return the most rows to draw. Fewer rows weigh more each, so the gradient's mean stays the same."""
+    def replay_rows(self, multipliers: Tensor, batch_size: int) -> int:
+        """Return the most rows to replay. Fewer rows weigh more each, so the gradient's mean stays the same."""
         length = (multipliers @ self.lengths / multipliers.sum()).nan_to_num(1).item()
         return min(max(int(self.tokens / length), 1), batch_size)
 
     def probe_interval(self, rows_read: int) -> int:
-        """Return the steps from one probe to the next."""
+        """Return the steps from one probe to the next, if each reads `rows_read` rows."""
         return math.ceil(rows_read * self.lengths.mean().item() / (PROBE_DISCOUNT * self.tokens))

@@ -17,7 +17,8 @@ class ChunkedHeadLoss:
     """Runs the LM head on the supervised positions alone: as one sequence if they are few, and otherwise in chunks.
 
     On one sequence the model still computes its own loss, which is wrong if that depends on a token's position. In
-    chunks, the loss is plain cross-entropy, with no auxiliary term. So each is checked on the first batch.
+    chunks, the loss is plain cross-entropy, with no auxiliary term. So both are checked against the model's own
+    loss on the first batch.
     """
 
     def __init__(self) -> None:
@@ -25,7 +26,7 @@ class ChunkedHeadLoss:
         self.works_in_chunks = False
 
     def loss_in_chunks(self, model: Any, wrapped: Any, batch: dict[str, Any]) -> torch.Tensor | None:
-        """Return the batch's mean loss, if it needs chunks and can have them. `wrapped` is the model to call."""
+        """Return the batch's mean loss, or `None` if it needs no chunks or cannot have them. It calls `wrapped`."""
         if self.works_at_labels is None:
             self.works_at_labels, self.works_in_chunks = _compare(model, batch)
         if not self.works_in_chunks or batch["labels"].numel() <= (most := chunk_positions(model)):
@@ -34,7 +35,7 @@ class ChunkedHeadLoss:
 
     @contextmanager
     def __call__(self, model: Any, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yield the batch that the model is to be given inside the block."""
+        """Run the head on the supervised positions alone inside the block, and yield the batch to give the model."""
         if self.works_at_labels:
             with _at_labels(model, batch) as at_labels:
                 yield at_labels
@@ -60,7 +61,7 @@ def _in_chunks(model: Any, wrapped: Any, batch: dict[str, Any]) -> torch.Tensor:
 def _compare(model: Any, batch: dict[str, Any]) -> tuple[bool, bool]:
     """Return whether each shortcut, one sequence and chunks, gives the model's own loss. All processes call this."""
     works_at_labels = works_in_chunks = False
-    with eval_mode(model), unless_unsupported():
+    with eval_mode(model), unless_unsupported("a loss on the supervised logits alone"):
         for module in model.modules():
             if isinstance(module, GenerationMixin):
                 module.training = True  # Liger's fused kernels bypass the head only in training mode.

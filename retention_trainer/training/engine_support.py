@@ -22,7 +22,7 @@ def check_engine(args: RetentionConfig, objective: Objective, model: Any) -> Non
         return
     if not objective.can_be_sharded:
         require_unsharded(args, f"the {objective.name} objective")
-    if not args.method_class.can_be_sharded:
+    if args.method_class.optimizer_class is not None:
         require_unsharded(args, f"the optimizer of {args.method}")
     if args.diagnostics:
         require_unsharded(args, "diagnostics")
@@ -44,6 +44,7 @@ def check_engine(args: RetentionConfig, objective: Objective, model: Any) -> Non
 
 
 def _has_input_embeddings(model: Any, objective: Objective) -> bool:
+    """Return whether the model has a table of input embeddings. Transformers says no by `NotImplementedError`."""
     layers = model.skeleton(objective.model_class) if isinstance(model, ModelSource) else model
     try:
         return layers is None or layers.get_input_embeddings() is not None

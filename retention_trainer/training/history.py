@@ -16,15 +16,17 @@ class History:
     multipliers: list[list[float]] = field(default_factory=list)
 
     def record(self, step: int, estimates: Tensor | None, multipliers: Tensor) -> None:
+        """Take a snapshot, if one is due at this step."""
         if len(self.steps) > 1 and step < self.steps[-1] + self.steps[1] - self.steps[0]:
             return
         stride = 2 if len(self.steps) == MOST_SNAPSHOTS else 1
-        # New lists, because saved states share the old ones.
+        # Build new lists: a state that was saved earlier still refers to the old ones.
         self.steps = [*self.steps[::stride], step]
         self.estimates = [*self.estimates[::stride], [] if estimates is None else _short(estimates)]
         self.multipliers = [*self.multipliers[::stride], _short(multipliers)]
 
     def of_task(self, task: int) -> tuple[list[float], list[float]]:
+        """Return one task's estimates and multipliers over the run."""
         return [row[task] for row in self.estimates if row], [row[task] for row in self.multipliers]
 
 

@@ -1,8 +1,8 @@
 """What the mixin needs of the trainer that it is added to."""
 
 import inspect
+import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from transformers import Trainer
@@ -10,9 +10,11 @@ from transformers import Trainer
 from ..errors import InputError
 from ..tasks.inputs import Inputs
 
+logger = logging.getLogger("retention_trainer")
+
 
 def require_trainers_loop(trainer: type, mixin: type) -> None:
-    """The constraints' gradient is added in `training_step`, which a trainer with a loop of its own never calls."""
+    """Refuse a trainer with a loop of its own. It would never call `training_step`, which protects the tasks."""
     hosts = trainer.__mro__[trainer.__mro__.index(mixin) + 1 :]
     if Trainer not in hosts:
         raise InputError(
@@ -31,12 +33,13 @@ def require_trainers_loop(trainer: type, mixin: type) -> None:
 def batch_tokens(batch: Any, inputs: Inputs) -> int:
     """Return how large a protected pass may be: as large as the target's on one device, in the units of `len(row)`."""
     args = inputs.objective.args
-    with suppress(
-        KeyError
-    ):  # Another trainer's batch may have other columns, or be prompts that it has yet to answer.
-        if isinstance(batch, Mapping):
+    if isinstance(batch, Mapping):
+        try:
             # `DataParallel` spreads the target's batch over its GPUs. A protected pass runs on one of them.
             return inputs.objective.batch_size(dict(batch)) // max(args.n_gpu, 1)
+        except KeyError as error:
+            logger.debug("The target's batch has no column %s, so protected rows set the size of a pass.", error)
+    # Another trainer's batch may have other columns, or be prompts that it has yet to answer.
     rows = [task.repair[0].row for task in inputs.tasks[: args.tasks_per_step]]
     answer = args.max_new_tokens if inputs.objective.writer else 0
     return args.per_device_train_batch_size * (max(map(len, rows), default=1) + answer)

@@ -14,6 +14,7 @@ LOGGED_TASKS = 16
 
 
 def constraint_logs(method: Method, tasks: list[Task]) -> dict[str, Any]:
+    """Return the method's estimates and multipliers, for the logs of a training step."""
     multipliers = method.multipliers
     logs: dict[str, Any] = {}
     if isinstance(method, TrackingMethod):
@@ -26,15 +27,16 @@ def constraint_logs(method: Method, tasks: list[Task]) -> dict[str, Any]:
 
 
 def evaluation_logs(tasks: list[Task], readings: list[np.ndarray]) -> dict[str, float]:
-    """`readings` are those of `read_watched`."""
-    changes, distances, _ = np.array([own.mean(0) for own in readings]).T.tolist()
+    """Return the tasks' mean changes, for the logs of an evaluation. `readings` are those of `read_validation`."""
+    changes, kls, _ = np.array([own.mean(0) for own in readings]).T.tolist()
     logs = {"worst_change": max(changes)} | _by_task("change", tasks, changes)
     if any(task.are_own_words for task in tasks):
-        logs |= {"worst_kl": max(distances)}
+        logs |= {"worst_kl": max(kls)}
     return {f"eval_retention/{key}": value for key, value in logs.items()}
 
 
 def _by_task(figure: str, tasks: list[Task], values: Iterable[float]) -> dict[str, float]:
+    """Return a key and a value for each task, or none if there are too many tasks or two would share a key."""
     # Some loggers make a file of each key, so a task's name must not be able to shape a path.
     keys = {f"{figure}/" + re.sub(r"[^\w-]", "_", task.name): None for task in tasks[:LOGGED_TASKS]}
     return dict(zip(keys, values, strict=True)) if len(keys) == len(tasks) else {}

@@ -22,11 +22,12 @@ def optimizer_arguments(args: RetentionConfig, given: dict[str, Any]) -> dict[st
     method = args.method_class
     if method.optimizer_class is None:
         return {}
+    has_two_loops = hasattr(method.optimizer_class, "swap")  # No other optimizer can stand in for such a one.
     if given.get("optimizer_cls_and_kwargs") or given.get("optimizers", [None])[0]:
-        if method.accepts_other_optimizer:
+        if not has_two_loops:
             return {}
         raise InputError(f"optimizers: {method.name} brings its own. Leave yours out, or use another method.")
     added: dict[str, Any] = {"optimizer_cls_and_kwargs": (method.optimizer_class, method.optimizer_kwargs(args))}
-    if hasattr(method.optimizer_class, "swap"):
+    if has_two_loops:
         added["callbacks"] = [_SwapWeights(), *(given.get("callbacks") or ())]
     return added

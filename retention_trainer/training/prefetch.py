@@ -11,7 +11,7 @@ from ..objectives.rows import ScoredRow
 class Prefetcher:
     """Has `dataloader_num_workers` threads decode the rows that the next step is expected to read.
 
-    The loader's own processes cannot: they run several batches ahead, and a step's rows depend on the step before it.
+    The data loader's workers cannot do it: they run several batches ahead, and a step's rows depend on the last step.
     """
 
     def __init__(self, objective: Objective) -> None:
@@ -20,7 +20,7 @@ class Prefetcher:
         self._decoded: dict[bytes, Future[bytes]] = {}
 
     def expect(self, rows: Iterable[ScoredRow]) -> None:
-        """Start on `rows`, and forget all others. They are not even listed if there are no workers."""
+        """Start decoding `rows`, and drop all others. With no workers, `rows` is never iterated."""
         if self._pool is not None:
             self._decoded = {
                 payload: self._decoded.get(payload) or self._pool.submit(self.objective.decoded, payload)

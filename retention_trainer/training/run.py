@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerState
 
 from ..checkpoint import state
-from ..checkpoint.best import over_tolerance, read_watched
+from ..checkpoint.best import over_tolerance, read_validation
 from ..checkpoint.scratch import scratch_for_read_only_cache
 from ..modeling.distributed import engine_name, is_sharded
 from ..modeling.weights import fingerprint, trainable_parameters_digest, trains_only_fresh_lora
@@ -42,7 +42,6 @@ class ProtectedRun:
         self._hides_adapter = False
         self._old_model: str | None = None
         self._held_out: HeldOut | None = None
-        self._stored: dict[str, Any] | None = None
 
     @property
     def protects(self) -> bool:
@@ -81,29 +80,21 @@ class ProtectedRun:
             if self.args.uses_anchor:
                 label_target(reference)
             if self._hides_adapter:
-                tasks, scored = self.inputs.tasks, [at_hand(one.repair_rows) for one in self.step.constraints]
+                tasks, scored = self.inputs.tasks, [at_hand(one.replay_rows) for one in self.step.constraints]
                 review_answers(tasks, [task.repair for task in tasks], scored, scorer, self.inputs.warnings)
 
     def _compare_watch_rows(self) -> None:
-        if self.step and self._held_out and self.args.method_class.uses_watch_rows:
+        if self.step and self._held_out and all(one.plan.validates for one in self.step.constraints):
             watched = [at_hand(constraint.probe_rows) for constraint in self.step.constraints]
             warn_of_memorised_rows(self.inputs.tasks, watched, self._held_out.tasks, self.inputs.warnings)
 
-    def backward(self, scorer: Scorer, trainer_state: TrainerState, batch_tokens: int, optimizer: Any) -> None:
-        """Add the constraints' gradient, unless an earlier micro-batch of this optimizer step has."""
-        # `Trainer` writes this entry of its state into each checkpoint.
-        saved, number = trainer_state.stateful_callbacks.get(state.STATE_KEY), trainer_state.global_step
-        if saved is not None and saved["step"] == number:
-            return
-        if (step := self.step) is not None:
-            step.scorer.model = scorer.model
-            if saved is None or saved is not self._stored:  # `Trainer` has begun afresh, or loaded a checkpoint.
-                step.load_state_dict(saved and saved["constraints"])
-            step.check_memory(batch_tokens, optimizer)
-            step.backward(number, batch_tokens)
-        progress, engine = step.state_dict() if step else None, engine_name(scorer.accelerator)
-        self._stored = state.pack(number, self.settings, progress, engine, self.inputs.objective.legacy_encoding)
-        trainer_state.stateful_callbacks[state.STATE_KEY] = self._stored
+    def stamp(self, scorer: Scorer, trainer_state: TrainerState) -> None:
+        """Record this step and the run's settings in `trainer_state`, which `Trainer` writes into each checkpoint."""
+        saved, number = trainer_state.stateful_callbacks.get(state.STATE_KEY, {}), trainer_state.global_step
+        if saved.get("step") != number:
+            engine, is_legacy = engine_name(scorer.accelerator), self.inputs.objective.legacy_encoding
+            packed = state.pack(number, self.settings, saved.get("constraints"), engine, is_legacy)
+            trainer_state.stateful_callbacks[state.STATE_KEY] = packed
 
     def tasks_over_tolerance(self, scorer: Scorer) -> list[str]:
         constraints = self.step.constraints if self.step else []
@@ -129,4 +120,4 @@ class ProtectedRun:
         if self.step is None:
             return {}
         watched = [(one.task, one.probe_rows) for one in self.step.constraints]
-        return evaluation_logs(self.inputs.tasks, read_watched(watched, scorer))
+        return evaluation_logs(self.inputs.tasks, read_validation(watched, scorer))

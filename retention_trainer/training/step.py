@@ -1,28 +1,40 @@
-"""The protected part of an optimizer step: probe some constraints, then add the gradient of their penalty."""
+"""The protected part of an optimizer step: probe some tasks, draw rows to replay, and add their gradient.
 
+`ProtectedStep.before_batch` is the way in, and the methods below it are in the order in which a step calls them.
+What to probe and replay, and at what weight, is decided by the run's `Method`.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
+from transformers import TrainerState
 
-from ..checkpoint.state import without_control_tokens
+from ..checkpoint.migrations import CONSTRAINTS_VERSION, migrate_constraints
+from ..checkpoint.state import STATE_KEY
 from ..modeling.devices import memory_factor
-from ..modeling.distributed import is_sharded
+from ..modeling.distributed import accumulate, is_sharded, with_gradients
 from ..modeling.modes import eval_mode
-from ..objectives.rows import ScoredRow
-from ..optim.methods.base import TrackingMethod
+from ..objectives.kl import divergences, row_change, slips
+from ..objectives.rows import Output, ScoredRow, to_device
+from ..optim.methods.base import RowLoss, TrackingMethod
+from ..optim.sampling import cycled_row
+from ..reference.batches import process_batches
 from ..reference.scores import Reference
+from ..reference.whole_answers import FOLLOWED_EVERY
 from .budget import Budget
-from .constraints import AnswerRules, Draws, build_method, task_constraints
-from .estimate import Probe, Prober
+from .constraints import Constraint, Draws, task_constraints
 from .history import History
 from .memory import try_longest_row
 from .prefetch import Prefetcher
-from .replay import Repair, Replayer
-from .stopping import Patience
 
 #: On a device with memory to spare, a pass without gradients may have this many times the target's tokens.
 MOST_PROBE_FACTOR = 4
@@ -36,101 +48,321 @@ _GAVE_UP = (
 )
 
 
+@dataclass
+class Probe:
+    """A row that a probe reads, and its constraint's value on that row one probe earlier, if it was read then."""
+
+    task: int
+    row: int
+    previous: float | None = None
+
+
+@dataclass
+class Replayed:
+    """A row that a step replays, and adds `weight * loss` for. The default adds nothing."""
+
+    row: ScoredRow
+    loss: RowLoss = RowLoss()
+    weight: float = 0.0
+
+
 class ProtectedStep:
-    """Joins the constraints, the method that weighs them, and the passes that probe and repair them.
+    """Adds the gradient of the constraints' penalty to each optimizer step. Every process holds the same state.
 
     Args:
         reference: Its model must still have the old weights, unless the cache has every score.
         draws: The size of the run.
         progress: A saved state to go on from.
+
+    Attributes:
+        gives_up: Whether some task has been over its tolerance for `forgetting_patience` steps.
     """
 
     def __init__(self, reference: Reference, draws: Draws, progress: dict[str, Any] | None = None) -> None:
-        inputs, args, self.scorer = reference.inputs, draws.args, reference.scorer
-        self.batch_size, self.warnings = draws.batch_size, inputs.warnings
-        self.rules = AnswerRules.of(args, progress)
-        self.constraints = task_constraints(reference, draws, self.rules)
-        self.method = build_method(self.constraints, draws, inputs.objective)
-        self.prefetcher = Prefetcher(inputs.objective)
-        self.prober = Prober(self.constraints, self.scorer, self.prefetcher, draws.rows_per_probe, self.warnings)
-        self.replayer = Replayer(self.constraints, self.scorer, self.prefetcher, self.warnings)
-        self.history, self.patience = History(), Patience(args.forgetting_patience)
-        #: Whether some task has been over its tolerance for `forgetting_patience` steps.
-        self.gives_up = False
+        inputs, self.args, self.draws, self.scorer = reference.inputs, draws.args, draws, reference.scorer
+        self.warnings, self.prefetcher = inputs.warnings, Prefetcher(inputs.objective)
+        self.constraints = task_constraints(reference, draws)
+        self.method = draws.method(inputs, [constraint.plan for constraint in self.constraints])
 
         lengths = torch.tensor([constraint.row_length for constraint in self.constraints]).double()
         self.budget = Budget(lengths, draws.batch_size * inputs.target.mean_row_length)
         # Under FSDP or DeepSpeed all processes have to form the same protected batches, so they share one token limit.
         self.shared_batch_tokens = None
         if is_sharded(self.scorer.accelerator):
-            self.shared_batch_tokens = args.train_batch_size * inputs.target.longest_row_length()
+            self.shared_batch_tokens = self.args.train_batch_size * inputs.target.longest_row_length()
         self.probe_factor = min(MOST_PROBE_FACTOR, *gather_object([memory_factor(self.scorer.accelerator.device)]))
-        self._has_checked_memory = False
-        self._first_state = self.state_dict()
+
+        self.probes_made, self.history = 0, History()
+        self.rows_probed, self.rows_replayed = [0] * len(lengths), [0] * len(lengths)
+        self.next_probes: list[Probe] = []
+        self.gives_up, self._has_tried_memory = False, False
+        #: The last step that was taken, and the state that it left in `TrainerState`.
+        self._last_step: int | None = None
+        self._first_state = self._saved = self.state_dict()
         self.load_state_dict(progress)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint stores. Every draw is a function of the seed and of these counters."""
         return {
+            "version": CONSTRAINTS_VERSION,
             "method": self.method.state_dict(),
-            **self.prober.state_dict(),
-            "repairs_read": list(self.replayer.rows_drawn),
+            "probes_made": self.probes_made,
+            "probes_read": list(self.rows_probed),
+            "repairs_read": list(self.rows_replayed),
+            "next_probes": [asdict(probe) for probe in self.next_probes],
             "history": dict(vars(self.history)),
-            "answer_rules": asdict(self.rules),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Go on from a saved state, or from the start."""
-        state = without_control_tokens(state or self._first_state)
+        state = migrate_constraints(state or self._first_state)
         self.method.load_state_dict(state["method"])
-        self.prober.load_state_dict(state)
-        self.replayer.rows_drawn = list(state["repairs_read"])
-        self.history, self.patience = History(**state["history"]), Patience(self.patience.steps)
+        self.probes_made, self.history = state["probes_made"], History(**state["history"])
+        self.rows_probed, self.rows_replayed = list(state["probes_read"]), list(state["repairs_read"])
+        self.next_probes = [Probe(**probe) for probe in state["next_probes"]]
+        self._steps_over = torch.zeros((), dtype=torch.long)
 
-    def check_memory(self, batch_tokens: int, optimizer: Any) -> None:
-        """Refuse, before the first step, a run whose longest protected row does not fit."""
-        if not self._has_checked_memory:
-            self._has_checked_memory = True
-            longest_answer = max(self.replayer.args.max_new_tokens, self.rules.whole_answer_tokens)
-            try_longest_row(self.replayer, self.shared_batch_tokens or batch_tokens, optimizer, longest_answer)
+    def before_batch(self, model: Any, trainer_state: TrainerState, batch_tokens: int, optimizer: Any) -> None:
+        """Add the penalty's gradient, unless an earlier micro-batch of this optimizer step has.
+
+        Args:
+            model: The model inside any DDP wrapper.
+            trainer_state: The step's state is kept in here, since `Trainer` saves and loads it with each checkpoint.
+            batch_tokens: The most tokens in one protected pass with gradients.
+            optimizer: Only to count its memory, before the first step.
+        """
+        saved = trainer_state.stateful_callbacks.setdefault(STATE_KEY, {})
+        if saved.get("constraints") is not self._saved:  # `Trainer` has begun afresh, or loaded a checkpoint.
+            self.load_state_dict(saved.get("constraints"))
+        elif self._last_step == trainer_state.global_step:
+            return
+        self.scorer.model, batch_tokens = model, self.shared_batch_tokens or batch_tokens
+        if not self._has_tried_memory:
+            self._has_tried_memory = True
+            try_longest_row(
+                self.constraints, self.scorer, lambda row: self._add_gradient([Replayed(row)]), batch_tokens, optimizer
+            )
+        self.backward(trainer_state.global_step, batch_tokens)
+        self._last_step = trainer_state.global_step
+        self._saved = saved["constraints"] = self.state_dict()
 
     def backward(self, step: int, batch_tokens: int) -> None:
-        """Add the penalty's gradient for optimizer step `step`, in batches of at most `batch_tokens` tokens.
+        """Add the penalty's gradient for optimizer step `step`. `.grad` has to be empty.
 
         The passes bypass the DDP wrapper. Each process leaves its share in `.grad`, and the target's backward pass,
-        which follows, averages it with the rest. So a process with nothing to repair cannot hold the others up.
+        which follows, averages it with the rest. So a process with nothing to replay cannot hold the others up.
         """
-        method, batch_tokens = self.method, self.shared_batch_tokens or batch_tokens
-        if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
+        if tracker := self._tracker_due(step):
             with eval_mode(self.scorer.model, checkpointing=True):
-                probed = self.prober.probe(method, self.replayer.rows_drawn, batch_tokens * self.probe_factor)
-                self.replayer.backward(list(self._repairs(step, probed)), batch_tokens)
-        elif repairs := list(self._repairs(step, [])):  # With none, even the switch of mode is saved.
+                probes = self._probe(tracker, batch_tokens * self.probe_factor)
+                self._replay(self._draw(step, probes if tracker.replays_probed_rows else []), batch_tokens)
+        elif replayed := self._draw(step, []):  # Switching the mode takes time, so a step with no rows skips it.
             with eval_mode(self.scorer.model, checkpointing=True):
-                self.replayer.backward(repairs, batch_tokens)
+                self._replay(replayed, batch_tokens)
         self.prefetcher.expect(self._expected_rows(step + 1))
-        self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
-        self.warnings.advise([self.constraints[number].task.name for number in method.overpowered.tolist()], AT_CAP)
-        lost = [self.constraints[number].task.name for number in self.patience.update(method)]
-        self.gives_up = bool(lost)
-        self.warnings.advise(lost, _GAVE_UP.format(steps=self.patience.steps, step=step + 1))
+        self._record(step)
+
+    # 1. Probe: read a few rows of a few tasks, without gradients, and update the method's estimates.
+
+    def _tracker_due(self, step: int) -> TrackingMethod | None:
+        """Return the method if it probes at this step, or else `None`."""
+        if not isinstance(method := self.method, TrackingMethod):
+            return None
+        rows = 2 * method.block_size * self.draws.rows_per_probe
+        interval = 1 if method.replays_probed_rows else self.budget.probe_interval(rows)
+        return method if step % interval == 0 and method.probes_at(step // interval, self.probes_made) else None
+
+    def _probe(self, method: TrackingMethod, batch_tokens: int) -> list[Probe]:
+        """Update the estimates of this step's block of constraints, and return the rows that were read."""
+        current = self.next_probes or self._plan_probe(method, self.probes_made, self.rows_probed)
+        self.probes_made += 1
+        # MSVR needs each row at the previous weights too. Reading it one probe early saves keeping those weights.
+        self.next_probes = self._plan_probe(method, self.probes_made, self.rows_probed)
+        early = [probe for probe in self.next_probes if method.corrects(self.probes_made, probe.task)]
+        values = self._read(current + early, batch_tokens)
+        for probe, value in zip(early, values[len(current) :], strict=True):
+            probe.previous = value
+
+        readings = defaultdict(list)
+        for probe, value in zip(current, values, strict=False):
+            previous = value if probe.previous is None else probe.previous
+            if math.isfinite(value) and math.isfinite(previous):
+                readings[probe.task].append((value, previous))
+            else:
+                self._warn_not_finite(self.constraints[probe.task])
+        if readings:
+            now, before = torch.stack([method.start.new_tensor(pairs).mean(0) for pairs in readings.values()]).T
+            method.update(torch.tensor(list(readings)), now, before)
+        return current
+
+    def _plan_probe(self, method: TrackingMethod, number: int, rows_probed: list[int]) -> list[Probe]:
+        """Return the rows of the run's `number`-th probe, and count them in `rows_probed`."""
+        probes = []
+        for task in method.block(number).tolist():
+            rows = len(self.constraints[task].probe_rows)
+            for _ in range(self.draws.rows_per_probe):
+                probes.append(Probe(task, method.probe_row(task, rows_probed[task], rows, self.rows_replayed[task])))
+                rows_probed[task] += 1
+        return probes
+
+    def _probed_row(self, probe: Probe) -> ScoredRow:
+        rows = self.constraints[probe.task].probe_rows
+        return rows[probe.row % len(rows)]  # A run resumed with fewer steps has scored fewer rows.
+
+    @torch.no_grad()
+    def _read(self, probes: list[Probe], batch_tokens: int) -> list[float]:
+        """Return the constraint's value on each probe's row. The processes share the rows."""
+        accelerator = self.scorer.accelerator
+        rows, constraints = list(map(self._probed_row, probes)), [self.constraints[probe.task] for probe in probes]
+        changes = torch.zeros(len(probes), device=accelerator.device)
+
+        def read(batch: list[int]) -> Tensor:
+            own, owners = [rows[i] for i in batch], [constraints[i] for i in batch]
+            outputs = self._forward(self.scorer.model, own or [min(rows, key=len)])
+            if not batch:  # Under sharding, a process with no rows still joins in the others' pass.
+                return changes[:0]
+            values = torch.stack(list(map(row_change, own, outputs, (one.plan.probes_kl for one in owners))))
+            weights = np.array(list(map(self._worst_token_weight, owners, own)), np.float32)
+            return values + to_device(weights, values.device) * slips(own, outputs) if weights.any() else values
+
+        batches = process_batches(rows, batch_tokens, accelerator)
+        for batch, own in zip(batches, self.scorer.spread([partial(read, batch) for batch in batches]), strict=True):
+            if batch:
+                changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))
+        values = accelerator.reduce(changes, "sum").tolist()
+        return [value - constraint.task.allow for value, constraint in zip(values, constraints, strict=True)]
+
+    def _forward(self, model: Any, rows: list[ScoredRow]) -> list[Output]:
+        with self.scorer.accelerator.autocast():
+            return self.scorer.objective.forward(model, self.prefetcher.ready(rows))
+
+    def _worst_token_weight(self, constraint: Constraint, row: ScoredRow) -> float:
+        """Return the weight of a row's worst token. An answer followed past the cut counts for those that were not."""
+        was_followed = constraint.task.own_answers and len(row.token_losses) > self.args.max_new_tokens
+        return constraint.plan.loss.worst_token * (FOLLOWED_EVERY if was_followed else 1)
+
+    # 2. Draw: the method picks tasks and weights by its multipliers, and each task gives its next rows.
+
+    def _draw(self, step: int, probes: list[Probe]) -> list[Replayed]:
+        """Return the rows to replay at this step: those of `probes` if there are any, and otherwise replay rows."""
+        replayed = []
+        for task, weight in self._drawn_tasks(step):
+            constraint = self.constraints[task]
+            if probes:
+                rows, is_repeat = [self._probed_row(probe) for probe in probes if probe.task == task], False
+            else:
+                draw = self.rows_replayed[task]
+                self.rows_replayed[task] += 1
+                rows, is_repeat = [self._replay_row(task, draw)], draw >= len(constraint.replay_rows)
+                if not math.isfinite(rows[0].loss):
+                    self._warn_not_finite(constraint)
+                    continue
+            for row in rows:
+                loss = constraint.plan.loss.for_draw(is_repeat, row.has_anchor)
+                loss = replace(loss, worst_token=self._worst_token_weight(constraint, row))
+                replayed.append(Replayed(row, loss, weight / len(rows)))
+        return replayed
+
+    def _drawn_tasks(self, step: int) -> Iterator[tuple[int, float]]:
+        most_rows = self.budget.replay_rows(self.method.multipliers, self.draws.batch_size)
+        tasks, weights = self.method.draws(step, most_rows)
+        return zip(tasks.tolist(), weights.tolist(), strict=True)
+
+    def _replay_row(self, task: int, draw: int) -> ScoredRow:
+        rows = self.constraints[task].replay_rows
+        return rows[cycled_row(draw, len(rows), self.args.seed, "repair", task)]  # Stored runs rely on this seed.
+
+    # 3. Replay: a forward and a backward pass over the drawn rows, in batches.
+
+    def _replay(self, replayed: list[Replayed], batch_tokens: int) -> None:
+        """Add the gradient of `replayed`, less any batch whose loss is not finite."""
+        accelerator, rows = self.scorer.accelerator, [one.row for one in replayed]
+        batches = [
+            [replayed[index] for index in batch] or [Replayed(min(rows, key=len))]
+            for batch in process_batches(rows, batch_tokens, accelerator)
+        ]
+        # The losses are read together, at the end, since each reading waits for the device.
+        losses = self.scorer.spread([partial(self._add_gradient, batch) for batch in batches])
+        if all(are_finite := torch.stack(losses).isfinite().tolist() if losses else []):
+            return
+        if not is_sharded(accelerator):
+            self.scorer.model.zero_grad()
+            for batch in compress(batches, are_finite):
+                self._add_gradient(batch)
+        elif accelerator.mixed_precision != "fp16":  # In fp16 the gradient scaler skips the whole step.
+            raise FloatingPointError("a replay batch had a loss that is not finite. Lower the learning rate.")
+        self.warnings.warn("a replay batch had a loss that is not finite, and was skipped. Lower the learning rate.")
+
+    def _add_gradient(self, batch: list[Replayed]) -> Tensor:
+        """Add one batch's gradient to `.grad`, and return its loss: each term of `RowLoss`, summed over the rows."""
+        accelerator, rows = self.scorer.accelerator, [one.row for one in batch]
+        outputs = self._forward(with_gradients(accelerator, self.scorer.model), rows)
+        losses = torch.stack([output.losses.mean() for output in outputs])
+        terms = [_weighted_sum(losses, [one.weight * one.loss.label for one in batch])]
+        if any(weights := [one.weight * one.loss.rise for one in batch]):
+            old = to_device(np.array([row.loss for row in rows], np.float32), losses.device)
+            terms.append(_weighted_sum((losses - old).relu(), weights))
+        if any(weights := [one.weight * one.loss.worst_token for one in batch]):
+            terms.append(_weighted_sum(slips(rows, outputs), weights))
+        loss = torch.stack([*terms, *self._kl_terms(batch, outputs)]).sum()
+        accumulate(accelerator, loss)
+        return loss.detach()
+
+    def _kl_terms(self, batch: list[Replayed], outputs: list[Output]) -> Iterator[Tensor]:
+        """Yield the batch's weighted KL, in one term for each group of rows that share a temperature and a shape."""
+        objective, weights = self.scorer.objective, [one.weight * one.loss.kl for one in batch]
+        if objective.predictor and any(weights):
+            yield _weighted_sum(divergences([one.row for one in batch], outputs), weights)
+        groups = defaultdict(list)
+        for one, output, weight in zip(batch, outputs, weights, strict=True):
+            if weight and (log_probs := output.log_probs) is not None:
+                temperature = one.loss.temperature or objective.temperature(log_probs)
+                shape = len(one.row.top_classes) // len(log_probs), log_probs.shape[1]
+                by_position = np.full(output.positions, weight / output.positions)
+                groups[temperature, shape].append((one.row, output, by_position))
+        for (temperature, _), members in groups.items():
+            rows, own_outputs, own_weights = zip(*members, strict=True)
+            # New classes are left out. The old model gives them no probability, so a softened KL would go on pushing
+            # them down long after the row is safe, at the cost of their own rows.
+            class_count = objective.classifier.scored_class_count(rows[0]) if objective.classifier else None
+            yield _weighted_sum(divergences(rows, own_outputs, temperature, class_count), np.concatenate(own_weights))
+
+    # 4. Afterwards: look ahead to the next step's rows, and keep the books.
 
     def _expected_rows(self, step: int) -> Iterator[ScoredRow]:
         """Yield this process's rows at `step`, should its probe leave the draws as the multipliers now give them."""
-        method, accelerator = self.method, self.scorer.accelerator
+        accelerator = self.scorer.accelerator
         share = slice(accelerator.process_index, None, accelerator.num_processes)
-        if isinstance(method, TrackingMethod) and self.prober.is_due(method, step, self.budget):
-            yield from self.prober.next_rows(method, self.replayer.rows_drawn)[share]
-        if not method.repairs_probed_rows:
-            yield from self.replayer.next_rows(self._draws(step)[0].tolist())[share]
+        if tracker := self._tracker_due(step):
+            later = self._plan_probe(tracker, self.probes_made + 1, list(self.rows_probed))
+            early = [probe for probe in later if tracker.corrects(self.probes_made + 1, probe.task)]
+            yield from [self._probed_row(probe) for probe in self.next_probes + early][share]
+        if not (tracker and tracker.replays_probed_rows):
+            drawn, rows = list(self.rows_replayed), []
+            for task, _ in self._drawn_tasks(step):
+                rows.append(self._replay_row(task, drawn[task]))
+                drawn[task] += 1
+            yield from rows[share]
 
-    def _draws(self, step: int) -> tuple[Tensor, Tensor]:
-        return self.method.draws(step, self.budget.repair_rows(self.method.multipliers, self.batch_size))
+    def _record(self, step: int) -> None:
+        """Add the step to the history, and warn of tasks that cannot be held."""
+        method, patience = self.method, self.args.forgetting_patience
+        self.history.record(step, method.estimates if isinstance(method, TrackingMethod) else None, method.multipliers)
+        self.warnings.advise([self.constraints[task].task.name for task in method.overpowered], AT_CAP)
+        if patience is not None and isinstance(method, TrackingMethod):
+            self._steps_over = (self._steps_over + 1) * (method.estimates > method.width)
+            lost = [one.task.name for one in compress(self.constraints, (self._steps_over >= patience).tolist())]
+            self.gives_up = bool(lost)
+            self.warnings.advise(lost, _GAVE_UP.format(steps=patience, step=step + 1))
 
-    def _repairs(self, step: int, probed: list[Probe]) -> Iterator[Repair]:
-        numbers, weights = self._draws(step)
-        for number, weight in zip(numbers.tolist(), weights.tolist(), strict=True):
-            if probed and self.method.repairs_probed_rows:
-                rows = [self.prober.row_of(probe) for probe in probed if probe.task == number]
-                yield from (Repair(row, weight / len(rows)) for row in rows)
-            else:
-                yield from self.replayer.draw(number, weight)
+    def _warn_not_finite(self, constraint: Constraint) -> None:
+        self.warnings.warn(
+            f'task "{constraint.task.name}": some rows have a loss that is not finite, and training skips them. '
+            "Check those rows, the precision and the learning rate."
+        )
+
+
+def _weighted_sum(values: Tensor, weights: np.ndarray | list[float]) -> Tensor:
+    """Return the sum of `weights * values`. A value of weight 0 does not count, even if it is infinite."""
+    joined = to_device(np.array(weights, np.float32), values.device)
+    return (joined * values.where(joined != 0, 0)).sum()

@@ -85,7 +85,7 @@ class Clock(TrainerCallback):
 
 @register_method
 class TimedAuto(Auto):
-    """Notes when it is asked for a step's draws, which is after the probe and before the repair."""
+    """Notes when it is asked for a step's draws, which is after the probe and before the replay."""
 
     name = "timed_auto"
 
@@ -95,7 +95,7 @@ class TimedAuto(Auto):
 
 
 class TimedTrainer(RetentionTrainer):
-    """Keeps the seconds of each step's probe and repair, which come before the target's loss."""
+    """Keeps the seconds of each step's probe and replay, which come before the target's loss."""
 
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)

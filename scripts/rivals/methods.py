@@ -6,7 +6,7 @@ the trainer, since a method sees numbers only.
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from retention_trainer import RetentionTrainer
 from retention_trainer.modeling.modes import eval_mode
 from retention_trainer.objectives.rows import Row
 from retention_trainer.optim.methods import register_method
-from retention_trainer.optim.methods.auto import Auto
-from retention_trainer.optim.methods.base import TrackingMethod
+from retention_trainer.optim.methods.auto import Auto, Controller, row_loss
+from retention_trainer.optim.methods.base import Method, Plan, TaskInfo, TrackingMethod
 from retention_trainer.optim.methods.baselines import Replay, Unprotected
 from retention_trainer.optim.sampling import proportional_draws, seeded
 from retention_trainer.reference.batches import chunks
@@ -123,43 +123,55 @@ class FrozenKernelLDA(Rival):
         return torch.zeros(())
 
 
+def _replanned(parent: type[Method], loss: dict[str, float] | None = None, **changes: bool) -> Any:
+    """Return a `plan` that is `parent`'s, with these changes to its row loss and to its other fields."""
+
+    def plan(args: Any, task: TaskInfo) -> Plan:
+        own = parent.plan(args, task)
+        return replace(own, loss=replace(own.loss, **loss or {}), **changes)  # type: ignore[arg-type]
+
+    return staticmethod(plan)
+
+
 @register_method
 class Plain(Unprotected):
     """`none`, but with the target's loss computed as under `auto`, so that their times compare."""
 
     name = "plain"
-    chunks_target_loss = True
 
 
 @register_method
 class AnchoredReplay(Replay):
     name = "anchored_replay"
     settings = (*Replay.settings, "anchor_weight")
-    uses_anchor = True
+
+    @classmethod
+    def plan(cls, args: Any, task: TaskInfo) -> Plan:
+        return Plan(row_loss(args.anchor_weight, task))
 
 
 @register_method
 class UnsoftenedReplay(AnchoredReplay):
     name = "unsoftened_anchored_replay"
-    anchor_temperature = 1.0
+    plan = _replanned(AnchoredReplay, {"temperature": 1.0})
 
 
 @register_method
 class NoSoftening(Auto):
     name = "no_softening"
-    anchor_temperature = 1.0
+    plan = _replanned(Auto, {"temperature": 1.0})
 
 
 @register_method
 class NoSharedFloor(Auto):
     name = "no_shared_floor"
-    enough_watch_rows = 0
+    controller = Controller(enough_rows=0)
 
 
 @register_method
 class FixedPenalties(Auto):
     name = "fixed_penalties"
-    update = TrackingMethod.update
+    controller = Controller(rate=0)
 
 
 @register_method
@@ -171,19 +183,19 @@ class AlwaysProbes(Auto):
 @register_method
 class NoWorstToken(Auto):
     name = "no_worst_token"
-    worst_token_weight = 0.0
+    plan = _replanned(Auto, {"worst_token": 0.0})
 
 
 @register_method
 class NoDistance(Auto):
     name = "no_distance"
-    probes_distance = False
+    plan = _replanned(Auto, probes_kl=False)
 
 
 @register_method
 class NoRise(Auto):
     name = "no_rise"
-    rise_share = 0.0
+    plan = _replanned(Auto, {"rise": 0.0})
 
 
 @register_method
@@ -191,10 +203,10 @@ class NoWatchRows(Auto):
     """Trains on every row, and probes those that have given gradients already."""
 
     name = "no_watch_rows"
-    uses_watch_rows = False
+    plan = _replanned(Auto, validates=False)
 
-    def probe_row(self, constraint: int, draw: int, rows: int, repairs_drawn: int) -> int:
-        trained = min(max(repairs_drawn, 1), rows)
+    def probe_row(self, constraint: int, draw: int, rows: int, rows_replayed: int) -> int:
+        trained = min(max(rows_replayed, 1), rows)
         return int(torch.randint(trained, (), generator=seeded(self.seed, "probe", constraint, draw)))
 
 
@@ -206,13 +218,15 @@ class UniformDraws(Auto):
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
         mean = self.multipliers.mean()
-        tasks, weights = proportional_draws(mean.expand_as(self.start), batch_size, seeded(self.seed, "draws", step))
+        even = mean.expand_as(self.start)
+        rows = batch_size * min(1.0, float(even.sum()))
+        tasks, weights = proportional_draws(even, rows, seeded(self.seed, "draws", step))
         return tasks, weights * self.multipliers[tasks] / mean
 
 
 @register_method
 class FewerRows(Auto):
-    """Repairs a quarter as many rows, each at four times the weight."""
+    """Replays a quarter as many rows, each at four times the weight."""
 
     name = "fewer_rows"
 
@@ -225,7 +239,7 @@ class AllRows(Auto):
     """Draws a model's own answers as often as any other rows."""
 
     name = "all_rows"
-    repair_share = TrackingMethod.repair_share
+    replay_share = TrackingMethod.replay_share
 
 
 def _plain(trainer: type[Rival]) -> Callable[[float], Variant]:

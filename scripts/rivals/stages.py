@@ -20,6 +20,7 @@ import yaml
 
 from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
+from retention_trainer.optim.methods.base import Method
 from scripts import harness
 from scripts.data import public
 from scripts.harness import Rows
@@ -45,7 +46,7 @@ class NoHeadFit(Auto):
 @register_method
 class NoCarryOver(Auto):
     name = "no_carry_over"
-    carried_over = ()
+    task_states = Method.task_states
 
 
 STAGED = {"`auto`": "auto", "`none`": "none", "replay": "replay"}

@@ -20,7 +20,7 @@ from torch import nn
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
 from retention_trainer.optim.methods import register_method
-from retention_trainer.optim.methods.auto import Auto
+from retention_trainer.optim.methods.auto import Auto, Controller
 from scripts import harness
 from scripts.harness import Rows
 from scripts.rivals.settings import Classifier, old_classifier
@@ -42,7 +42,7 @@ class HigherCap(Auto):
     """Lets one class have the penalty that all nine may have together."""
 
     name = "higher_cap"
-    penalty_cap = Auto.penalty_cap * (len(NAMES) - 1)
+    controller = Controller(cap=Auto.controller.cap * (len(NAMES) - 1))
 
 
 #: Each method's settings, its knob and the values tried.

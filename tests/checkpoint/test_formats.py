@@ -44,13 +44,16 @@ def test_the_report_opens_whole(stored):
 
 def test_the_cache_and_the_checkpoint_give_the_stored_report_again(stored):
     def cache_files():
-        return {path.name: path.stat().st_mtime_ns for path in (stored / "cache").iterdir()}
+        return {path.name: path.stat().st_mtime_ns for path in (stored / "cache").glob("*.arrow")}
 
     written, cached = read(stored / "run" / "retention.json"), cache_files()
     command = ["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint"]
     assert main([*command, "--max_whole_answer_tokens", "0"]) == 0
-    assert cache_files() == cached
-    assert main(command) == 0  # The first release stored no whole answers, so they are added.
+    # The first release stored no distributions of own answers' validation rows, and no whole answers.
+    added = 0 if is_second(stored) else 1
+    assert cache_files().items() >= cached.items() and len(cache_files()) == len(cached) + added
+    cached = cache_files()
+    assert main(command) == 0
     assert cache_files() == cached if is_second(stored) else cache_files().items() > cached.items()
     for old, new in zip(written["tasks"], read(stored / "run" / "retention.json")["tasks"], strict=True):
         for field in ("before", "after", "kl", "estimates", "multipliers"):

@@ -121,7 +121,7 @@ def test_a_dry_run_loads_no_weights_and_writes_nothing(make_recipe, weightless, 
     )
     assert "4 steps of 8 rows" in output
     assert "scores 162 protected rows" in output  # Of each task, 32 held out and twice its third of 32 draws.
-    assert "up to 1.5 times" in output
+    assert "about 1.5 times" in output
     assert set(tmp_path.rglob("*")) == files
 
 

@@ -98,16 +98,6 @@ def test_a_call_that_comes_after_the_cut_is_kept_by_the_answers_that_are_followe
     assert (calls(0), calls(300)) == (0, 8)
 
 
-def test_a_resumed_run_follows_answers_as_far_as_it_began_to(make, tmp_path):
-    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "max_new_tokens": 4, "compared_answers": 0}
-    (unbroken := make(PROMPTS[:12], "unbroken", max_whole_answer_tokens=12, **settings)).train()
-    (resumed := make(PROMPTS[:12], "resumed", max_whole_answer_tokens=0, **settings)).train(
-        str(tmp_path / "unbroken" / "checkpoint-2")
-    )
-    assert [len(row.answer_ids) for row in resumed._run.step.constraints[0].repair_rows][:3] == [12, 4, 4]
-    assert (resumed.model.lm_head.weight == unbroken.model.lm_head.weight).all()
-
-
 def with_turn(**parts):
     return {"messages": [CALLS[0]["messages"][0], {"role": "assistant", "content": "owl", **parts}]}
 

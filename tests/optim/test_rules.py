@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from retention_trainer.optim import penalties
-from retention_trainer.optim.methods.auto import Auto
+from retention_trainer.optim.methods.auto import Auto, Controller
+from retention_trainer.optim.methods.base import StepRows
 from retention_trainer.optim.methods.published import Sonex
-from retention_trainer.optim.multipliers import adapt_penalties
 from retention_trainer.optim.trackers import moving_average_update, msvr_update
 
 t = torch.tensor
@@ -63,15 +63,15 @@ def test_auto_step():
     assert_close(method.multipliers, t(rho) * t([1.5, 0.9, 1.1, 0.9]))
 
 
-def test_a_thinly_watched_constraint_gets_at_least_the_mean_multiplier():
-    method = Auto(start=torch.full((4,), 0.01), width=torch.full((4,), 0.05), thinly_watched=t([1, 0, 1, 0]).bool())
+def test_a_task_with_few_validation_rows_gets_at_least_the_mean_multiplier():
+    method = Auto(start=torch.full((4,), 0.01), width=torch.full((4,), 0.05), validation_rows=t([29, 30, 2, 99]))
     method.rho = t([0.1, 0.1, 1.0, 0.4])
     assert_close(method.multipliers, t([0.4, 0.1, 1.0, 0.4]))
 
 
 def test_penalties_adapt_at_a_limited_rate_between_floor_and_cap():
     rho = torch.full((1000,), 1e-3).index_copy(0, t([1, 2]), t([5.9e-3, 2.1e-5]))
-    adapted = adapt_penalties(rho, t([0, 1, 2]), torch.ones(1000).index_fill(0, t([2]), -1), block_size=4)
+    adapted = Controller().adapt(rho, torch.ones(1000).index_fill(0, t([2]), -1), t([0, 1, 2]), block_size=4)
     assert adapted[:4].tolist() == pytest.approx([1e-3 * math.exp(0.3), 6e-3, 2e-5, 1e-3])
 
 
@@ -104,8 +104,15 @@ def test_a_penalty_from_an_earlier_stage_is_held_to_the_cap_of_this_one():
     ],
 )
 def test_own_answers_are_drawn_thinly_unless_they_weigh_much_and_lose_no_weight(own, other, rows):
-    method = Auto(start=torch.full((2,), 0.2), width=torch.ones(2), thinly_drawn=torch.tensor([True, False]))
+    method = Auto(start=torch.full((2,), 0.2), width=torch.ones(2), is_thinned=torch.tensor([True, False]))
     method.rho = torch.tensor([own, other])  # With each estimate at its aim, these are the multipliers.
     weights = [method.draws(step, 32)[1] for step in range(400)]
     assert sum(map(len, weights)) / 400 == pytest.approx(rows, abs=0.06)
     assert sum(one.sum() for one in weights) / 400 == pytest.approx(own + other, rel=0.12)
+
+
+@pytest.mark.parametrize(("is_thinned", "replayed"), [([False, False], 32), ([True, True], 4), ([True, False], 18)])
+def test_the_cost_of_a_step_counts_only_the_rows_that_thinning_leaves(is_thinned, replayed):
+    method = Auto(start=torch.zeros(2), width=torch.ones(2), is_thinned=t(is_thinned))
+    # Twelve rows are read twice at every other step, each at a third of a replayed row's cost.
+    assert method.cost(StepRows(probed=12, replayed=32, probe_interval=2)) == pytest.approx(4 + replayed)

@@ -40,7 +40,7 @@ def test_systematic_counts_are_within_one_of_their_share(weights, count):
 @pytest.mark.parametrize(("total", "rows"), [(0.05, 0.4), (0.3, 2.4), (3.0, 8)])
 def test_draws_are_unbiased_even_below_one_row_a_step(total, rows):
     multipliers = total * torch.tensor([0.6, 0.3, 0.1])
-    draws = [proportional_draws(multipliers, 8, seeded(step)) for step in range(6000)]
+    draws = [proportional_draws(multipliers, rows, seeded(step)) for step in range(6000)]
     tasks, weights = (torch.cat(parts) for parts in zip(*draws, strict=True))
     assert (tasks.bincount(weights) / 6000).tolist() == pytest.approx(multipliers.tolist(), abs=0.03 * total)
     assert len(tasks) / 6000 == pytest.approx(rows, rel=0.04)

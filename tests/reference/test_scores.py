@@ -135,7 +135,7 @@ def test_answers_followed_for_training_obey_generation_kwargs_and_the_verdicts_a
     trainer = make_trainer(trainer={"protected_datasets": {"last": ProtectedTask(rows, answers="model")}}, **settings)
     trainer.train()
     (constraint,), (judged,) = trainer._run.step.constraints, trainer._run.held_out(None).whole_answers
-    followed = [row.answer_ids for row in constraint.repair_rows if len(row.answer_ids) == 3]
+    followed = [row.answer_ids for row in constraint.replay_rows if len(row.answer_ids) == 3]
     greedy = tokenizer.encode(rows[0]["completion"])[:3]  # Every answer of this skill begins alike.
     assert followed and greedy not in followed
     assert judged and all(item.row.answer_ids == greedy for item in judged)
@@ -154,7 +154,7 @@ def test_many_small_tasks_share_their_batches_and_a_few_files(make_trainer, old_
     model = AutoModelForCausalLM.from_pretrained(old_model)
     for result, constraint in zip(report.tasks, trainer._run.step.constraints, strict=True):
         expected = [tiny.full_loss(model, tokenizer, [row]).item() for row in parts[result.name]]
-        stored = [constraint.repair_rows[0].loss, constraint.probe_rows[0].loss, result.before]
+        stored = [constraint.replay_rows[0].loss, constraint.probe_rows[0].loss, result.before]
         assert stored == pytest.approx(expected, abs=1e-5) and result.change == 0
 
     again = make_trainer("again", {"protected_datasets": tasks}, max_steps=1, compared_answers=0)

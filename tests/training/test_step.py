@@ -96,7 +96,7 @@ def test_a_label_counts_half_on_its_first_draw_and_later_only_where_needed(make_
     trainer = make_trainer("run", arguments, learning_rate=0, max_grad_norm=0, per_device_train_batch_size=1)
     trainer.train()
 
-    # At the old weights the anchor has no gradient. With one row a step, a drawn row has weight 1.
+    # At the old weights the KL has no gradient. With one row a step, a drawn row has weight 1.
     label, target = (gradient(tiny.full_loss(trainer.model, tokenizer, r), trainer.model) for r in (rows, TARGET))
     shares = [((step - target) @ label / (label @ label)).item() for step in recorder.steps]
     drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"][0]
@@ -119,7 +119,7 @@ class Move(TrainerCallback):
     [(0.3, 2, 0), (0.3, 8, 0), (0.3, 2, 8), (1.5, 8, 0)],
     ids=["cut short", "less sure", "followed past the cut", "surer"],
 )
-def test_own_answers_are_held_by_their_distance_and_their_worst_token(
+def test_own_answers_are_held_by_their_kl_and_their_worst_token(
     make_trainer, old_model, tokenizer, factor, length, whole_length
 ):
     rows, recorder = tiny.unseen_rows("last", 1), Gradients()
@@ -139,7 +139,7 @@ def test_own_answers_are_held_by_their_distance_and_their_worst_token(
     old_top, new_top = (
         torch.cat([p.gather(1, top), p.scatter(1, top, -math.inf).logsumexp(1, True)], 1) for p in (old, new)
     )
-    distance = (old_top.exp() * (old_top - new_top)).sum(1)
+    kl = (old_top.exp() * (old_top - new_top)).sum(1)
     before, after = (log_probs[range(len(answer)), answer] for log_probs in (old, new))
     worst = (((before.exp() + 0.5) / 2).log() - after)[before.exp() >= 0.7].max().relu() * (
         0.8 if whole_length else 0.1
@@ -148,15 +148,15 @@ def test_own_answers_are_held_by_their_distance_and_their_worst_token(
 
     # The first probe has none before it to correct by, so it enters with the weight gamma.
     log = trainer.state.log_history[0]
-    assert log["retention/worst_estimate"] == pytest.approx(0.3 * (distance.mean() + worst).item(), rel=1e-3)
-    loss = distance.mean() + 0.125 * (before - after).mean().relu() + worst
+    assert log["retention/worst_estimate"] == pytest.approx(0.3 * (kl.mean() + worst).item(), rel=1e-3)
+    loss = kl.mean() + 0.125 * (before - after).mean().relu() + worst
     expected = log["retention/multiplier/t"] * gradient(loss, model)
     added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
     assert (added - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("distinct_rows", [29, 30])
-def test_a_task_with_few_watch_rows_is_not_let_go(make_trainer, distinct_rows):
+def test_a_task_with_few_validation_rows_is_not_let_go(make_trainer, distinct_rows):
     rows = tiny.unseen_rows("last", 40)
     protected = {"over": task(rows, allow=-1), "within": task(rows, watch=rows[:distinct_rows] * 2, allow=1)}
     trainer = make_trainer("run", {"protected_datasets": protected}, learning_rate=0, max_steps=5, compared_answers=0)
@@ -194,7 +194,7 @@ def test_only_a_task_that_is_over_its_tolerance_is_read_twice(make_config):
     assert estimates == pytest.approx([average + 0.1, average])
 
 
-def test_a_classifiers_anchor_is_softened(make_config):
+def test_a_classifiers_kl_is_softened(make_config):
     def row_loss(model, rows, _):
         logits = model(torch.ones(len(rows), 1))
         return 0 * logits[:, 0], logits
@@ -214,7 +214,7 @@ def test_a_classifiers_anchor_is_softened(make_config):
     assert (recorder.steps[0] / multiplier).tolist() == pytest.approx([0.5 - 0.75, 0.5 - 0.25])
 
 
-def test_watch_and_held_out_rows_give_no_gradient(make_trainer, tokenizer):
+def test_validation_and_held_out_rows_give_no_gradient(make_trainer, tokenizer):
     def row(word):
         return [{"prompt": f"first {word}\n", "completion": "red"}]
 
@@ -244,7 +244,7 @@ def test_protected_passes_keep_checkpointing_and_have_no_dropout(make_trainer, t
         trainer.train()
         results.append((tiny.weights(model), sum(calls)))
     assert_close(results[0][0], results[1][0], atol=1e-7, rtol=0)
-    assert results[1][1] == 2 * results[0][1] > 0, "each repair pass is computed again for its backward pass"
+    assert results[1][1] == 2 * results[0][1] > 0, "each replay pass is computed again for its backward pass"
 
 
 def test_a_loss_that_is_not_finite_reaches_no_tracker_or_weight_and_is_not_kept(make_trainer, old_model, tokenizer):
@@ -280,5 +280,6 @@ def test_only_own_answers_are_drawn_thinly_and_short_ones_less_so(make_trainer, 
     settings = {"per_device_train_batch_size": 8, "max_new_tokens": tokens, "max_steps": 1, "compared_answers": 0}
     (trainer := make_trainer("run", {"protected_datasets": protected}, **settings)).train()
     method = trainer._run.step.method
-    method.rho, method.estimates = torch.ones(1), method.aim * method.width  # A multiplier of 1.
+    aim = 0.5 if answers == "model" else 0.2
+    method.load_state_dict({"rho": [1], "estimates": [aim * 0.05]})  # A multiplier of 1.
     assert len(method.draws(0, 8)[0]) == rows

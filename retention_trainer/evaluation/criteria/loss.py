@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...objectives.anchor import divergences
+from ...objectives.kl import row_change
 from ...objectives.rows import SURE, Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
@@ -33,7 +33,7 @@ class MeanLoss(Criterion):
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float, float]:
         """Return the old and the new loss, and `KL(old || new)`."""
-        kl = divergences([row], [output]).mean().item() if row.has_anchor else np.nan
+        kl = row_change(row, output, as_kl=True).item() if row.has_anchor else np.nan
         return row.loss, float(output.losses.cpu().numpy().mean()), kl
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:

@@ -42,15 +42,17 @@ def text_config(model: Any) -> Any:
 
 
 def chunk_positions(model: Any) -> int:
+    """Return how many positions' logits the model's device may hold at once."""
     most = MOST_LOGITS * memory_factor(getattr(model, "module", model).device)
     return max(most // text_config(model).vocab_size, 1)
 
 
 @dataclass
 class Coarse(Output):
-    """What is kept of positions read in chunks. `log_probs` has a column for each of `classes`, and one for the rest.
+    """The output of `read_in_chunks`: each position's log-probabilities of a few classes only.
 
-    A pass with gradients leaves out `choices` and `entropies`.
+    `log_probs` has a column for each of `classes`, and one for the rest. A pass with gradients leaves out `choices`
+    and `entropies`.
     """
 
     classes: Tensor
@@ -75,9 +77,9 @@ class Coarse(Output):
 
 
 def has_known_logits(model: Any) -> bool:
-    """Whether the model does nothing to its head's output but what its config tells, as `read_in_chunks` requires.
+    """Return whether `_after_head` turns the head's output into the model's logits, as `read_in_chunks` requires.
 
-    The first call for a model makes a pass of two tokens, in which the head gives values of every size.
+    The first call for a model tests that on two tokens, with the head's output replaced by values from -100 to 100.
     """
     model = getattr(model, "module", model)
     if (head := model.get_output_embeddings()) in _KNOWN:
@@ -138,13 +140,13 @@ def read_in_chunks(model: Any, forward: Callable[[], Any], labels: Tensor, class
 
     with head_at(model, keep), replaced_forward(head, in_chunks), head.register_forward_hook(keep_output):
         logits = forward()["logits"]
-    # FSDP starts its backward pass from the model's own output.
+    # Tie the result to the model's own output, since FSDP's backward hooks hang on that.
     reduced = returned[0][0] + 0 * logits[0, :, :1].to(returned[0])
     return Coarse(reduced[:, 0], reduced[:, 1:], *side)
 
 
 def _after_head(config: Any, logits: Tensor) -> Tensor:
-    """Do what Cohere's, Granite's and Gemma's models do to their logits."""
+    """Scale or cap the head's output as the config says, as Cohere's, Granite's and Gemma's models do."""
     if scale := getattr(config, "logit_scale", None):
         logits = logits * scale
     if divisor := getattr(config, "logits_scaling", None):

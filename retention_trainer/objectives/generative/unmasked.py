@@ -20,7 +20,10 @@ _CACHE_NAMES: WeakKeyDictionary[torch.nn.Module, str | None] = WeakKeyDictionary
 
 
 class _NoCache(DynamicCache):
-    """Keeps nothing. With no mask and no cache, Transformers would wait for the device to look for packed rows."""
+    """A cache that stores nothing.
+
+    Given neither a mask nor a cache, Transformers looks for packed rows, and waits for the device to do so.
+    """
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -38,12 +41,13 @@ def without_mask(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _ignores_padding(model: Any, cache_name: str) -> bool:
+    """Return whether, with no mask, the model's logits at a token do not depend on the tokens after it."""
     # Older models, such as GPT-2, warn of a missing mask. An adapter's virtual tokens need one.
     has_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
     if has_prompt or model.device.type == "meta" or not getattr(text_config(model), "rope_parameters", None):
         return False
     one, other = torch.tensor([[[1, 2, 3, 4]], [[1, 2, 5, 6]]], device=model.device)
-    with unless_unsupported():
+    with unless_unsupported("a pass without an attention mask"):
         masked = model(input_ids=one, attention_mask=torch.ones_like(one), use_cache=False)["logits"]
         unmasked = model(input_ids=other, **{cache_name: _NoCache()}, use_cache=False)["logits"]
         return torch.allclose(masked[:, :2], unmasked[:, :2], atol=1e-5)

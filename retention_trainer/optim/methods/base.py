@@ -1,11 +1,11 @@
-"""What a method declares, and the update rule that it follows.
+"""The base classes of the methods, and the values that they exchange with the training step.
 
-A method sees numbers only. The caller reads the rows, adds the target's gradient and lets the optimizer take the
-momentum step. `args`, wherever it appears, is the run's `RetentionConfig`, and `m` is the number of constraints.
+A method sees numbers only. The step reads the rows and takes the gradients, and the optimizer takes the momentum
+step. `args` is always the run's `RetentionConfig`, and `m` is the number of constraints: one for each task.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,32 +14,73 @@ from torch import Tensor
 from ..sampling import cycled_row, proportional_draws, seeded
 from ..trackers import msvr_gamma_prime, msvr_update
 
+#: The cost of a pass without gradients, against 1 for a pass with them.
+FORWARD_COST = 1 / 3
 
-@dataclass
-class TaskLimits:
-    """What a method knows of the constraints. Each tensor has shape (m,)."""
 
-    allow: Tensor
-    tolerance: Tensor
-    distinct_watch_rows: Tensor
-    #: Which constraints are on a distance from the old model, and not on a change in loss.
-    is_distance: Tensor
-    #: Which of those are on a model's own answers, in a run that starts from that model.
-    is_anchored_writing: Tensor
+@dataclass(frozen=True)
+class TaskInfo:
+    """What a method knows of a protected task."""
+
+    allow: float
+    tolerance: float
+    #: How many distinct validation rows it has. The rows of one `group_by` value count as one.
+    validation_rows: int
+    #: Whether its answers are the old model's own.
+    own_answers: bool
+    #: Whether the model picks classes, writes answers, or predicts other values, such as boxes or a vector.
+    is_classifier: bool
+    is_writer: bool
+    is_predictor: bool
+    #: Whether a rise in this predictor's loss says too little about how far its predictions have moved.
+    needs_kl: bool
+    #: False in `repair`, which starts from the fine-tuned weights.
+    starts_from_old_model: bool
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    """The loss of a replayed row, as the weight of each of its terms."""
+
+    #: The mean loss on the row's labels.
+    label: float = 0.0
+    #: The part of that loss which is above the old model's.
+    rise: float = 0.0
+    #: The mean of `KL(old || new)` over the row's positions.
+    kl: float = 0.0
+    #: How far a written answer's worst token has moved towards a flip. Probes add this term too.
+    worst_token: float = 0.0
+    #: The KL's temperature. `None` takes the one that suits the kind of model.
+    temperature: float | None = None
+    #: Whether a row gives its KL in place of its labels from its second draw on.
+    labels_once: bool = False
+
+    def for_draw(self, is_repeat: bool, has_old_distribution: bool) -> "RowLoss":
+        """Return the loss of one draw of a row. Without the old model's distribution, a row has only its labels."""
+        if not has_old_distribution:
+            return replace(self, label=1.0, rise=0.0, kl=0.0)
+        return replace(self, label=0.0, kl=1.0) if is_repeat and self.labels_once else self
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a method protects one task. It is chosen once, before the old model is scored."""
+
+    loss: RowLoss = RowLoss(label=1.0)
+    #: Whether probes read the validation rows, which then give no gradients. If not, those are replayed too.
+    validates: bool = False
+    #: Whether probes read `KL(old || new)` in place of the change in loss.
+    probes_kl: bool = False
 
 
 @dataclass
 class StepRows:
-    """The protected rows that one step may read, for an estimate of its cost."""
+    """The most protected rows that one step may read, for an estimate of its cost."""
 
     probed: int
-    repaired: int
-    #: Steps from one probe to the next, for a method that may skip some.
+    replayed: int
+    #: The steps from one probe to the next, for a method that may skip some.
     probe_interval: int
-
-
-#: The cost of a pass without gradients, against 1 for a pass with them.
-FORWARD_COST = 1 / 3
 
 
 @dataclass(kw_only=True)
@@ -60,54 +101,34 @@ class Method(ABC):
     settings: ClassVar[tuple[str, ...]] = ()
     #: The attributes that change during training, and that a checkpoint stores.
     tracked: ClassVar[tuple[str, ...]] = ()
-    #: Those of them that a task takes from one stage to the next.
-    carried_over: ClassVar[tuple[str, ...]] = ()
-    #: Whether a stage fits a classifier's last layer on the kept rows, before and after its steps.
-    fits_head: ClassVar[bool] = False
     #: Whether it adds anything to the target's gradient.
     protects: ClassVar[bool] = True
-    #: Whether the target's loss may be computed a few logits at a time. That saves memory, and rounds differently.
-    chunks_target_loss: ClassVar[bool] = True
+    #: Whether a classifier's last layer is fitted on the protected rows, outside the training loop.
+    fits_head: ClassVar[bool] = False
     #: What `RetentionConfig.penalty` defaults to, which also sets the default of `rho`.
     default_penalty: ClassVar[str] = "smoothed_hinge"
-
-    #: Whether probes read watch rows, which never give gradients. If not, those rows are trained on too.
-    uses_watch_rows: ClassVar[bool] = False
-    #: Whether a step takes its gradients on the rows that it probed, and so has to probe every time.
-    repairs_probed_rows: ClassVar[bool] = False
-    #: Whether a repair row's loss includes the anchor, `KL(old || new)`, besides its labels.
-    uses_anchor: ClassVar[bool] = False
-    #: The anchor's temperature, if it is not to be the one that suits the kind of model.
-    anchor_temperature: ClassVar[float | None] = None
-    #: In the old model's own answers, the part of the labels' weight that goes to any rise in their loss.
-    rise_share: ClassVar[float] = 0.25
-    #: The weight of a written answer's worst token, against 1 for the mean over its tokens.
-    worst_token_weight: ClassVar[float] = 0.0
-    #: Whether probes of the old model's own answers read `KL(old || new)`. Their loss can fall by mere confidence.
-    probes_distance: ClassVar[bool] = False
-    #: Whether some of the old model's answers that `max_new_tokens` cuts are protected to their end.
-    protects_whole_answers: ClassVar[bool] = False
-
-    #: The optimizer that it brings in place of `Trainer`'s, and whether one that the user passes may stand in for it.
+    #: The optimizer that it brings in place of `Trainer`'s. FSDP and DeepSpeed cannot run such a method.
     optimizer_class: ClassVar[type[torch.optim.Optimizer] | None] = None
-    accepts_other_optimizer: ClassVar[bool] = True
-    #: Whether it runs under FSDP and DeepSpeed.
-    can_be_sharded: ClassVar[bool] = True
 
     @classmethod
-    def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
+    def plan(cls, args: Any, task: TaskInfo) -> Plan:
+        """Return how to protect `task`. By default, all its rows are replayed on their labels."""
+        return Plan()
+
+    @classmethod
+    def whole_answer_tokens(cls, args: Any) -> int:
+        """Return how far to follow some of the old model's answers that `max_new_tokens` cuts. 0 follows none."""
+        return 0
+
+    @classmethod
+    def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
         """Return the arguments of the constructor for a run."""
-        return {"start": -tasks.allow, "seed": args.seed}
+        return {"start": -torch.tensor([task.allow for task in tasks], dtype=torch.float64), "seed": args.seed}
 
     @classmethod
     def optimizer_kwargs(cls, args: Any) -> dict[str, Any]:
         """Return the arguments of `optimizer_class`."""
         return {}
-
-    @classmethod
-    @abstractmethod
-    def cost(cls, args: Any, rows: StepRows) -> float:
-        """Return the most work that it adds to a step, counted in rows that go forward and backward."""
 
     @property
     @abstractmethod
@@ -115,45 +136,45 @@ class Method(ABC):
         """`lambda`: each constraint's weight in the loss, shape (m,)."""
 
     @property
-    def overpowered(self) -> Tensor:
-        """The constraints that are violated although the method pulls on them as hard as it can."""
-        return torch.zeros(0, dtype=torch.long)
+    def overpowered(self) -> list[int]:
+        """The constraints that are violated although their multipliers can rise no further."""
+        return []
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
-        """Return the constraint and the weight of each gradient that this step adds."""
-        generator = seeded(self.seed, "draws", step)
-        return proportional_draws(self.multipliers, batch_size, generator, self.repair_share(batch_size))
+        """Return the constraint and the weight of each row that this step replays: `batch_size` rows at most."""
+        multipliers = self.multipliers
+        rows = batch_size * min(1.0, self.replay_share(multipliers, batch_size))
+        return proportional_draws(multipliers, rows, seeded(self.seed, "draws", step))
 
-    def repair_share(self, batch_size: int) -> float:
-        """Return how many rows a step repairs, as a share of `batch_size`. More than 1 counts as 1."""
-        return float(self.multipliers.sum())
+    def replay_share(self, multipliers: Tensor, batch_size: int) -> float:
+        """Return how many rows a step replays, as a share of `batch_size`. More than 1 counts as 1."""
+        return float(multipliers.sum())
+
+    def cost(self, rows: StepRows) -> float:
+        """Return the work that it adds to a step, counted in rows that go forward and backward."""
+        return rows.replayed * min(1.0, self.replay_share(self.multipliers, rows.replayed))
 
     def state_dict(self) -> dict[str, list[float]]:
         return {name: getattr(self, name).tolist() for name in self.tracked}
-
-    def task_states(self) -> list[dict[str, float]]:
-        """Return what each constraint carries over to the next stage."""
-        state = self.state_dict()
-        return [{name: state[name][number] for name in self.carried_over} for number in range(len(self.start))]
-
-    def load_task_states(self, states: list[dict[str, float]]) -> None:
-        """Start from what an earlier stage's `task_states` gave. A constraint that is new has an empty dict."""
-        state = self.state_dict()
-        for name in self.carried_over:
-            state[name] = [own.get(name, first) for own, first in zip(states, state[name], strict=True)]
-        self.load_state_dict(state)
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         for name in self.tracked:
             setattr(self, name, self.start.new_tensor(state[name]))
 
+    def task_states(self) -> list[dict[str, float]]:
+        """Return what each task carries over to the next stage. By default, nothing."""
+        return [{} for _ in self.start]
+
+    def load_task_states(self, states: list[dict[str, float]]) -> None:  # noqa: B027
+        """Start from what an earlier stage's `task_states` gave. A task that is new has an empty dict."""
+
 
 @dataclass(kw_only=True)
 class TrackingMethod(Method):
-    """Base of the rules that probe a block of constraints at each step and track them by MSVR.
+    """Base of the methods that probe a block of constraints at each step, and track their values by MSVR.
 
     Args:
-        width: The smoothed hinge's `nu` for each constraint, shape (m,).
+        width: Each constraint's tolerance, which is the smoothed hinge's `nu`, shape (m,).
         block_size: `B`, the number of constraints probed at each step.
         gamma: MSVR's weight on the new value.
         gamma_prime: MSVR's weight on the correction; `None` for the formula.
@@ -166,11 +187,14 @@ class TrackingMethod(Method):
 
     settings: ClassVar[tuple[str, ...]] = ("tasks_per_step", "gamma", "gamma_prime")
     tracked: ClassVar[tuple[str, ...]] = ("estimates",)
+    #: Whether a step replays the very rows that it probed, and so has to probe every time.
+    replays_probed_rows: ClassVar[bool] = False
 
     @classmethod
-    def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
+    def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
         tracker = {"block_size": args.tasks_per_step, "gamma": args.gamma, "gamma_prime": args.gamma_prime}
-        return super().arguments(args, tasks) | tracker | {"width": tasks.tolerance}
+        width = torch.tensor([task.tolerance for task in tasks], dtype=torch.float64)
+        return super().arguments(args, tasks, plans) | tracker | {"width": width}
 
     def __post_init__(self) -> None:
         self.estimates = self.start.clone()
@@ -182,24 +206,20 @@ class TrackingMethod(Method):
     def block(self, probe: int) -> Tensor:
         """Return the distinct constraints that the run's `probe`-th probe reads."""
 
-    def probe_row(self, constraint: int, draw: int, rows: int, repairs_drawn: int) -> int:
+    def probe_row(self, constraint: int, draw: int, rows: int, rows_replayed: int) -> int:
         """Return which of a constraint's `rows` its `draw`-th probe reads."""
         return cycled_row(draw, rows, self.seed, "probe", constraint)
 
     def probes_at(self, step: int, probes_made: int) -> bool:
-        """Whether optimizer step `step` probes a block of constraints."""
+        """Return whether optimizer step `step` probes a block of constraints."""
         return True
 
-    def corrects(self, probe: int) -> bool:
-        """Whether the run's `probe`-th probe needs its rows at the previous weights too."""
+    def corrects(self, probe: int, constraint: int) -> bool:
+        """Return whether the run's `probe`-th probe reads a constraint's rows at the previous weights too."""
         return self.gamma_prime != 0
 
-    def needs_correction(self, constraint: int) -> bool:
-        """Whether this constraint's estimate is worth that second reading."""
-        return True
-
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
-        """Take in a block's values at the current and the previous weights, on the same rows."""
+        """Update the estimates from a block's values at the current and the previous weights, on the same rows."""
         self.estimates = msvr_update(
             self.estimates, sampled, g_now, g_prev, gamma=self.gamma, gamma_prime=self.gamma_prime
         )

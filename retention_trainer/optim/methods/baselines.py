@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .base import Method, StepRows, TaskLimits
+from .base import Method, Plan, TaskInfo
 
 
 @dataclass(kw_only=True)
@@ -15,11 +15,6 @@ class Unprotected(Method):
 
     name: ClassVar[str] = "none"
     protects: ClassVar[bool] = False
-    chunks_target_loss: ClassVar[bool] = False  # So that it is the stock `Trainer` to the bit.
-
-    @classmethod
-    def cost(cls, args: Any, rows: StepRows) -> float:
-        return 0
 
     @property
     def multipliers(self) -> Tensor:
@@ -36,12 +31,8 @@ class Replay(Method):
     settings: ClassVar[tuple[str, ...]] = ("replay_weight",)
 
     @classmethod
-    def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
-        return super().arguments(args, tasks) | {"weight": args.replay_weight}
-
-    @classmethod
-    def cost(cls, args: Any, rows: StepRows) -> float:
-        return rows.repaired * min(1, args.replay_weight)
+    def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
+        return super().arguments(args, tasks, plans) | {"weight": args.replay_weight}
 
     @property
     def multipliers(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..alexr2 import INNER_STEPS, Alexr2Optimizer
 from ..penalties import SLOPES
 from ..sampling import uniform_block
-from .base import FORWARD_COST, StepRows, TaskLimits, TrackingMethod
+from .base import FORWARD_COST, Plan, StepRows, TaskInfo, TrackingMethod
 
 
 @dataclass(kw_only=True)
@@ -25,14 +25,13 @@ class Sonex(TrackingMethod):
 
     name: ClassVar[str] = "sonex"
     settings: ClassVar[tuple[str, ...]] = (*TrackingMethod.settings, "rho", "penalty")
-    repairs_probed_rows: ClassVar[bool] = True
+    replays_probed_rows: ClassVar[bool] = True
 
     @classmethod
-    def arguments(cls, args: Any, tasks: TaskLimits) -> dict[str, Any]:
-        return super().arguments(args, tasks) | {"rho": args.rho, "penalty": args.penalty}
+    def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
+        return super().arguments(args, tasks, plans) | {"rho": args.rho, "penalty": args.penalty}
 
-    @classmethod
-    def cost(cls, args: Any, rows: StepRows) -> float:
+    def cost(self, rows: StepRows) -> float:
         return (2 * FORWARD_COST + 1) * rows.probed  # MSVR reads each row at two sets of weights.
 
     @property
@@ -55,11 +54,10 @@ class Sox(Sonex):
     name: ClassVar[str] = "sox"
     default_penalty: ClassVar[str] = "squared_hinge"
 
-    @classmethod
-    def cost(cls, args: Any, rows: StepRows) -> float:
+    def cost(self, rows: StepRows) -> float:
         return (FORWARD_COST + 1) * rows.probed
 
-    def corrects(self, probe: int) -> bool:
+    def corrects(self, probe: int, constraint: int) -> bool:
         return False
 
 
@@ -79,7 +77,6 @@ class Sonx(Sonex):
     name: ClassVar[str] = "sonx"
     default_penalty: ClassVar[str] = "hinge"
     optimizer_class: ClassVar = PlainStep
-    can_be_sharded: ClassVar[bool] = False
 
     @classmethod
     def optimizer_kwargs(cls, args: Any) -> dict[str, Any]:
@@ -92,12 +89,10 @@ class Alexr2(Sonex):
 
     name: ClassVar[str] = "alexr2"
     optimizer_class: ClassVar = Alexr2Optimizer
-    accepts_other_optimizer: ClassVar[bool] = False
-    can_be_sharded: ClassVar[bool] = False
 
     @classmethod
     def optimizer_kwargs(cls, args: Any) -> dict[str, Any]:
         return {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "inner_lr": args.step_size}
 
-    def corrects(self, probe: int) -> bool:
-        return probe % INNER_STEPS != 0 and super().corrects(probe)
+    def corrects(self, probe: int, constraint: int) -> bool:
+        return probe % INNER_STEPS != 0 and super().corrects(probe, constraint)

@@ -10,9 +10,9 @@ from transformers import AutoModel, BertConfig, DataCollatorWithPadding, Trainer
 
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer
 from retention_trainer.modeling.loading import ModelSource, class_names
-from retention_trainer.objectives.anchor import divergences
 from retention_trainer.objectives.classification.classes import Classes
 from retention_trainer.objectives.classification.text import TextClassification
+from retention_trainer.objectives.kl import divergences
 from retention_trainer.objectives.rows import Output, ScoredRow
 
 from ... import tiny

@@ -9,8 +9,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig
 
 from retention_trainer import InputError
 from retention_trainer.data.sources import Source
-from retention_trainer.objectives.anchor import anchor_loss
 from retention_trainer.objectives.generative.causal_lm import CausalLM
+from retention_trainer.objectives.kl import top_k_kl
 from retention_trainer.objectives.losses import coarsen, top_classes
 
 from ... import tiny
@@ -190,7 +190,7 @@ def test_anchor_by_hand():
     classes = torch.tensor([[1, 3]])
     # Class 1: 0.6 against 0.3. Class 3 has no old mass. The rest: 0.4 against 0.6.
     expected = 0.6 * math.log(2) + 0.4 * math.log(2 / 3)
-    assert anchor_loss(new, classes, coarsen(old, classes)).item() == pytest.approx(expected)
+    assert top_k_kl(new, classes, coarsen(old, classes)).item() == pytest.approx(expected)
 
 
 def test_softened_anchor_by_hand():
@@ -198,10 +198,10 @@ def test_softened_anchor_by_hand():
     classes = top_classes(old)
     # The square roots stand as 3 : 1 : 0 and as 2 : 1 : 1.
     expected = 2 * (0.75 * math.log(0.75 / 0.5) + 0.25 * math.log(0.25 / 0.25))
-    assert anchor_loss(new, classes, coarsen(old, classes), temperature=2).item() == pytest.approx(expected)
+    assert top_k_kl(new, classes, coarsen(old, classes), temperature=2).item() == pytest.approx(expected)
 
 
 def test_anchor_is_the_full_kl_when_every_class_is_stored():
     old, new = torch.randn(2, 3, 20, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
     classes = top_classes(old)
-    torch.testing.assert_close(anchor_loss(new, classes, coarsen(old, classes)), (old.exp() * (old - new)).sum(-1))
+    torch.testing.assert_close(top_k_kl(new, classes, coarsen(old, classes)), (old.exp() * (old - new)).sum(-1))

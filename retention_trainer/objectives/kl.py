@@ -1,4 +1,4 @@
-"""The anchor: how far the new model's distribution on a row has moved from the old model's."""
+"""How far the new model has moved from the old one on a row: its KL, its change in loss and its worst token."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,18 @@ from .rows import SURE, Output, ScoredRow, to_device
 from .values import ValueOutput
 
 
+def row_change(row: ScoredRow, output: Output, as_kl: bool) -> Tensor:
+    """Return how much a row's mean loss has risen from the old model's or, with `as_kl`, its mean `KL(old || new)`."""
+    return divergences([row], [output]).mean() if as_kl else output.losses.mean() - row.loss
+
+
 def divergences(
     rows: Sequence[ScoredRow], outputs: Sequence[Output], temperature: float = 1.0, class_count: int | None = None
 ) -> Tensor:
     """Return `KL(old || new)` at each position of each row, joined. The rows must store equally many classes.
 
     With `class_count`, the new model is read as if it had only that many classes. A `ValueOutput` has one position,
-    and its own measure of distance.
+    and its own measure in place of the KL.
     """
     if distances := [output.distance for output in outputs if isinstance(output, ValueOutput)]:
         return torch.stack(distances)
@@ -29,11 +34,11 @@ def divergences(
         to_device(np.concatenate(parts).reshape(len(log_probs), -1), log_probs.device)
         for parts in zip(*((row.top_classes, row.top_log_probs) for row in rows), strict=True)
     )
-    return anchor_loss(log_probs, outputs[0].columns(classes.long()), old, temperature)
+    return top_k_kl(log_probs, outputs[0].columns(classes.long()), old, temperature)
 
 
-def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, temperature: float = 1.0) -> Tensor:
-    """`T KL(old || new)` over the old model's top classes and the remainder, with both softened by `T`.
+def top_k_kl(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, temperature: float = 1.0) -> Tensor:
+    """Return `T KL(old || new)` over the old model's top classes and the remainder, with both softened by `T`.
 
     With the factor `T`, the gradient has the same bound as cross-entropy's. Classes of old probability 0 are skipped.
     """
@@ -47,7 +52,7 @@ def anchor_loss(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, t
 def slips(rows: Sequence[ScoredRow], outputs: Sequence[Output]) -> Tensor:
     """Return, for each answer, how many nats its worst token is past halfway to a flip, or 0.
 
-    Only the tokens count that the old model was sure of. One that keeps a probability above 1/2 cannot have flipped.
+    Only tokens that the old model was sure of count. One that keeps a probability above 1/2 cannot have flipped.
     """
     losses = torch.cat([output.losses for output in outputs])
     old = np.exp(-np.concatenate([row.token_losses for row in rows]))

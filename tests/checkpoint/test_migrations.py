@@ -1,0 +1,33 @@
+"""The constraints' state of earlier releases, in today's layout."""
+
+from retention_trainer.checkpoint.migrations import migrate_constraints
+
+HISTORY = {"steps": [0], "estimates": [[0.1, 0.2]], "multipliers": [[0.5, 0.75]]}
+TODAY = {
+    "method": {"estimates": [0.1, 0.2], "rho": [0.5, 0.75]},
+    "probes_made": 3,
+    "probes_read": [4, 5],
+    "repairs_read": [6, 7],
+    "next_probes": [{"task": 1, "row": 2, "previous": 0.3}],
+    "history": HISTORY,
+}
+
+
+def test_the_last_release_loses_only_its_rules():
+    stored = TODAY | {"answer_rules": {"probes_distance": True, "whole_answer_tokens": 512}}
+    assert migrate_constraints(stored) == migrate_constraints(TODAY | {"version": 2}) == TODAY | {"version": 2}
+    assert "answer_rules" in stored
+
+
+def test_the_first_release_loses_its_early_readings_and_its_constraints_on_control_tokens():
+    stored = {
+        "method": {"estimates": [0.1, 0.2, 0.9], "rho": [0.5, 0.5, 0.25]},
+        "probes_made": 3,
+        "probes_read": [4, 5, 9],
+        "repairs_read": [6, 7, 9],
+        "next_probes": [{"task": 2, "row": 0, "previous": 0.0}, {"task": 1, "row": 2, "previous": 0.0}],
+        "history": HISTORY | {"estimates": [[0.1, 0.2, 0.9]], "multipliers": [[0.5, 0.75, 0.9]]},
+        "deciding": [1],
+    }
+    unread = [{"task": 1, "row": 2, "previous": None}]
+    assert migrate_constraints(stored) == TODAY | {"version": 2, "next_probes": unread}
