@@ -4,14 +4,11 @@ from typing import Any
 
 from ..errors import InputError, UnusableRow, suggest
 from . import dialects
-from .examples import Cells, Example, Message, as_text, normalised
+from .examples import Cells, Example, Message, as_text, is_filled
 from .nested import is_list_of, parsed, without_nulls
 from .token_columns import TokenColumns
 
-#: Names that data sets often give to a part of the prompt, and to the answer, in formats that are not recognised.
-CONTEXT_COLUMNS = ("system", "system_prompt", "context", "history", "input", "reasoning", "reasoning_content")
 IMAGE_COLUMNS = ("images", "image")
-ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", *dialects.PREFERRED_COLUMNS)
 #: Arguments of `apply_chat_template` itself, and not of the template.
 _RENDERING = (
     *("conversation", "messages", "chat_template", "add_generation_prompt", "continue_final_message"),
@@ -22,23 +19,23 @@ _FORMAT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "text")
 
 def conversation_or_text(cells: Cells) -> Example:
     """Recognise a row's format from its columns, and return its example."""
-    row = dict(cells.values)
+    row = cells.values
     # The format that the user mapped wins over another that the data happens to have too.
     if cells.columns.keys() & {"prompt", "instruction", "text"}:
-        rivals = {"messages", "conversations", "input_ids", "prompt", "instruction"} - cells.columns.keys()
-        row = {name: value for name, value in row.items() if name not in rivals}
+        for name in {"messages", "conversations", "input_ids", "prompt", "instruction"} - cells.columns.keys():
+            row.pop(name, None)
 
     if "input_ids" in row:
         return cells.example(tokenised=TokenColumns(cells.as_lists()), is_encoded=True)
     if not cells.legacy:
-        row = dialects.standard_columns(row, cells.columns)
+        dialects.standardise_columns(row, cells.columns)
     example = cells.example(
         tools=_tools(row.pop("tools", None)),
         template_kwargs=_template_kwargs(row.get("chat_template_kwargs")),
         is_cut_off=row.get("finish_reason") == "length",
     )
     if "messages" in row or "conversations" in row:
-        example.messages = _messages(row.get("messages", row.get("conversations")), "messages", cells.legacy)
+        example.messages = _messages(cells.first("messages", "conversations"), "messages", cells.legacy)
     elif "prompt" in row and ("completion" in row or "instruction" not in row):
         _set_exchange(example, row["prompt"], row.get("completion"), cells.legacy)
     elif "instruction" in row:
@@ -63,19 +60,23 @@ def conversation_or_text(cells: Cells) -> Example:
             "prompt alone; text; instruction, input and output; conversations. Rename the columns, or map them, as "
             "in columns: {prompt: question, completion: answer}.",
         )
-    if example.messages:
-        in_use = set(map(normalised, cells.kept))
-        rest = {name: value for name, value in row.items() if name not in in_use}
-        if not cells.legacy:
-            dialects.add_context(example, rest)
-            dialects.flag_unusable_answers(example, rest)
-        suspects = CONTEXT_COLUMNS + ANSWER_COLUMNS + IMAGE_COLUMNS
-        example.unread = [name for name in suspects if _is_filled(rest.get(name))]
+    if not cells.legacy:
+        if example.messages:
+            dialects.add_context(example, cells)
+            dialects.flag_unusable_answers(example, cells)
+        _refuse_the_rest(example, cells)
+    if example.is_unanswered:
+        cells.lacks = "output" if cells.has_column("instruction") and "prompt" not in row else "completion"
     return example
 
 
-def _is_filled(cell: Any) -> bool:
-    return hasattr(cell, "shape") or bool(cell)  # An array has no truth value.
+def _refuse_the_rest(example: Example, cells: Cells) -> None:
+    """Refuse the columns that would change the meaning of this row, and for which its format has no place."""
+    cells.refuse_weights()
+    cells.refuse(cells.left_out(IMAGE_COLUMNS), "To show it to the model, set objective: image_text_to_text.")
+    if example.text is not None:
+        names = ("completion", "text_pair", *dialects.SYSTEM_COLUMNS, *dialects.PASSAGE_COLUMNS)
+        cells.refuse(cells.left_out(names, example.text), 'Put it in "text", or give a prompt and a completion.')
 
 
 def _tools(value: Any) -> list[Any] | None:
@@ -135,7 +136,7 @@ def _message(turn: Message, number: int) -> Message:
     for key in turn.keys() & {"reasoning_content", "thinking"}:
         turn[key] = as_text(turn[key], key)
     if calls := turn.get("tool_calls"):
-        turn["tool_calls"] = calls = parsed(calls, "tool_calls")
+        turn["tool_calls"] = calls = (is_filled(calls) and parsed(calls, "tool_calls")) or []
         if not is_list_of(calls, dict):
             raise InputError(
                 f'turn {number} has "tool_calls" that are not a list of calls. Write them as '

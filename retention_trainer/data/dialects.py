@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import InputError, located
-from .examples import Example, Message, as_text
-from .files.lines import Record
+from .examples import Cells, Example, Message, Values, as_text, is_filled
 from .nested import is_list_of, parsed, without_nulls
 
 ROLES = {
@@ -24,18 +23,20 @@ THOUGHT_PARTS = ("reasoning", "thinking")
 #: The role of a turn, or the type of a part, whose text is one call or a list of them.
 CALLS = ("function_call", "tool_call")
 PREFERRED_COLUMNS = ("chosen", "preferred_output")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+#: Columns of the text that a question is about.
+PASSAGE_COLUMNS = ("context", "contexts", "passage", "passages", "document", "documents")
 #: Keys that say whether to train on a turn. torchtune's `masked` says the opposite.
 _TRAINING_MARKS = ("weight", "loss_weight", "train", "training", "loss")
 _SPELT_TURNS = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]""")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
-def standard_columns(row: Record, mapped: dict[str, str]) -> Record:
-    """Return the row with its turns and tools under the usual names. `mapped` are the user's `columns`."""
-    row = dict(row)
-    if isinstance(request := row.get("input"), dict) and "messages" in request:  # OpenAI's preference pairs.
-        row = without_nulls(row.pop("input")) | row
-    if isinstance(row.get("prompt"), str) and _SPELT_TURNS.match(row["prompt"]):
+def standardise_columns(row: Values, mapped: dict[str, str]) -> None:
+    """Put the row's turns and tools under the usual names. `mapped` are the user's `columns`."""
+    if isinstance(request := row.peek("input"), dict) and "messages" in request:  # OpenAI's preference pairs.
+        row.update(without_nulls(row.pop("input")) | row)
+    if isinstance(prompt := row.peek("prompt"), str) and _SPELT_TURNS.match(prompt):
         with suppress(InputError):  # A prompt may merely start like a list of turns.
             row["prompt"] = parsed(row["prompt"], "prompt")
             if isinstance(row.get("completion"), str) and _SPELT_TURNS.match(row["completion"]):
@@ -44,8 +45,9 @@ def standard_columns(row: Record, mapped: dict[str, str]) -> Record:
     has_bare_tools = "conversations" in row
     if not row.get("tools"):
         with suppress(InputError):  # Another column may have this name, such as one of source code.
-            if is_list_of(functions := parsed(row.get("functions"), "functions"), dict):
+            if is_list_of(functions := parsed(row.peek("functions"), "functions"), dict):
                 row["tools"], has_bare_tools = functions, True
+                del row["functions"]
     if has_bare_tools and isinstance(tools := parsed(row.get("tools") or None, "tools"), list):
         row["tools"] = [_as_function(without_nulls(parsed(tool, "tools"))) for tool in tools]
 
@@ -57,9 +59,9 @@ def standard_columns(row: Record, mapped: dict[str, str]) -> Record:
             if turns and is_list_of(turns, dict) and ROLES.get(role_of(turns[-1])) != "assistant":
                 del row[name]
                 row["prompt"] = turns
-        if isinstance(turn := row.get("completion"), dict) and role_of(turn):
+        if isinstance(turn := row.peek("completion"), dict) and role_of(turn):
             row["completion"] = [turn]
-    return row
+        row.asked.update(("rejected", "non_preferred_output"))
 
 
 def role_of(turn: Message) -> str:
@@ -96,7 +98,7 @@ def _standard_turn(turn: Message, role: str) -> Message:
     turn.pop("role" if turn.get("role") else "from", None)
     turn["role"] = "assistant" if role in CALLS else ROLES.get(role, role)
     content = turn.pop("content") if "content" in turn else turn.pop("value", None)
-    calls = _calls(turn.pop("function_call")) if turn.get("function_call") else []
+    calls = _calls(turn.pop("function_call")) if is_filled(turn.get("function_call") or None) else []
     thought = ""
     is_parts = is_list_of(content, dict | str) and all(map(_is_known_part, content))
     if turn["role"] == "tool" and isinstance(content, dict | list) and not (is_parts and is_list_of(content, dict)):
@@ -164,22 +166,35 @@ def _is_masked(turn: Message) -> bool:
     return any(_is_off(turn.get(key)) for key in _TRAINING_MARKS) or not _is_off(turn.get("masked", False))
 
 
-def add_context(example: Example, row: Record) -> None:
-    """Move the `system` and `history` columns of `row` to the front of the example's prompt."""
+def add_context(example: Example, cells: Cells) -> None:
+    """Put the row's passage, `input`, `history` and system prompt in the example's prompt."""
+    row = cells.values
+    _add_passages(example, cells)
     has_system = example.messages[0]["role"] in ("system", "developer")
-    earlier = _history(row["history"]) if "history" in row and example.first_supervised else None
-    if earlier is not None:
-        del row["history"]
+    if cells.left_out(["history"]) and example.first_supervised and (earlier := _history(row.peek("history"))):
+        row.asked.add("history")
         example.messages[has_system:has_system] = earlier
         example.first_supervised += len(earlier)
-    for name in ("system", "system_prompt"):
-        if isinstance(row.get(name), str) and row[name].strip():
-            if not has_system:
-                example.messages.insert(0, {"role": "system", "content": as_text(row[name], name)})
-                example.first_supervised += bool(example.first_supervised)
-                has_system = True
-            if example.messages[0]["content"] == row[name]:
-                del row[name]
+    for name in cells.left_out(SYSTEM_COLUMNS, example.messages[0]["content"] if has_system else ""):
+        if not has_system:
+            example.messages.insert(0, {"role": "system", "content": as_text(row[name], name)})
+            example.first_supervised += bool(example.first_supervised)
+            has_system = True
+
+
+def _add_passages(example: Example, cells: Cells) -> None:
+    """Put each passage before a prompt that is a string, and `input` after it, unless the prompt has them already."""
+    turn, fix = example.messages[0], "Put it in the prompt, as text."
+    for name in reversed(PASSAGE_COLUMNS):
+        if name in cells.values and is_filled(value := cells.values[name]):
+            asked = "\n".join(one["content"] for one in example.prompt)
+            passages = value if is_list_of(value, str) else [value]
+            missing = [one for one in passages if not isinstance(one, str) or one.strip() not in asked]
+            if missing and not (example.from_strings and is_list_of(missing, str)):
+                cells.refuse([name], fix)
+            turn["content"] = as_text("\n\n".join([*missing, turn["content"]]), name)
+    if example.from_strings and cells.left_out(["input"], turn["content"]):
+        turn["content"] += "\n\n" + as_text(cells.values["input"], "input")
 
 
 def _history(cell: Any) -> list[Message] | None:
@@ -195,27 +210,37 @@ def _history(cell: Any) -> list[Message] | None:
     return None
 
 
-def flag_unusable_answers(example: Example, row: Record) -> None:
+def flag_unusable_answers(example: Example, cells: Cells) -> None:
     """Set `example.flaw` if its answers must not be learnt: they are empty or marked as bad."""
     answers = [turn for turn in example.messages[example.first_supervised :] if turn["role"] == "assistant"]
-    preferred = next((name for name in PREFERRED_COLUMNS if name in row), None)
-    # A label of 0 is more often a class than a verdict on the answer.
-    is_bad = {"kto_tag": _is_off(row.get("kto_tag")), "label": str(row.get("label")).strip().lower() == "false"}
+    preferred = next((name for name in PREFERRED_COLUMNS if name in cells.values), None)
     if preferred and example.is_unanswered:
         example.flaw = (
             f"no answer to learn, as the row is a preference pair. To learn the preferred answer, add columns: "
             f"{{completion: {preferred}}}; to train on both, use RetentionMixin with TRL's DPOTrainer."
         )
-    elif answers and (mark := next(filter(is_bad.get, is_bad), None)):
+    elif answers and (mark := _bad_mark(cells)):
         example.flaw = (
             f'"{mark}" is false, which marks the answer as bad. Remove such rows, or use RetentionMixin with TRL\'s '
-            "KTOTrainer. If the column means something else, rename it."
+            f"KTOTrainer. If the column means something else, leave it out with columns: {{{mark}: null}}."
         )
     elif answers and all(map(_is_empty, answers)):
         example.flaw = "the answer is empty. Fill it in, or remove the row."
     weights = [turn[key] for turn in answers for key in ("weight", "loss_weight") if key in turn]
     if any(isinstance(weight, int | float) and weight not in (0, 1) for weight in weights):
         example.remarks.add("a turn's weight is neither 0 nor 1, and counts as 1")
+
+
+def _bad_mark(cells: Cells) -> str | None:
+    """Return the column, if any, in which KTO's data marks the row's answer as bad."""
+    # Beside other columns than KTO's own, a label of 0 is more often a class than a verdict on the answer.
+    has_kto_columns = "completion" in cells.values and "completion" not in cells.columns
+    for name in cells.left_out(["kto_tag", "label"]):
+        mark = str(cells.values.peek(name)).strip().lower()
+        is_verdict = mark in ("true", "false") or (has_kto_columns and re.fullmatch(r"[01](\.0*)?", mark))
+        if (name == "kto_tag" or is_verdict) and _is_off(cells.values[name]):
+            return name
+    return None
 
 
 def _is_empty(turn: Message) -> bool:

@@ -4,9 +4,9 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,12 @@ import xxhash
 
 from ..errors import InputError, UnusableRow, suggest
 from .files.lines import MAX_ROW_CHARACTERS, Record
+from .files.stored import NO_LABEL
 from .folding import folded
 
 Message = dict[str, Any]
+#: The data's own column names, by ours. `label` may have several, and a column that has `None` is left out.
+ColumnMap = Mapping[str, str | list[str] | None]
 
 COLUMNS = (
     *("messages", "prompt", "completion", "text", "instruction", "input", "output", "conversations", "tools"),
@@ -25,8 +28,11 @@ COLUMNS = (
     *("tokens", "tags", "objects", "anchor", "positive", "negative", "chosen", "rejected", "audio", "language"),
     *("spans", "offset", "duration", "score", "context"),
 )
+WEIGHT_COLUMNS = ("weight", "sample_weight", "loss_weight")
 #: The prompt of a row that is a recording.
 AUDIO = "<audio>"
+#: Names of columns that only tell rows apart, or say when they were made.
+_BOOKKEEPING = re.compile(r"(.*[_ .-])?(id|idx|uuid|guid)|index|unnamed: \d+|__index_level_\d+__|timestamp|created_at")
 _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
@@ -69,8 +75,6 @@ class Example:
     is_encoded: bool = False
     #: The values of the `split_by` and `group_by` columns.
     kept: dict[str, str] = field(default_factory=dict)
-    #: Columns that look like part of the conversation, and that the row's format does not use.
-    unread: list[str] = field(default_factory=list)
     #: Why the row's answer must not be learnt, if so. The row may still serve as a prompt.
     flaw: str | None = None
     #: What reading or encoding left out of the row. Rows with the same remark are counted, and warned of once.
@@ -125,42 +129,86 @@ class Example:
         return digest([self.input_key, self.messages[len(self.prompt) :] if self.label is None else self.label])
 
 
+class Unlabelled(UnusableRow):
+    """The dataset itself marks a row as having no label. Any share of these is dropped and counted."""
+
+    def __init__(self, message: str = "its label is -1, which marks a row that has none.") -> None:
+        super().__init__(message)
+
+
+class Values(dict[str, Any]):
+    """A row's values by column. Those that are in `asked` have been read, by `[name]` or `get`."""
+
+    __slots__ = ("asked",)
+    asked: set[str]
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return dict.__getitem__(self, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
+        return dict.get(self, name, default)
+
+    def peek(self, name: str) -> Any:
+        """Like `get`, for a value that may turn out to be of no use."""
+        return dict.get(self, name)
+
+
 class Cells:
     """A row's cells by name, whatever the letter case.
 
     Args:
         record: The row as it was read.
         place: Its file and line, for errors.
-        columns: The data's own column names, by ours.
+        columns: As `ColumnMap`.
         keep: The columns that the example keeps as text.
         folder: Where relative paths in it start.
         legacy: Whether to read it as `Objective.legacy_encoding` asks: with nothing from `dialects`.
+        binary_columns: Returns `Source.binary_columns`, which takes a pass over the source.
 
     Attributes:
         values: The cells that have a value, under our names.
+        label_columns: The columns that `label` is mapped to, if it is mapped to a list.
+        lacks: Our name for what the row would teach, if it has no such column. An unread one may hold it.
     """
 
     def __init__(
         self,
         record: Record,
         place: str,
-        columns: dict[str, str],
+        columns: ColumnMap,
         keep: Iterable[str],
         folder: Path,
         legacy: bool = False,
+        binary_columns: Callable[[], Mapping[str, bool]] = dict,
     ) -> None:
         self.legacy = legacy
-        self.record, self.place, self.columns, self.folder = record, place, columns, folder
-        self._row = {normalised(str(name)): value for name, value in record.items()}
+        self.place, self.folder, self.binary_columns = place, folder, binary_columns
+        self.columns: dict[str, str] = {}
+        self.label_columns: list[str] = []
+        self.lacks: str | None = None
+        for ours, theirs in columns.items():
+            if theirs is None:
+                record = {name: value for name, value in record.items() if normalised(name) != normalised(ours)}
+            elif isinstance(theirs, str):
+                self.columns[ours] = theirs
+            else:
+                self.label_columns = theirs
+        self.record = record
+        self._row = {normalised(name): value for name, value in record.items()}
         if len(self._row) < len(record):
-            _refuse_twins(record, [*COLUMNS, *columns.values(), *keep])
-        mapped = {ours: self._column(theirs) for ours, theirs in columns.items()}
-        renamed = set(map(normalised, columns.values()))
+            _refuse_twins(record, [*COLUMNS, *self.columns.values(), *self.label_columns, *keep])
+        mapped = {ours: self.column(theirs) for ours, theirs in self.columns.items()}
+        renamed = set(map(normalised, self.columns.values()))
         others = {name: value for name, value in self._row.items() if name not in renamed}
-        self.values = {name: value for name, value in (others | mapped).items() if not is_missing(value)}
+        self.values = Values({name: value for name, value in (others | mapped).items() if not is_missing(value)})
+        self.values.asked = {*map(normalised, keep), *map(normalised, self.label_columns)}
         self._row |= mapped
-        self.kept = {name: as_name(as_text(self._column(name), name)) for name in keep}
+        self.kept = {name: as_name(as_text(self.column(name), name)) for name in keep}
         for name, value in self.kept.items():
+            if self.column(name) is NO_LABEL:
+                raise Unlabelled
             if not value:
                 raise InputError(f'"{name}" is empty, and rows are split or grouped by it. Fill it in.')
 
@@ -177,8 +225,43 @@ class Cells:
     def refuse(self, names: Iterable[str], fix: str) -> None:
         """Raise if one of these columns, which would change what the row means, has a value."""
         for name in names:
-            if name in self.values:
-                raise InputError(f'"{name}" changes what the row means, and is not read. {fix}')
+            if name in self.values and is_filled(self.values[name]):
+                name = self.spelling(name)
+                raise InputError(
+                    f'"{name}" changes what the row means, and is not read. {fix.replace("NAME", name)} If it means '
+                    f"something else, leave it out with columns: {{{name}: null}}."
+                )
+
+    def refuse_weights(self) -> None:
+        """Raise if the row has a weight of its own, other than 1."""
+        for name in self.left_out(WEIGHT_COLUMNS):
+            if as_class_name(str(self.values[name])) != "1":
+                self.refuse([name], "All rows count alike: remove those of weight 0, and repeat the heavy ones.")
+
+    def left_out(self, names: Iterable[str], text: str = "") -> list[str]:
+        """Return those of these columns that have a value and are unread. One that `text` repeats counts as read."""
+        found = []
+        for name in names:
+            if name in self.values and name not in self.values.asked and is_filled(value := self.values.peek(name)):
+                if isinstance(value, str) and value.strip() in text:
+                    self.values.asked.add(name)
+                else:
+                    found.append(name)
+        return found
+
+    @property
+    def unread(self) -> list[str]:
+        """The columns with a value that no reader has asked for, bookkeeping aside."""
+        asked = self.values.asked
+        return [
+            name
+            for name, value in self.values.items()
+            if not (name in asked or is_bookkeeping(name)) and is_filled(value)
+        ]
+
+    def spelling(self, name: str) -> str:
+        """Return what the data calls a column of `values`."""
+        return self.columns.get(name) or next((str(own) for own in self.record if normalised(own) == name), name)
 
     def has_column(self, *names: str) -> bool:
         return bool(self._row.keys() & names)
@@ -194,7 +277,8 @@ class Cells:
             f"holds it, as in columns: {{{names[0]}: NAME}}.",
         )
 
-    def _column(self, name: str) -> Any:
+    def column(self, name: str) -> Any:
+        """Return the cell, empty or not, of a column that the user has named."""
         if normalised(name) not in self._row:
             raise InputError(f'no "{name}" column (found {self.found}). Add it, or name a column that the data has.')
         return self._row[normalised(name)]
@@ -208,19 +292,23 @@ class Cells:
         example.flaw = (
             f'no "{label}" to learn. Add it, or map the column that holds it, as in columns: {{{label}: NAME}}.'
         )
-        if others := sorted(self.values.keys() - {*inputs, *map(normalised, self.kept), "id"}):
-            example.remarks.add(
-                f'no "{label}", so the old model\'s own output is protected. If {" or ".join(others[:3])} holds that, '
-                f"map it, as in columns: {{{label}: {others[0]}}}."
-            )
+        self.values.asked.update(inputs)
+        self.lacks = label
         return example
 
     def as_lists(self) -> Record:
+        """Return the whole row, which then counts as read."""
+        self.values.asked.update(self.values)
         return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in self.record.items()}
 
 
-def normalised(column: str) -> str:
-    return column.strip().lower()
+def normalised(column: Any) -> str:
+    return str(column).strip().lower()
+
+
+@lru_cache(maxsize=1024)
+def is_bookkeeping(column: str) -> bool:
+    return _BOOKKEEPING.fullmatch(column) is not None
 
 
 def as_name(text: str) -> str:
@@ -240,15 +328,25 @@ def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
+def is_filled(value: Any) -> bool:
+    """Whether a cell holds something: more than spaces, or an empty list."""
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "{}")
+    return bool(value) if isinstance(value, list | dict) else not is_missing(value)
+
+
 def _refuse_twins(record: Record, in_use: list[str]) -> None:
     for column in map(normalised, in_use):
-        if len(twins := [name for name in record if normalised(str(name)) == column]) > 1:
+        if len(twins := [name for name in record if normalised(name) == column]) > 1:
             raise InputError(f'"{twins[0]}" and "{twins[1]}" name the same column. Rename or remove one.')
 
 
-def check_column_map(columns: dict[str, str]) -> None:
-    for ours in columns:
-        if ours not in COLUMNS:
+def check_column_map(columns: ColumnMap) -> None:
+    for ours, theirs in columns.items():
+        are_names = isinstance(theirs, list) and all(isinstance(name, str) for name in theirs)
+        if not isinstance(theirs, str | None) and not (ours == "label" and are_names and theirs):
+            raise InputError(f'columns maps "{ours}" to {theirs!r}. Give one name; only "label" takes a list of them.')
+        if ours not in COLUMNS and theirs is not None:
             raise InputError(
                 f'columns cannot map "{ours}". Our name goes first, as in {{prompt: question}}. '
                 + suggest(ours, COLUMNS)

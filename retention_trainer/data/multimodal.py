@@ -30,7 +30,7 @@ def multimodal_conversation(cells: Cells) -> Example:
     listed = given if isinstance(given, list) else [given]
     parts: list[Any] = []
     for name in filter(cells.values.__contains__, _TURN_COLUMNS):
-        turns = parsed(cells.values[name] or [], name) if name in _TURN_COLUMNS[:2] else cells.values[name]
+        turns = parsed(cells.values[name] or [], name) if name in _TURN_COLUMNS[:2] else cells.values.peek(name)
         cells.values[name] = (
             [_with_places(turn, parts, cells.legacy) for turn in turns] if isinstance(turns, list) else turns
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import datasets
 import torch
 
 from ..errors import InputError, located
+from .columns.flags import binary_columns
 from .conversations import conversation_or_text
-from .examples import Cells, Example, check_column_map, is_missing
+from .examples import Cells, ColumnMap, Example, check_column_map, is_missing
 from .files.lines import Record
 from .files.locations import is_path, open_parts
 from .files.stored import read_rows
@@ -29,12 +31,12 @@ class Source:
     Args:
         rows: A path or a list of them, a hub id (`org/name:config@split`), a dataset or a list of dicts.
         label: What errors call rows that have no path.
-        columns: The data's own column names, by ours.
+        columns: As `ColumnMap`.
     """
 
     rows: Any
     label: str
-    columns: dict[str, str] | None = None
+    columns: ColumnMap | None = None
 
     def __post_init__(self) -> None:
         if self.is_path:
@@ -57,6 +59,12 @@ class Source:
     @property
     def is_streamed(self) -> bool:
         return isinstance(self.rows, datasets.IterableDataset | torch.utils.data.IterableDataset)
+
+    @cached_property
+    def binary_columns(self) -> dict[str, bool]:
+        """The columns that hold only zeros and ones, each with whether it has a zero. A stream's first rows decide."""
+        records = islice(self.records(needs_labels=False), STREAM_ROWS if self.is_streamed else None)
+        return binary_columns(record for _, _, record in records)
 
     def examples(
         self,
@@ -81,7 +89,9 @@ class Source:
             tally.rows += 1
             example = None
             with tally.dropping(place):
-                example = read_columns(Cells(record, place, self.columns or {}, keep, folder, legacy))
+                cells = Cells(record, place, self.columns or {}, keep, folder, legacy, lambda: self.binary_columns)
+                example = read_columns(cells)
+                tally.note_unread(cells)
             if example is not None:
                 example.number = number
                 yield example
@@ -97,7 +107,8 @@ class Source:
         """Return one row of a dataset in memory, as its transform gives it this time."""
         place = f"{self.label}, row {index + 1}"
         with located(place):
-            return read_columns(Cells(dict(self.rows[index]), place, self.columns or {}, (), Path()))
+            row, columns = dict(self.rows[index]), self.columns or {}
+            return read_columns(Cells(row, place, columns, (), Path(), binary_columns=lambda: self.binary_columns))
 
     def records(self, needs_labels: bool = True) -> Iterator[tuple[Path, str, Record]]:
         """Yield each row with the folder that its own paths start from, and its place."""

@@ -5,20 +5,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import InputError, UnusableRow, located
-from .examples import Example
+from .examples import Cells, Example, Unlabelled, is_bookkeeping, normalised
 
 MOST_DROPPED_PERCENT = 1
 NAMED_ROWS = 20
+NAMED_COLUMNS = 20
+#: Names that datasets often give to what a row teaches, in formats that are not recognised.
+ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", "chosen", "preferred_output")
 
 
 class Tally:
-    """What became of the rows of the source that `label` names, in one pass over it."""
+    """What became of the rows of the source that `label` names, in one pass over it.
 
-    def __init__(self, label: str, rows: int = 0) -> None:
+    Unless it `wants_answers`, a column of answers that is not read gets no warning.
+    """
+
+    def __init__(self, label: str, rows: int = 0, wants_answers: bool = True) -> None:
         self.label, self.rows, self.dropped = label, rows, 0
         self._places_by_cause: dict[str, list[str]] = defaultdict(list)
         self._remarks: Counter[str] = Counter()
         self._first_remarked: dict[str, str] = {}
+        self._unlabelled = 0
+        #: The columns that no reader asked for, as the data spells them, each with the `Cells.lacks` of its first row.
+        self.unread: dict[str, str | None] = {}
+        self._passed_over = set() if wants_answers else {*ANSWER_COLUMNS, "rejected", "non_preferred_output"}
 
     @contextmanager
     def dropping(self, place: str) -> Iterator[None]:
@@ -28,8 +38,17 @@ class Tally:
                 yield
             except UnusableRow as error:
                 self.dropped += 1
+                self._unlabelled += isinstance(error, Unlabelled)
                 if self.dropped <= NAMED_ROWS:
                     self._places_by_cause[str(error)].append(place)
+
+    def note_unread(self, cells: Cells) -> None:
+        if len(self.unread) <= NAMED_COLUMNS and cells.values.keys() - cells.values.asked - self._passed_over:
+            self._passed_over.update(filter(is_bookkeeping, cells.values))
+            for name in cells.unread:
+                if name not in self._passed_over:
+                    self._passed_over.add(name)
+                    self.unread[cells.spelling(name)] = cells.lacks
 
     def count_remarks(self, example: Example) -> None:
         for remark in sorted(example.remarks):
@@ -42,6 +61,8 @@ class Tally:
         for cause, place in named[: max(NAMED_ROWS - self.dropped, 0)]:
             self._places_by_cause[cause].append(place)
         self.rows, self.dropped = self.rows + later.rows, self.dropped + later.dropped
+        self._unlabelled += later._unlabelled
+        self.unread |= {name: lacks for name, lacks in later.unread.items() if name not in self.unread}
         self._remarks.update(later._remarks)
         self._first_remarked = later._first_remarked | self._first_remarked
 
@@ -49,7 +70,7 @@ class Tally:
         """Refuse a source that has lost all its rows, or too many for that to be an accident."""
         if self.dropped and self.dropped == self.rows:
             raise self.refusal("which leaves none")
-        if self.dropped > max(1, self.rows * MOST_DROPPED_PERCENT / 100):
+        if self.dropped - self._unlabelled > max(1, self.rows * MOST_DROPPED_PERCENT / 100):
             raise self.refusal(f"which is more than {MOST_DROPPED_PERCENT}%")
 
     def refusal(self, why: str) -> InputError:
@@ -60,6 +81,22 @@ class Tally:
             yield f"{self.label}: dropped {self.dropped} of {self.rows} rows that cannot be used. {self._causes()}"
         for remark, count in self._remarks.items():
             yield f"{self.label}: {count} of {self.rows} rows (such as {self._first_remarked[remark]}): {remark}"
+        if self.unread:
+            yield f"{self.label}: {self._unread_columns()}"
+
+    def _unread_columns(self) -> str:
+        names = sorted(self.unread, key=lambda name: normalised(name) not in ANSWER_COLUMNS)
+        listed = ", ".join(f'"{name}"' for name in names[:NAMED_COLUMNS])
+        listed += " and more" if len(names) > NAMED_COLUMNS else ""
+        found = f"the {listed} column is not read" if len(names) == 1 else f"the columns {listed} are not read"
+        if lacks := self.unread[names[0]]:
+            fix = (
+                f'With no "{lacks}", a protected row keeps the old model\'s own output. If a column holds the right '
+                f"one, map it, as in columns: {{{lacks}: {names[0]}}}."
+            )
+        else:
+            fix = "If the model needs a column, map it with columns, or put it in the row's text."
+        return f"{found}. {fix} To leave one out with no warning, add columns: {{{names[0]}: null}}."
 
     def _causes(self) -> str:
         sentences = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..data.conversations import ANSWER_COLUMNS, CONTEXT_COLUMNS, IMAGE_COLUMNS, join_prompt
+from ..data.conversations import join_prompt
 from ..data.examples import Example
 from ..data.sources import Source
 from ..data.tally import Tally
@@ -116,16 +116,6 @@ def report_tally(tally: Tally, warnings: RunWarnings) -> None:
 def report_unread(
     example: Example, label: str, objective: Objective, warnings: RunWarnings, wants_answer: bool = True
 ) -> None:
-    """Warn about columns that look like part of the conversation, and are not read."""
+    """Warn about tools that the model is not shown."""
     if example.tools and (writer := objective.writer) and not (writer.chat and writer.chat.reads_tools):
         warnings.warn(f'{label}: "tools" is not read, as no chat template has a place for it. Put them in the prompt.')
-    for name in example.unread:
-        if name in IMAGE_COLUMNS:
-            warnings.warn(f'{label}: the "{name}" column is not read. To show it, set objective: image_text_to_text.')
-        elif name in CONTEXT_COLUMNS:
-            warnings.warn(f'{label}: the "{name}" column is not read. If the model needs it, put it in the prompt.')
-        elif name in ANSWER_COLUMNS and wants_answer and example.is_unanswered:
-            warnings.warn(
-                f'{label}: the "{name}" column is not read, so the old model answers. To protect that column, add '
-                f"columns: {{completion: {name}}}; if this is meant, set answers: model."
-            )

@@ -79,10 +79,9 @@ def test_system_and_history_open_the_prompt():
     earlier = [Q | {"content": "q"}, A | {"content": "a"}]
     for history in ([["q", "a"]], "[('q', 'a')]"):
         example = read({"instruction": "Q", "output": "A", "system": "S", "history": history})
-        assert (example.messages, example.first_supervised, example.unread) == ([SYSTEM, *earlier, Q, A], 4, [])
+        assert (example.messages, example.first_supervised) == ([SYSTEM, *earlier, Q, A], 4)
     assert read(sharegpt(("gpt", "A")) | {"system": "S"}).messages == [SYSTEM, Q, A]
-    example = read({"messages": [SYSTEM, Q, A], "system": "other", "history": "A patient's"})
-    assert (example.messages, example.unread) == ([SYSTEM, Q, A], ["system", "history"])
+    assert read({"messages": [SYSTEM, Q, A], "system": "S", "history": "A patient's"}).messages == [SYSTEM, Q, A]
 
 
 @pytest.mark.parametrize(

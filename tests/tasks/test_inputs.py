@@ -193,5 +193,5 @@ def test_columns_that_look_meant_for_the_model_are_not_ignored_silently(read):
     assert read(ProtectedTask(rows, answers="model")).warnings.messages == []
     assert read(ProtectedTask(rows, columns={"completion": "response"})).warnings.messages == []
 
-    (warning,) = read(ROWS, [{"instruction": "a", "input": "b", "context": "c", "output": "d"}]).warnings.messages
-    assert 'train_dataset: the "context" column is not read' in warning
+    (warning,) = read(ROWS, [{"instruction": "a", "input": "b", "topic": "c", "output": "d"}]).warnings.messages
+    assert 'train_dataset: the "topic" column is not read' in warning

@@ -1,4 +1,4 @@
-"""Any number of labels a row. `Row.labels` has 1 or 0 for each class, or `UNKNOWN` if its file never names that."""
+"""Any number of labels a row. `Row.labels` has 1 or 0 for each class, or `UNKNOWN` if its file does not say."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar
@@ -9,7 +9,8 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ...data.columns.labelled import LABEL, is_plain_number
+from ...data.columns.flags import Flag
+from ...data.columns.labelled import LABEL, is_plain_number, labels_by_column
 from ...data.columns.lists import parsed
 from ...data.examples import Cells, Example, as_class_name
 from ...data.files.lines import Record
@@ -34,6 +35,10 @@ def f1(predictions: list[list[str]], references: list[list[str]]) -> float:
     return float(f1_score(*np.array(cells).T)) if any(references) else np.nan
 
 
+def _are_flags(label: Any) -> bool:
+    return bool(label) and isinstance(label[0], Flag)
+
+
 class MultiLabel(Problem):
     problem_type = MULTI_LABEL
     metrics: ClassVar = {"f1": f1}
@@ -48,11 +53,15 @@ class MultiLabel(Problem):
         self._widths = {len(self.classes.names)}
 
     def read_label(self, cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
+        if flags := labels_by_column(cells, least=1):
+            return flags
         is_blank = cells.has_column(*LABEL) and not any(str(cells.values.get(name, "")).strip() for name in LABEL)
         return [] if is_blank else super().read_label(cells, is_encoded)
 
     def _read(self, label: Any) -> tuple[list[str], list[str]]:
         """Return the classes that a label gives the row, and those that it speaks of."""
+        if _are_flags(label):
+            return [flag.name for flag in label if flag.applies], [flag.name for flag in label]
         if isinstance(label, str):
             label = [label] if self.classes.find(label) is not None else parsed(label)
         items = separated(label) if isinstance(label, str) else list(label)
@@ -99,8 +108,11 @@ class MultiLabel(Problem):
             return []
         labels = np.full(self.classes.old_count if old_only else len(self.classes.names), UNKNOWN)
         known = self._of_target if example.context is None and not old_only else example.context
+        applying, spoken_of = self._read(example.label)
+        if _are_flags(example.label):
+            known = set(map(self.classes.find, spoken_of)) - {None}
         labels[slice(None) if known is None else [number for number in known if number < len(labels)]] = 0
-        labels[[self.classes.number(name, old_only) for name in self._read(example.label)[0]]] = 1
+        labels[[self.classes.number(name, old_only) for name in applying]] = 1
         return labels.tolist()
 
     def classes_in(self, row: Row) -> Collection[str]:

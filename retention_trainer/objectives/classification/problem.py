@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ...data.columns.flags import Flag
 from ...data.columns.labelled import LABEL, read_label
 from ...data.columns.lists import parsed
 from ...data.examples import Cells, Example
@@ -70,6 +71,8 @@ class LabelSurvey:
         if self._sign is None:
             return InputError("the rows are preferences, and the model picks a class. Start from a backbone.")
         label = list(self._sign) if isinstance(self._sign, tuple) else self._sign
+        if isinstance(label, list):
+            label = [item.name if isinstance(item, Flag) else item for item in label]
         cause = "names several classes" if problem_type == MULTI_LABEL else "looks like a score, as the others do"
         fix = "Give one label" if problem_type == MULTI_LABEL else "If they are classes, put a word in their names"
         return InputError(

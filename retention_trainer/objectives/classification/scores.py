@@ -63,8 +63,10 @@ class Scores(Problem):
         return "accuracy" if is_preference(row) else super().default_metric_for(row)
 
     def read_label(self, cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
-        if cells.has_column("score") and not cells.has_column(*LABEL):
-            return as_text(cells.first("score"), "score")
+        if cells.label_columns:
+            return [as_text(cells.column(name), name) for name in cells.label_columns]
+        if not cells.has_column(*LABEL):
+            return as_text(cells.first(*LABEL, "score"), "score")
         return read_label(cells, is_encoded=False)
 
     def _scores(self, label: Any) -> np.ndarray:
