@@ -21,7 +21,7 @@ COMPRESSIONS = (".gz", ".bz2", ".xz")
 SAVE_AS_UTF8 = 'Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
 #: For each encoding that is read, Python's codec that also skips its BOM.
 _CODECS = {"utf-8": "utf-8-sig", "utf-16le": "utf-16", "utf-16be": "utf-16", "windows-1252": "cp1252"}
-_HEAD_BYTES = 2**20
+_HEAD_BYTES = 2**19
 #: Nearly any bytes are valid Windows-1252. Five accented letters in a row are a word in another script.
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{5}")
 
@@ -41,7 +41,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def decoded(file: Any, path: Path) -> TextIO:
-    """Return a binary file as text, in the encoding of its first megabyte."""
+    """Return a binary file as text, in the encoding of its first `_HEAD_BYTES`."""
     end = len(head := file.read(_HEAD_BYTES))
     if end == _HEAD_BYTES:  # In all these encodings, a character ends after an aligned pair of ASCII bytes.
         end = next((n for n in range(end, 0, -2) if head[n - 2 : n].isascii()), 0)
