@@ -5,6 +5,7 @@ and what both predict.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -17,6 +18,10 @@ from torch import Tensor
 from ..data.examples import Example
 from ..data.files.lines import Record
 from .rows import SURE, Output, Row, ScoredRow, to_device
+
+#: A class's labels are stray if the old model finds it unlabelled in more than this many rows for each labelled one.
+#: A model that is merely wrong on new rows stays far below that.
+STRAY_RATIO = 4
 
 
 @dataclass
@@ -61,6 +66,19 @@ class Compared:
         return self
 
 
+@dataclass
+class LabelCounts:
+    """By class, how many rows are labelled with it, and in how many the old model finds it where there is no label."""
+
+    given: Counter[str] = field(default_factory=Counter)
+    missed: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def stray(self) -> set[str]:
+        """The classes that the rows label by accident, if at all."""
+        return {name for name, count in self.missed.items() if count > STRAY_RATIO * self.given[name]}
+
+
 class PredictsValues(ABC):
     """The capability of such a model. Its `forward` gives a `ValueOutput` for each row."""
 
@@ -70,6 +88,10 @@ class PredictsValues(ABC):
     probes_distance: ClassVar[bool] = False
     #: The columns of a row's classes. To split a task by one of them is the default.
     class_columns: ClassVar[tuple[str, ...]] = ()
+    #: Whether the target has a label of each of the old model's classes.
+    names_old_classes = False
+    #: The old classes that the old model labels in the target, whatever labels of them it has.
+    stray_classes: Collection[str] = ()
     _target_values: tuple[Sequence[ScoredRow], dict[int, int]] = ((), {})
 
     @abstractmethod
@@ -102,11 +124,32 @@ class PredictsValues(ABC):
         return
 
     def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
-        """Return the target's rows if they leave out some of the old model's classes, for it to label."""
+        """Return the target's rows, if rows of this kind can leave out old classes for the old model to label."""
         return None
 
-    def label_target(self, rows: Sequence[ScoredRow]) -> None:
+    def missed_in(self, row: Row, old: np.ndarray) -> Collection[str]:
+        """Return the classes that the old model, whose values are `old`, finds where the row has no label."""
+        return ()
+
+    def count_labels(self, rows: Iterable[tuple[Row, Any]]) -> LabelCounts:
+        """Count rows, each with the old model's values."""
+        counts = LabelCounts()
+        for row, old in rows:
+            counts.given.update(set(self.classes_in(row)))
+            counts.missed.update(set(self.missed_in(row, old)))
+        return counts
+
+    def batch_rows(self, labels: Any, old: Any) -> list[tuple[Row, np.ndarray]]:
+        """Return each row of a batch with its old values, from its `labels` and the old model's outputs."""
+        return []
+
+    def batch_labels(self, labels: Any, old: Any, spoken_of: Collection[str]) -> Any:
+        """Return a batch's `labels`, with the old model's for each class that is not `spoken_of`."""
+        return labels
+
+    def label_target(self, rows: Sequence[ScoredRow], stray: Collection[str]) -> None:
         """Take the old model's scores of `unlabelled_rows`."""
+        self.stray_classes = stray
         self._target_values = rows, {_input_key(row): number for number, row in enumerate(rows)}
 
     def old_target_values(self, row: Row) -> np.ndarray | None:

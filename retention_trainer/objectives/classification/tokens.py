@@ -76,6 +76,7 @@ class TokenClassification(GrowingHead, PredictsValues):
             places = dict.fromkeys(self._tags(example, BIO if scheme == IOB1 else scheme), example.place) | places
         messages = self.add_classes(places.items())
         self._target_classes = self._classes_of(places)
+        self.names_old_classes = set(self._target_classes) >= set(range(self.classes.old_count))
         return messages
 
     def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
@@ -124,16 +125,17 @@ class TokenClassification(GrowingHead, PredictsValues):
         pairs = zip(owners, [None, *owners], strict=False)
         return tokens["input_ids"], [NO_WORD if word in (None, before) else numbers[word] for word, before in pairs]
 
-    def _spoken_of(self, row: Row) -> list[int]:
-        """Return the classes that the row's file has."""
+    def _spoken_of(self, row: Row, stray: Collection[str]) -> list[int]:
+        """Return the classes that the row's file has; for the target, without its `stray` types."""
         if row.payload:
             return row.tensors["classes"].tolist()
-        return self._target_classes or list(range(len(self.classes.names)))
+        names = self.classes.names
+        return [number for number in self._target_classes or range(len(names)) if type_of(names[number]) not in stray]
 
-    def _fitting(self, row: Row, old_count: int) -> np.ndarray:
+    def _fitting(self, row: Row, old_count: int, stray: Collection[str] = ()) -> np.ndarray:
         """Return which classes each token's tag allows, in shape (tokens, classes)."""
         numbers = np.arange(len(self.classes.names))
-        is_open = (numbers < old_count) & ~np.isin(numbers, self._spoken_of(row))
+        is_open = (numbers < old_count) & ~np.isin(numbers, self._spoken_of(row, stray))
         labels = row.labels[:, None]
         return (labels == numbers) | (is_open & (labels == self.classes.find(OUTSIDE)))
 
@@ -167,10 +169,13 @@ class TokenClassification(GrowingHead, PredictsValues):
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         names, compared = self.classes.names, []
+        # Counted on these rows, so that a model that is only checked gets the same figures.
+        stray = self.count_labels((row, row.old_values) for row in rows if not row.payload).stray
         for row, own in zip(rows, values, strict=True):
             is_word, is_tagged = row.labels != NO_WORD, not (row.labels == UNTAGGED).any()
             before, after = (np.array(one).reshape(len(row), -1)[is_word] for one in (row.old_values, own))
-            spoken_of = {type_of(names[n]) for n in (self._spoken_of(row) if is_tagged else range(before.shape[1]))}
+            classes = self._spoken_of(row, stray) if is_tagged else range(before.shape[1])
+            spoken_of = {type_of(names[n]) for n in classes}
             numbers = (row.labels[is_word] if is_tagged else before.argmax(-1), before.argmax(-1), after.argmax(-1))
             tags = [only_types([names[n] for n in one], {class_name} if class_name else spoken_of) for one in numbers]
             right, old, new = map(entities, tags)
@@ -208,16 +213,29 @@ class TokenClassification(GrowingHead, PredictsValues):
         return self._inputs(list(map(self._row_of, records))) | {"labels": labels}
 
     @property
-    def _leaves_out_classes(self) -> bool:
-        has_all = self._target_classes is None or set(self._target_classes) >= set(range(self.classes.old_count))
-        return not has_all and self.classes.find(OUTSIDE) is not None
+    def _may_leave_out_classes(self) -> bool:
+        return self.classes.old_count > 0 and self.classes.find(OUTSIDE) is not None
 
     def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
-        return map(self._row_of, target) if self._leaves_out_classes else None
+        return map(self._row_of, target) if self._may_leave_out_classes else None
+
+    def missed_in(self, row: Row, old: np.ndarray) -> Collection[str]:
+        found = np.reshape(old, (len(row.labels), -1)).argmax(-1)[row.labels == self.classes.find(OUTSIDE)]
+        return {type_of(self.classes.names[number]) for number in found} - {OUTSIDE}
+
+    def batch_rows(self, labels: Tensor, old: Any) -> list[tuple[Row, np.ndarray]]:
+        pairs = zip(labels.tolist(), old["logits"].float().cpu().numpy(), strict=True)
+        return [(Row.of(labels=own), logits) for own, logits in pairs]
+
+    def batch_labels(self, labels: Tensor, old: Any, spoken_of: Collection[str]) -> Tensor:
+        is_given = torch.tensor([type_of(name) in spoken_of for name in self.classes.names], device=labels.device)
+        found = old["logits"].to(labels.device).masked_fill(is_given, -torch.inf).argmax(-1)
+        return found.where(labels == self.classes.find(OUTSIDE), labels)
 
     @property
     def collator(self) -> Callable[..., Any]:
-        return self._collate_with_old_tags if self._leaves_out_classes and self.args.uses_anchor else super().collator
+        adds_tags = self._may_leave_out_classes and self.args.uses_anchor
+        return self._collate_with_old_tags if adds_tags else super().collator
 
     def _collate_with_old_tags(self, records: list[Record]) -> dict[str, Tensor]:
         """Add `tag_shares`: for each word, how the old model shares it among the classes that its tag allows.
@@ -225,9 +243,11 @@ class TokenClassification(GrowingHead, PredictsValues):
         Where that is not known, each of those classes has a 1.
         """
         batch = dict((self.user_collator or self.collate)(records))
+        if self._target_classes is None or (self.names_old_classes and not self.stray_classes):
+            return batch
         shares = torch.zeros(*batch["labels"].shape, len(self.classes.names))
         for own, mask, row in zip(shares, batch["attention_mask"], map(self._row_of, records), strict=True):
-            fitting = torch.from_numpy(self._fitting(row, self.classes.old_count)).float()
+            fitting = torch.from_numpy(self._fitting(row, self.classes.old_count, self.stray_classes)).float()
             if (old := self.old_target_values(row)) is not None:
                 log_probs = torch.tensor(old).reshape(len(row), -1)
                 log_probs = torch.nn.functional.pad(log_probs, (0, fitting.shape[1] - log_probs.shape[1]))
@@ -245,12 +265,17 @@ class TokenClassification(GrowingHead, PredictsValues):
         return losses.sum() / (batch["labels"] != IGNORED).sum().clamp(min=1), outputs
 
     def for_outside_loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        if "tag_shares" in batch:
+        """Such a loss takes one tag for a word, so it gets the old model's likeliest."""
+        if "tag_shares" not in batch:
+            return batch
+        shares, labels = (batch := dict(batch)).pop("tag_shares"), batch["labels"]
+        is_known = (labels != IGNORED) & (shares.sum(-1) <= 1.5)
+        if model.training and (shares.sum(-1) > 1.5).any():
             raise InputError(
-                "label smoothing and compute_loss_func would teach the old types as O. Remove them, or tag the old "
-                "types in the target too."
+                "label smoothing and compute_loss_func would teach the old types as O, since the old model has not "
+                "read the target. Remove them, or give the target as a file, a list or a Dataset of raw rows."
             )
-        return batch
+        return batch | {"labels": shares.argmax(-1).where(is_known, labels)}
 
     def show(self, row: Row) -> str:
         ids = row.input_ids.tolist()
