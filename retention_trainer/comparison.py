@@ -1,21 +1,19 @@
 """Judging one saved model against another, on a recipe's held-out rows."""
 
 import gc
-import json
 import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from transformers.trainer import TRAINER_STATE_NAME
 
 from .checkpoint.encoding import is_legacy_run
-from .checkpoint.folders import checkpoints_in, is_checkpoint, is_complete, step_of
+from .checkpoint.folders import step_of
 from .checkpoint.results import writing
 from .config import RetentionConfig, benchmark_settings
 from .errors import InputError
@@ -24,6 +22,7 @@ from .evaluation.report import Report
 from .evaluation.shipping import Shipment
 from .modeling.distributed import require_unsharded
 from .modeling.loading import ModelSource, locate_model
+from .modeling.saved_weights import last_checkpoint, progress_of
 from .modeling.weights import fingerprint, keep_trainable
 from .objectives.adapters import warn_of_adapter
 from .objectives.base import Objective
@@ -51,8 +50,9 @@ def check(
     """Find what a fine-tuned model forgot, however it was trained. Nothing is written.
 
     Args:
-        old: The hub id or folder of the model before fine-tuning. `None` takes the base of an adapter.
-        new: The hub id or folder of the fine-tuned model or adapter.
+        old: The model before fine-tuning: a folder, or a hub id with any subfolder and revision, as in
+            `org/name:subfolder@revision`. `None` takes the base of an adapter.
+        new: The fine-tuned model or adapter, named in the same way.
         protected_datasets: What it should have kept, as for `RetentionTrainer`. A chat model gets the starter set.
         benchmarks: As for `RetentionTrainer`.
         args: Settings such as `tolerance`, `max_new_tokens` and `bf16`.
@@ -70,24 +70,17 @@ def check(
 
 
 def _require_a_model(folder: Path) -> None:
-    """Refuse a run's folder that has no model yet."""
-    if any(any(folder.glob(name)) for name in ("config.json", "adapter_config.json", "stage-*")):
-        return
-    if checkpoint := next(filter(is_complete, checkpoints_in(folder)), None):
+    """Refuse an `output_dir` whose run has not taken all its steps."""
+    checkpoint = last_checkpoint(folder)
+    if checkpoint and progress_of(checkpoint):
         raise InputError(
             f"{folder}: the run is unfinished, at step {step_of(checkpoint)}. Go on with --resume_from_checkpoint, or "
             f"judge it as it is with --new {checkpoint}"
         )
-    raise InputError(f"{folder}: no model to judge. Train first, or name one with --new.")
-
-
-def _progress(checkpoint: Path) -> str | None:
-    """Say how far a `Trainer` had come, if this is a checkpoint from before its last step."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        state = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
-        if is_checkpoint(checkpoint) and state["global_step"] < state["max_steps"]:
-            return f"at step {state['global_step']} of {state['max_steps']}"
-    return None
+    if not checkpoint and not any(
+        any(folder.glob(name)) for name in ("config.json", "adapter_config.json", "stage-*")
+    ):
+        raise InputError(f"{folder}: no model to judge. Train first, or name one with --new.")
 
 
 class Comparison:
@@ -99,8 +92,8 @@ class Comparison:
     def __init__(self, recipe: Recipe, old: str | None, new: str | None) -> None:
         args = recipe.args
         require_unsharded(args, "a check of saved models")
-        if new is None or checkpoints_in(Path(new)):
-            _require_a_model(Path(new or args.output_dir))
+        if new is None:
+            _require_a_model(Path(args.output_dir))
         progress = None
         if recipe.stages:
             if old is not None:
@@ -122,7 +115,7 @@ class Comparison:
         self.objective = make_objective(self.old, args, row_loss=recipe.row_loss, legacy_encoding=is_legacy)
         self.objective.compare_with(self.new, self.old.name)
         self.inputs = Inputs(recipe.train, recipe.eval, protected, self.objective, will_train=False)
-        if progress := progress or _progress(Path(self.new.name)):
+        if progress := progress or progress_of(Path(self.new.name)):
             self.inputs.warnings.warn(f"the run that trains this model is unfinished, {progress}.")
         self.evaluator = Evaluator(self.inputs, recipe.benchmarks)
         if recipe.stages:
@@ -164,7 +157,8 @@ class Comparison:
                 for task, rows in zip(self.inputs.tasks, held_out.tasks, strict=True):
                     if any(task is one for one in slow[1:]):
                         self._show(task, rows, scorer)
-                return self.evaluator.report(scorer, held_out, differences=shipment.differences)
+                report = self.evaluator.report(scorer, held_out, differences=shipment.differences)
+        return replace(report, loaded=[*self.old.notes, *self.new.notes])
 
     def _preview(self, task: Task, shipment: Shipment, scratch: Path) -> None:
         """Show one task's finding before the old model answers all the others. One model is loaded at a time."""

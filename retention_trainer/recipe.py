@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from .checkpoint.refusals import InputFiles, input_files
 from .config import BenchmarkSettings, ProtectedTask, RetentionConfig
 from .data.sources import Source
 from .errors import InputError
-from .modeling.loading import ModelSource, locate_model
+from .modeling.loading import ModelSource
+from .modeling.names import ModelName, for_any_model, locate_model
 from .objectives.registry import make_objective
 from .tasks.target import StageTarget
 
@@ -45,6 +47,14 @@ class Recipe:
     scripts: list[str] = field(default_factory=list)
     benchmarks: dict[str, BenchmarkSettings] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Move the model's revision and subfolder into its name, so that no other model is loaded with them."""
+        given = self.args.model_init_kwargs or {}
+        if given.keys() != (shared := for_any_model(given)).keys():
+            self.model, self.args = str(ModelName.of(self.model, given)), copy(self.args)
+            for args in (self.args, *(stage.args for stage in self.stages)):
+                args.model_init_kwargs = shared
+
     def input_files(self, *other_models: str) -> InputFiles:
         """Return all that the recipe reads from disk."""
         data: list[Any] = [self.train, self.eval, *self.protect.values(), *self.benchmarks.values()]
@@ -58,7 +68,7 @@ def old_model_of(old: str | None, new: str, args: RetentionConfig) -> str:
     """Return `old` or, if that is `None`, the model under the adapter `new`."""
     if old is not None:
         return locate_model(old, Path())
-    if not (source := ModelSource(locate_model(new, Path()), args.model_init_kwargs)).is_adapter:
+    if not (source := ModelSource(locate_model(new, Path()), for_any_model(args.model_init_kwargs))).is_adapter:
         raise InputError(
             f"{new}: it is no adapter, so it does not say what it was trained from. Name that with --old."
         )

@@ -114,6 +114,28 @@ def test_an_adapters_old_keys_are_renamed_as_its_model_asks(model, tokenizer, ma
     assert torch.equal(tiny.weights(ours), tiny.weights(adapter))
 
 
+@covers("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+def test_the_names_that_torchs_wrappers_add():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp.fully_sharded_data_parallel import FSDP_WRAPPED_MODULE
+
+    wrapped = torch.compile(checkpoint_wrapper(torch.nn.Linear(1, 1, bias=False)), backend="eager")
+    assert list(dict(wrapped.named_parameters())) == ["_orig_mod._checkpoint_wrapped_module.weight"]
+    assert FSDP_WRAPPED_MODULE == "_fsdp_wrapped_module"
+
+
+@covers("_weight_conversions")
+def test_a_key_mapping_is_undone_on_saving_unless_it_is_forgotten(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({key.replace("lm_head", "top"): weight for key, weight in load_file(file).items()}, file)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, key_mapping={"^top": "lm_head"})
+    assert [one.source_patterns for one in loaded._weight_conversions] == [["^top"]]
+    loaded._weight_conversions = []
+    loaded.save_pretrained(tmp_path / "again")
+    assert "lm_head.weight" in load_file(tmp_path / "again" / "model.safetensors")
+
+
 @covers("_keys_to_ignore_on_save", "_name_or_path", "_no_split_modules")
 def test_a_models_attributes(model, tmp_path):
     assert list(model._no_split_modules) == [type(model.model.layers[0]).__name__]

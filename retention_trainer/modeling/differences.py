@@ -46,12 +46,22 @@ def answers_alike(old: dict[str, Any], new: dict[str, Any], end_ids: Collection[
 
 def tokenizer_differences(old: Any, new: Any) -> list[str]:
     """Name the changes, to two processors or tokenizers, that can alter the tokens of ordinary text."""
-    before, after = (_backend(_tokenizer(processor)) for processor in (old, new))
-    found = [f"tokenizer: another {part}" for part in _PIPELINE if before.get(part) != after.get(part)]
+    found = _pipeline_differences(old, new)
     old_template, new_template = (getattr(processor, "chat_template", None) for processor in (old, new))
     if old_template != new_template:
         found.append("chat template: " + ("removed" if not new_template else "changed" if old_template else "added"))
     return found
+
+
+def only_extends(old: Any, new: Any) -> bool:
+    """Whether `new` is the tokenizer or processor `old` with added tokens or another chat template."""
+    before, after = ((getattr(one, "chat_template", None), len(_tokenizer(one) or ())) for one in (old, new))
+    return before != after and not _pipeline_differences(old, new)
+
+
+def _pipeline_differences(old: Any, new: Any) -> list[str]:
+    before, after = (_backend(_tokenizer(processor)) for processor in (old, new))
+    return [f"tokenizer: another {part}" for part in _PIPELINE if before.get(part) != after.get(part)]
 
 
 def processor_differences(old: Any, new: Any) -> list[str]:

@@ -1,7 +1,7 @@
 """Loading models, adapters and processors."""
 
 import json
-import os
+import tempfile
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +14,7 @@ import transformers
 from peft import PeftConfig, PeftModel
 from peft.utils import load_peft_weights
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -23,76 +24,138 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file, find_adapter_config_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from ..errors import InputError, require_format
+from .adapter_base import BASE_NAME, choose_base, origin_of, record_base, recorded_base
+from .names import ModelName, for_any_model
+from .names import locate_model as locate_model
+from .saved_weights import (
+    ADAPTER_WEIGHTS,
+    MODEL_WEIGHTS,
+    key_mapping,
+    keys_in,
+    last_checkpoint,
+    progress_of,
+    run_of,
+    unwrapped_keys,
+    weights_in,
+)
 from .weights import is_offloaded, place_adapter
 
 #: Beside a classifier's adapter: the names of its head's classes.
 CLASSES_NAME = "classes.json"
 _ADAPTER_HEAD = "AdapterForClassification"
 _HEADS_WITH_CLASSES = ("Classification", "ForObjectDetection")
-_IF_PRESENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 # What peft puts between an embedding's name and its saved weight.
 _EMBEDDING_WRAPPERS = ("", "base_layer.", "token_adapter.base_layer.")
 # How an adapter's weights begin on a text-only class. A multimodal class has its language model one level deeper.
 _TEXT_ONLY_KEYS = ("base_model.model.model.layers.", "base_model.model.model.embed_tokens.")
 # Part of the warning that torch gives when it skips loading a weight that is on the meta device.
 _NO_STORAGE = "to a meta parameter"
-_HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
 class ModelSource:
-    """A model or adapter by name or path. The constructor reads no weights.
+    """A model or adapter by name or path. The constructor loads no weights.
 
     Args:
-        moved_base: Where to find an adapter's base model, if the folder that the adapter records is gone.
+        name: A folder or `org/name:subfolder@revision`. A run's folder with no final model gives its last checkpoint.
+        init_kwargs: Arguments of `from_pretrained`. A revision or a subfolder among them is that of `name` alone.
+        moved_base: The old model. It stands in for an adapter's base that is gone, and for a config that is missing.
 
     Attributes:
-        base_config: The config of the model, or of the one under the adapter.
+        base: The name of the model, or of the one under the adapter.
+        base_config: Its config.
         config: The same, with an adapter's own classes.
+        notes: What was loaded in place of what, for the first lines of a report.
     """
 
     def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None, moved_base: str | None = None) -> None:
-        self.name = self.base = name
-        self.init_kwargs = dict(init_kwargs or {})
+        self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
+        self.notes: list[str] = []
         if "torch_dtype" not in self.init_kwargs:
             self.init_kwargs.setdefault("dtype", torch.float32)
-        if Path(name).is_absolute() and not Path(name).is_dir():
-            raise InputError(f"{name}: no such folder. Give a model's folder, or its id on the hub.")
-        self._hub = hub = {key: self.init_kwargs[key] for key in _HUB_KEYS if key in self.init_kwargs}
-        self._file_kwargs = hub | {"trust_remote_code": self.init_kwargs.get("trust_remote_code", False)}
+        if self._own.is_local and not Path(self._own.path).is_dir():
+            raise InputError(f"{self._own}: no such folder. Give a model's folder, or its id on the hub.")
+        if self._own.is_local and (checkpoint := last_checkpoint(Path(self._own.path))):
+            unfinished = f", {progress}" if (progress := progress_of(checkpoint)) else ""
+            self.notes.append(f"{self._own} has no final model, so its {checkpoint.name} was loaded{unfinished}.")
+            self._own = ModelName(str(checkpoint))
+        self.name = str(self._own)
+        run = run_of(Path(self.name)) if self._own.is_local else None
+        #: Where its own files may be. Some trainers save a tokenizer or a config once, beside the checkpoints.
+        self._homes = [self._own, *([ModelName(str(run))] if run else [])]
         with self._loading("the model's config"):
-            self.is_adapter = find_adapter_config_file(name, **hub) is not None
-            if self.is_adapter:
-                self.base = PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
-                if moved_base and Path(self.base).is_absolute() and not Path(self.base).exists():
-                    self.base = ModelSource(moved_base, init_kwargs).base
-            self.config = self.base_config = AutoConfig.from_pretrained(self.base, **self._file_kwargs)
-            if not self.config.architectures and self.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}:
-                # Every config has these two default labels, so they are no sign of a head.
-                self.config.architectures = [self.config.model_type]
-            if self.is_adapter and (file := cached_file(name, CLASSES_NAME, **hub, **_IF_PRESENT)):
-                saved = json.loads(Path(file).read_text(encoding="utf-8"))
-                require_format(saved.get("format_version"), 1, file)
-                self.config = deepcopy(self.config)
-                self.config.id2label = dict(enumerate(saved["classes"]))
-                self.config.problem_type = saved.get("problem_type", self.config.problem_type)
-                self.config.architectures = [*(self.config.architectures or ()), _ADAPTER_HEAD]
+            self._read_configs(moved_base)
+
+    def _old_model(self, name: str | None) -> "ModelSource | None":
+        """Return the old model, unless its folder is gone, as it may be by a run's later stages."""
+        is_there = name and (not ModelName.of(name).is_local or Path(name).is_dir())
+        return ModelSource(name, self.init_kwargs) if name and is_there else None
+
+    def _read_configs(self, moved_base: str | None) -> None:
+        weights = weights_in(Path(self.name)) if self._own.is_local else None
+        is_bare_adapter = weights is not None and weights.name in ADAPTER_WEIGHTS
+        adapter_file = self._find([ADAPTER_CONFIG_NAME], self._homes if is_bare_adapter else [self._own])
+        self.is_adapter = adapter_file is not None
+        self._base = self._configured = self._own
+        if adapter_file is not None:
+            old = self._old_model(moved_base)
+            self._adapter_config = PeftConfig.from_pretrained(str(adapter_file.parent))
+            recorded = recorded_base(self._adapter_config, self._find([BASE_NAME], self._homes))
+            self._base, note = choose_base(self.name, recorded, old and old._base, self.init_kwargs)
+            self._configured = old._configured if old and self._base == old._base else self._base
+            self.notes += [note] if note else []
+        elif is_bare_adapter:
+            raise InputError(f"{self.name}: it has an adapter's weights, and no {ADAPTER_CONFIG_NAME}. Copy that in.")
+        elif weights and not self._find([CONFIG_NAME], [self._own]):
+            lenders = [*self._homes, *([old._configured] if (old := self._old_model(moved_base)) else [])]
+            if (lender := next((one for one in lenders if self._find([CONFIG_NAME], [one])), None)) is None:
+                raise InputError(
+                    f"{self.name}: it has weights, and no {CONFIG_NAME}. Copy in the one that it was trained with."
+                )
+            self._configured = lender
+            self.notes.append(f"{self.name} has no {CONFIG_NAME}, so that of {lender} was used.")
+        self.base = str(self._base)
+        self.config = AutoConfig.from_pretrained(self._configured.path, **self._file_kwargs(self._configured))
+        self.base_config = self.config
+        if not self.config.architectures and self.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}:
+            # Every config has these two default labels, so they are no sign of a head.
+            self.config.architectures = [self.config.model_type]
+        if self.is_adapter and (file := self._find([CLASSES_NAME], self._homes)):
+            saved = json.loads(file.read_text(encoding="utf-8"))
+            require_format(saved.get("format_version"), 1, str(file))
+            self.config = deepcopy(self.config)
+            self.config.id2label = dict(enumerate(saved["classes"]))
+            self.config.problem_type = saved.get("problem_type", self.config.problem_type)
+            self.config.architectures = [*(self.config.architectures or ()), _ADAPTER_HEAD]
+
+    def _find(self, names: Iterable[str], owners: Iterable[ModelName]) -> Path | None:
+        files = (owner.file(name, self.init_kwargs) for owner in owners for name in names)
+        return next(filter(None, files), None)
+
+    def _file_kwargs(self, owner: ModelName) -> dict[str, Any]:
+        trusted = self.init_kwargs.get("trust_remote_code", False)
+        return owner.hub_kwargs(self.init_kwargs) | {"trust_remote_code": trusted}
 
     def processor(self, processor_class: Any, **settings: Any) -> Any:
-        # An adapter has a tokenizer only if someone saved one with it.
-        name = self.name if _has_processor(self.name) or self._adapter_has_tokenizer() else self.base
-        if Path(name).is_dir() and not _has_processor(name):
-            return None
+        """Return the tokenizer or processor of the model, of its run, or of the model under the adapter."""
         with self._loading("the tokenizer or processor"), _needing_torchvision(self.name):
-            return processor_class.from_pretrained(name, **self._file_kwargs | settings)
+            owners = [*self._homes, *([self._base] if self.is_adapter else [])]
+            if (owner := next(filter(self._has_processor, owners), None)) is None:
+                return None
+            return processor_class.from_pretrained(owner.path, **self._file_kwargs(owner) | settings)
+
+    def _has_processor(self, owner: ModelName) -> bool:
+        if owner.is_local:
+            return _has_processor(owner.path)
+        # An adapter has a tokenizer only if someone saved one with it.
+        return owner == self._base or self._find(["tokenizer_config.json"], [owner]) is not None
 
     def file(self, name: str) -> Path | None:
-        """Return a file that is stored with the model, or else with the one under the adapter."""
-        files = (cached_file(owner, name, **self._file_kwargs, **_IF_PRESENT) for owner in (self.name, self.base))
+        """Return a file that is stored with the model, or else with the one whose config it has."""
         with self._loading(name):
-            return next((Path(file) for file in files if file), None)
+            return self._find([name], dict.fromkeys([self._own, self._base, self._configured]))
 
     def generation_config(self) -> GenerationConfig:
         with self._loading("the generation config"):
@@ -113,8 +176,10 @@ class ModelSource:
         if saved_as == by_auto or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
             return AutoModelForCausalLM
         if by_auto and self.is_adapter:
-            with self._loading("the adapter"):
-                if any(key.startswith(_TEXT_ONLY_KEYS) for key in load_peft_weights(self.name, "cpu", **self._hub)):
+            with self._loading("the adapter", RuntimeError):
+                keys = keys_in(self._adapter_file())
+                plain = unwrapped_keys(keys, torch.nn.Module)
+                if any(plain.get(key, key).startswith(_TEXT_ONLY_KEYS) for key in keys):
                     return AutoModelForCausalLM
         own: Any = getattr(transformers, saved_as, None)
         if hasattr(own, "generate") and isinstance(config, own.config_class):
@@ -131,9 +196,16 @@ class ModelSource:
     def load_backbone(self, model_class: Any, **settings: Any) -> tuple[Any, Collection[str]]:
         """Like `load_base`, for a class that adds a head. Also return the names of the weights drawn at random."""
         with self._loading("the weights", RuntimeError):  # Weights of another shape raise `RuntimeError`.
-            model, found = model_class.from_pretrained(
-                self.base, **self.init_kwargs | settings | {"output_loading_info": True}
-            )
+            arguments = self.init_kwargs | self._base.hub_kwargs(None) | settings | {"output_loading_info": True}
+            if self._configured != self._base:
+                arguments = self._with_borrowed_config(arguments)
+            if mapping := self._key_mapping(model_class):
+                arguments["key_mapping"] = mapping | (arguments.get("key_mapping") or {})
+            model, found = model_class.from_pretrained(self._base.path, **arguments)
+        if mapping:  # `save_pretrained` undoes each of these, and would put the wrappers' names back.
+            conversions = model._weight_conversions
+            model._weight_conversions = [one for one in conversions if one.source_patterns[0] not in mapping]
+        model.loaded_from = self._base
         if len(missing := found["missing_keys"]) > len(model.state_dict()) / 2:
             raise self._lacks(model, missing)
         if is_offloaded(model) and model.device.type == "meta":
@@ -142,6 +214,21 @@ class ModelSource:
                 "that layer a device, or raise max_memory."
             )
         return model, missing
+
+    def _with_borrowed_config(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of `from_pretrained` for weights that have no config beside them."""
+        config = deepcopy(self.base_config)
+        # `from_pretrained` applies no settings to a config that it is given.
+        settings = {key: value for key, value in arguments.items() if key in config.to_dict() and key != "dtype"}
+        config.update(settings)
+        others = {key: value for key, value in arguments.items() if key not in settings}
+        return others | {"config": config, "generation_config": self.generation_config()}
+
+    def _key_mapping(self, model_class: Any) -> dict[str, str]:
+        """Return the renamings that take the names of torch's wrappers out of the checkpoint's keys."""
+        names_other_files = self.init_kwargs.keys() & {"variant", "gguf_file"}
+        file = None if names_other_files else self._find(MODEL_WEIGHTS, [self._base])
+        return key_mapping(unwrapped_keys(keys_in(file), lambda: self.skeleton(model_class))) if file else {}
 
     def _lacks(self, model: Any, missing: Collection[str]) -> InputError:
         return InputError(
@@ -154,9 +241,9 @@ class ModelSource:
             return model
         kind = type(model).__name__
         # A weight of another shape raises `RuntimeError`, and a missing one of `modules_to_save` raises `KeyError`.
-        with self._loading("the adapter", RuntimeError, KeyError):
-            self._fit_vocabulary(model)
-            model, found = self._load_adapter(model)
+        with self._loading("the adapter", RuntimeError, KeyError), self._plain_adapter(model) as folder:
+            self._fit_vocabulary(model, folder)
+            model, found = self._load_adapter(model, folder)
         # PEFT saves an embedding that was resized a second time, under the names of its wrapper's parts.
         copies = {name for name, _ in model.named_modules() if name.endswith((".modules_to_save", ".token_adapter"))}
         unused = [key for key in found.unexpected_keys if key.rpartition(".")[0] not in copies]
@@ -166,10 +253,28 @@ class ModelSource:
                 f"{self.name}: the adapter does not fit {kind} from {self.base}: {', and '.join(causes)}. Check "
                 "base_model_name_or_path and target_modules in adapter_config.json, and the objective."
             )
-        model.active_peft_config.base_model_name_or_path = self.base
+        record_base(model)
         return model
 
-    def _load_adapter(self, base: Any) -> tuple[PeftModel, Any]:
+    def _adapter_file(self) -> Path:
+        if (file := self._find(ADAPTER_WEIGHTS, [self._own])) is None:
+            raise InputError(f"{self.name}: the adapter has no {ADAPTER_WEIGHTS[0]}. Check that it was saved whole.")
+        return file
+
+    @contextmanager
+    def _plain_adapter(self, base: Any) -> Iterator[str]:
+        """Yield a local folder with the adapter's weights, under names with no wrapper's in them."""
+        file = self._adapter_file()
+        if not (plain := unwrapped_keys(keys_in(file), lambda: base)):
+            yield str(file.parent)
+            return
+        with tempfile.TemporaryDirectory() as folder:  # PEFT's `key_mapping` cannot change how a key begins.
+            saved = load_peft_weights(str(file.parent), "cpu")
+            weights = {plain.get(key, key): value.contiguous().clone() for key, value in saved.items()}
+            save_file(weights, Path(folder, ADAPTER_WEIGHTS[0]))
+            yield folder
+
+    def _load_adapter(self, base: Any, folder: str) -> tuple[PeftModel, Any]:
         """Return the model with its adapter, and the keys that did not load, which only `load_adapter` tells."""
         settings = {"is_trainable": True, "key_mapping": getattr(base, "_checkpoint_conversion_mapping", None)}
         with warnings.catch_warnings(), ExitStack() as stack:
@@ -177,21 +282,18 @@ class ModelSource:
             # Hide the `device_map`, or PEFT dispatches the model again by one of its own.
             if offloaded := is_offloaded(base):
                 stack.callback(setattr, base, "hf_device_map", vars(base).pop("hf_device_map"))
-            model = PeftModel.from_pretrained(base, self.name, **settings, **self._hub)
+            model = PeftModel.from_pretrained(base, folder, config=deepcopy(self._adapter_config), **settings)
             if offloaded:
                 place_adapter(model)
                 warnings.filterwarnings("error", f".*{_NO_STORAGE}")
             try:
-                return model, model.load_adapter(self.name, "default", **settings, **self._hub)
+                return model, model.load_adapter(folder, "default", **settings)
             except UserWarning as error:
                 raise InputError(
                     f"{self.name}: the adapter replaces a layer that device_map offloads. Give that layer a device."
                 ) from error
 
-    def _adapter_has_tokenizer(self) -> bool:
-        return self.is_adapter and bool(cached_file(self.name, "tokenizer_config.json", **self._hub, **_IF_PRESENT))
-
-    def _fit_vocabulary(self, model: Any) -> None:
+    def _fit_vocabulary(self, model: Any, folder: str) -> None:
         """Give the base the embedding rows that it had when the adapter, perhaps with added tokens, was trained."""
         if not hasattr(model.config.get_text_config(), "vocab_size"):
             return
@@ -203,9 +305,9 @@ class ModelSource:
             return
         names = [name for name, layer in model.named_modules(remove_duplicate=False) if layer is embedding]
         keys = [f"base_model.model.{name}.{inner}weight" for name in names for inner in _EMBEDDING_WRAPPERS]
-        saved = load_peft_weights(self.name, device="cpu", **self._hub)
+        saved = load_peft_weights(folder, device="cpu")
         size = next((len(saved[key]) for key in keys if key in saved), None)
-        if size is None and self._adapter_has_tokenizer():
+        if size is None and self._find(["tokenizer_config.json"], self._homes):
             size = max(len(self.processor(AutoTokenizer)), embedding.num_embeddings)
         if size not in (None, embedding.num_embeddings):
             with torch.random.fork_rng(devices=[]):  # Rows that the adapter lacks must be the same at every load.
@@ -217,7 +319,7 @@ class ModelSource:
         with self._loading("the model's layers"), torch.device("meta"):
             if not hasattr(model_class, "from_config"):
                 return model_class(deepcopy(self.config))
-            trusted = self._file_kwargs["trust_remote_code"]
+            trusted = self.init_kwargs.get("trust_remote_code", False)
             return model_class.from_config(deepcopy(self.config), trust_remote_code=trusted)
 
     @contextmanager
@@ -231,12 +333,6 @@ class ModelSource:
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."
             ) from error
-
-
-def locate_model(name: str, folder: Path) -> str:
-    """Return a hub id as it is, and a path from `folder` as an absolute one, which an adapter can record."""
-    is_folder = name.startswith((".", "~", "/")) or name.count("/") > 1 or (folder / name).exists()
-    return str((folder / os.path.expanduser(name)).resolve()) if is_folder else name  # noqa: PTH111 (Path's may raise)
 
 
 def _some(names: Collection[str]) -> str:
@@ -263,10 +359,10 @@ def pretrained(model: Any) -> Any:
 
 def files_of(model: Any, names: Iterable[str], init_kwargs: dict[str, Any] | None) -> dict[str, bytes]:
     """Return those of the named files that are stored where a model was loaded from."""
-    hub = {key: value for key, value in (init_kwargs or {}).items() if key in _HUB_KEYS}
-    with suppress(OSError, ValueError):  # The model was made in memory, or its folder is gone.
-        paths = {name: cached_file(model.name_or_path, name, **hub, **_IF_PRESENT) for name in names}
-        return {name: Path(path).read_bytes() for name, path in paths.items() if path}
+    origin = origin_of(model, init_kwargs)
+    with suppress(OSError, ValueError):  # The hub no longer has it.
+        paths = {name: origin.file(name, init_kwargs) for name in names if origin.path}
+        return {name: path.read_bytes() for name, path in paths.items() if path}
     return {}
 
 
@@ -292,11 +388,11 @@ def processor_of(model: Any, processor_class: Any, **settings: Any) -> Any:
     """Return the tokenizer or processor stored with a model, or `None` if it has none."""
     if isinstance(model, ModelSource):
         return model.processor(processor_class, **settings)
-    name = getattr(model, "name_or_path", None)
+    name = (origin := origin_of(model)).path
     if not name or (Path(name).is_dir() and not _has_processor(name)):
         return None
     with _needing_torchvision(name):
-        return processor_class.from_pretrained(name, **settings)
+        return processor_class.from_pretrained(name, **origin.hub_kwargs(None) | settings)
 
 
 def _has_processor(folder: str) -> bool:

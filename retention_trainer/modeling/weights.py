@@ -4,13 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import xxhash
 from accelerate.utils import fsdp2_canonicalize_names, has_offloaded_params, named_module_tensors
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +21,8 @@ from ..errors import InputError
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "problem_type", "transformers_version", "use_cache")
 # Each layer's own weights, in the order in which it declared them.
 _DECLARED: WeakKeyDictionary[torch.nn.Module, list[str]] = WeakKeyDictionary()
+#: The trainable tokens that were added to an adapter here. Checkpoints record hashes that count the user's own.
+ADDED_TOKENS: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def gather_param(weight: torch.Tensor) -> torch.Tensor:
@@ -119,10 +122,20 @@ def _lora_products(layer: LoraLayer) -> Iterator[tuple[list[torch.Tensor], bool]
         yield factors[0] + factors[1], any(not any(gather_param(one).any() for one in own) for own in factors)
 
 
+def _untrained_tokens(layer: Any) -> list[torch.Tensor]:
+    """Return a layer's trainable rows if they are still those of the embedding under them."""
+    if not isinstance(layer, TrainableTokensLayer):
+        return []
+    rows, originals = layer.trainable_tokens_delta, layer.trainable_tokens_original
+    is_same = all(torch.equal(values := gather_param(rows[name]), originals[name].to(values)) for name in rows)
+    return list(rows.values()) if is_same else []
+
+
 def trains_only_fresh_lora(model: Any) -> bool:
     """Whether switching the adapter off will give the model as it is now, however far it has trained by then."""
     layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
     fresh = {id(one) for layer in layers for factors, is_zero in _lora_products(layer) if is_zero for one in factors}
+    fresh |= {id(rows) for layer in model.modules() for rows in _untrained_tokens(layer)}
     trained = {id(weight) for weight in model.parameters() if weight.requires_grad}
     return isinstance(model, PeftModel) and bool(fresh) and trained == fresh
 
@@ -140,6 +153,8 @@ def fingerprint(model: Any) -> str:
                     idle.update(map(id, factors))
                 else:
                     hasher.update(repr((layer.scaling, layer.active_adapters, layer.disable_adapters)).encode())
+        elif isinstance(layer, TrainableTokensLayer) and layer.trainable_tokens_delta in ADDED_TOKENS:
+            idle.update(map(id, [*layer.trainable_tokens_original.values(), *_untrained_tokens(layer)]))
         elif isinstance(layer, ModulesToSaveWrapper):
             # PEFT keeps the original and a copy of each of `modules_to_save`, and uses only one.
             unused = layer.modules_to_save if layer.disable_adapters else layer.original_module

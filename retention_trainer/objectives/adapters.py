@@ -2,14 +2,17 @@
 
 import warnings
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from transformers import set_seed
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..errors import InputError
+from ..modeling.adapter_base import record_base
 from ..modeling.loading import ModelSource, is_quantized
 from ..modeling.sentence_transformers import is_sentence_transformer
 from ..modeling.weights import place_adapter
@@ -45,9 +48,28 @@ def add_adapter(model: Any, peft_config: PeftConfig, objective: Objective) -> Pe
     set_seed(objective.args.seed)  # `Trainer` sets the seed only after the adapter has been initialised.
     model = _with_adapter(model, deepcopy(peft_config), objective)
     place_adapter(model)
+    record_base(model, objective.args.model_init_kwargs)
     if (extra := objective.extra_trainable_module(model)) is not None:
         extra.requires_grad_(True)
     return model
+
+
+def prepare_adapter(model: Any, objective: Objective, checkpoint: Path | None, can_grow: bool) -> None:
+    """Get any adapter ready to train, also one that another trainer has made.
+
+    Args:
+        checkpoint: The one to resume. The adapter has to train the weights that it holds, and no others.
+        can_grow: Whether weights may still be added: no optimizer has been made, and the model is not to be sharded.
+    """
+    if not isinstance(model, PeftModel):
+        return
+    record_base(model, objective.args.model_init_kwargs)
+    if checkpoint and (checkpoint / ADAPTER_CONFIG_NAME).exists():
+        configs = PeftConfig.from_pretrained(str(checkpoint)), model.active_peft_config
+        saved, own = (getattr(config, "trainable_token_indices", None) for config in configs)
+        can_grow = can_grow and saved != own
+    if can_grow:
+        objective.complete_adapter(model)
 
 
 def warn_of_adapter(model: Any, objective: Objective, run_warnings: RunWarnings) -> None:

@@ -40,6 +40,10 @@ class ModelHooks:
         """Give a tokenizer or processor that is to be saved the settings that the rows are encoded with."""
         return
 
+    def complete_adapter(self, model: Any) -> None:
+        """Make trainable what the adapter of `model` lacks to learn the target. No output may change."""
+        return
+
     def review_adapter(self, model: Any) -> list[str]:
         """Return what the user should know about the adapter that `model` has."""
         return []

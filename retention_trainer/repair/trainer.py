@@ -1,7 +1,7 @@
 """A trainer that starts from a fine-tuned model, under constraints that the model before it sets."""
 
 import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +13,20 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoint import state
 from ..checkpoint.best import over_tolerance
-from ..errors import InputError
 from ..evaluation.report import Report
-from ..modeling.differences import tokenizer_differences
 from ..modeling.loading import ModelSource
 from ..modeling.weights import fingerprint, keep_trainable
 from ..objectives.base import Objective
+from ..objectives.registry import make_objective
 from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scorer import Scorer
 from ..report.results import BeforeRepair
+from ..tasks.inputs import Inputs
 from ..trainer import RetentionTrainer
 from ..training.constraints import Draws
 from . import pace
 from .head import HeadFit
+from .processor import TunedProcessor
 from .target import placeholder_rows
 
 #: The watch rows have to be within this share of each tolerance, so that the verdict's bounds can be within all of it.
@@ -44,7 +45,9 @@ class RepairTrainer(RetentionTrainer):
         self._tuned, args = tuned, arguments["args"]
         self._chooses_rate = "learning_rate" not in given
         _set_defaults(args, pace.DEFAULTS, given)
-        super().__init__(**arguments)
+        old = arguments["model"] = ModelSource(arguments["model"], args.model_init_kwargs)
+        self._processor = TunedProcessor(tuned, make_objective(old, args, row_loss=arguments["row_loss"]), old.name)
+        super().__init__(**arguments, processing_class=self._processor.own)
         if self._objective.writer:
             _set_defaults(args, pace.WRITER_DEFAULTS, given)
         self._output.models.append(tuned.name)
@@ -63,15 +66,13 @@ class RepairTrainer(RetentionTrainer):
         self.add_callback(self._stop)
 
     def _model_to_train(self, model: Any, objective: Objective) -> ModelSource:
-        self._old, shipped = model, self._tuned.processor(objective.processor_class)
+        self._old = model
         objective.compare_with(self._tuned, model.name)
-        changes = [] if shipped is None else tokenizer_differences(objective.processor, shipped)
-        if changes := [*changes, *objective.new_differences]:
-            raise InputError(
-                f"{self._tuned.name}: it reads text in another way than {model.name} ({'; '.join(changes)}), which "
-                "training cannot repair. Save it with the old model's tokenizer and chat template."
-            )
         return self._tuned
+
+    def _protect(self, read_inputs: Callable[[], Inputs]) -> None:
+        super()._protect(read_inputs)
+        self._processor.require_same_rows(self._inputs)
 
     def _prepare_run(self, checkpoint: Path | None) -> None:
         target = [self._target_digest, fingerprint(self.model)]  # A checkpoint is of one tuned model.
@@ -144,7 +145,7 @@ class RepairTrainer(RetentionTrainer):
                 "or the tolerance."
             )
         before = BeforeRepair.of(self._before, self.state.global_step, self.args.learning_rate)
-        return replace(super()._report(), before_repair=before)
+        return replace(super()._report(), before_repair=before, loaded=[*self._old.notes, *self._tuned.notes])
 
 
 def _set_defaults(args: TrainingArguments, defaults: Mapping[str, Any], given: Collection[str]) -> None:

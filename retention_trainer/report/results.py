@@ -296,6 +296,8 @@ class Results(ABC):
     """All that a report holds. `Report` adds the columns that the verdict's criteria give it."""
 
     verdict: str
+    #: Where the models are not simply those that were named: a base that stood in, a checkpoint, a borrowed config.
+    loaded: list[str] = field(default_factory=list, kw_only=True, metadata=_OMITTED_BY_DEFAULT)
     target: TargetResult
     tasks: list[TaskResult]
     pooled: list[TaskResult] = field(default_factory=list)

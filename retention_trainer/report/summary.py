@@ -34,6 +34,7 @@ def points(report: Results) -> dict[str, list[str]]:
     """Return a few lines under each heading that has any."""
     lost, unsure = _answerable(report, "forgot"), _answerable(report, "unsure")
     found = {
+        "Loaded": report.loaded,
         "Learnt": _learnt(report.target),
         "Kept": _kept(report),
         "Lost": _with_reasons(lost, report) or (["Nothing was shown to be lost."] if report.tasks else []),

@@ -1,7 +1,9 @@
 """A classifier's classes: matching labels to them by name, and growing the head for new ones."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -89,6 +91,43 @@ def output_layers(model: Any) -> list[torch.nn.Linear]:
     ]
     has_adapter = any(".lora_" in name for name, _ in layers)
     return [layer for name, layer in layers if name == layers[-1][0] and not has_adapter]
+
+
+def matched_by_name(names: list[str], wanted: list[str]) -> list[int | None]:
+    """Return where in `names` each of `wanted` is. Classes that share a name are matched in their order."""
+    places = defaultdict(list)
+    for number, name in enumerate(names):
+        places[as_class_name(name)].append(number)
+    return [own.pop(0) if (own := places[as_class_name(name)]) else None for name in wanted]
+
+
+def logit_layers(model: Any) -> list[tuple[str, Any]]:
+    """Return by name every layer of the head that gives a logit for each class. A distilled model has two."""
+    heads = (head.named_modules(prefix=prefix) for prefix, head in head_modules(model).items())
+    layers = [
+        (PEFT_COPY.sub("", name), layer)
+        for name, layer in chain(*heads)
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == model.config.num_labels
+    ]
+    is_hidden_as_wide = any(layer.in_features == layer.out_features for _, layer in layers[-1:])
+    return [(name, layer) for name, layer in layers if name == layers[-1][0] or not is_hidden_as_wide]
+
+
+@torch.no_grad()
+def reorder_classes(model: Any, layers: list[tuple[str, Any]], order: list[int]) -> None:
+    """Make class `order[k]` the model's class `k`. `layers` have a row for each class, and may have more after."""
+    weights = {weight for _, layer in layers for weight in layer.parameters()}
+    is_plain = all(type(weight) is torch.nn.Parameter and not weight.is_meta for weight in weights)
+    # A repair has to be able to save the reordered rows, so an adapter needs its own copy of each layer.
+    copies = Counter(name for name, _ in layers)
+    if not layers or not is_plain or (isinstance(model, PeftModel) and min(copies.values()) < 2):
+        raise InputError(
+            "its classes are in another order than the old model's, and its head is quantized, offloaded or not "
+            "saved with the adapter. Merge the adapter, or load the head in full on a device."
+        )
+    for weight in weights:
+        weight[: len(order)] = weight[order]
+    model.config.update(label_settings([model.config.id2label[number] for number in order]))
 
 
 def grow_head(model: Any, names: list[str]) -> None:

@@ -15,7 +15,7 @@ from ...text import listed
 from ..base import Objective
 from ..model_hooks import ModelHooks, incomparable
 from ..rows import Row, ScoredRow
-from .classes import Classes, grow_head, head_modules, label_settings
+from .classes import Classes, grow_head, head_modules, label_settings, logit_layers, matched_by_name, reorder_classes
 
 
 class GrowingHead(Objective):
@@ -49,11 +49,26 @@ class GrowingHead(Objective):
     def grow(self, model: Any, names: list[str]) -> None:
         grow_head(model, names)
 
+    def class_layers(self, model: Any) -> list[tuple[str, Any]]:
+        """Return by name the layers that have a row for each class, with PEFT's copies of them."""
+        return logit_layers(model)
+
     def load(self, source: ModelSource) -> Any:
+        """Load a model with its classes in this objective's order."""
+        model, names = self._load_as_saved(source), class_names(source.config)
+        order = [number for number in matched_by_name(names, self.classes.names) if number is not None]
+        if len(order) == len(names) and order != sorted(order):
+            with located(source.name):
+                reorder_classes(model, self.class_layers(model), order)
+        return model
+
+    def _load_as_saved(self, source: ModelSource) -> Any:
         names = class_names(source.config) or self.classes.names
         if class_names(source.base_config):
             model = source.load_base(self.model_class)
             self.grow(model, names)
+            if names != class_names(source.base_config):  # An adapter's own head may have as many, in another order.
+                model.config.update(label_settings(names))
         else:
             set_seed(self.args.seed)  # A backbone gets a head drawn at random.
             model, drawn = source.load_backbone(self.model_class, **label_settings(names))
@@ -84,10 +99,12 @@ class GrowingHead(Objective):
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         super().compare_with(new, old_name)
-        names, old_count = class_names(new.config), self.classes.old_count
-        if names[:old_count] != self.classes.names:
-            raise incomparable(new, "classes do not begin with those", old_name)
-        self.classes.add(names[old_count:])
+        names = class_names(new.config)
+        places = matched_by_name(names, self.classes.names)
+        if lost := [name for name, place in zip(self.classes.names, places, strict=True) if place is None]:
+            raise incomparable(new, f"classes lack {listed(lost)}, which are among those", old_name)
+        taken = set(places)
+        self.classes.add(name for number, name in enumerate(names) if number not in taken)
 
     def modules_to_save(self, model: Any) -> list[str]:
         return [*head_modules(model), *self._drawn_at_random]

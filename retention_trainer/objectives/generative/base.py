@@ -18,9 +18,11 @@ from ...modeling.differences import generation_settings
 from ...modeling.loading import ModelSource, files_of, pretrained
 from ..base import Objective
 from ..capabilities import AS_SHIPPED, WritesAnswers
-from ..rows import IGNORED, Row
-from . import saving
+from ..rows import IGNORED, Output, Row
+from . import saving, stop_token
 
+#: The log-probability of a token that the old model has, and that was cut from the new one's vocabulary.
+CUT_TOKEN = -20.0
 _PARSED_PARTS = {"tool_calls", "reasoning_content", "thinking"}
 #: The settings of a generation config that have no say in a greedy answer's tokens, or that `generate` is given anew.
 _NO_SAY_IN_GREEDY = {
@@ -40,12 +42,20 @@ class Generative(Objective, WritesAnswers):
     ) -> None:
         super().__init__(processor, model_config, args, collator)
         self._processor_files: dict[str, bytes] = {}
+        self._old_vocab_size = getattr(model_config and model_config.get_text_config(), "vocab_size", 0)
         if hasattr(model_config, "vision_config") and args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = True  # A batch without images does not reach the vision tower.
 
     @abstractmethod
     def prompt_batch(self, rows: Sequence[Row]) -> tuple[dict[str, Any], int]:
         """Return the inputs of `generate`, and how many tokens of its output come before the answers."""
+
+    def output_of(self, logits: torch.Tensor, labels: torch.Tensor) -> Output:
+        """Return the output at the supervised positions, with a column for each token that the old model has."""
+        log_probs = logits.float().log_softmax(-1)
+        if (cut := self._old_vocab_size - log_probs.shape[-1]) > 0:
+            log_probs = torch.nn.functional.pad(log_probs, (0, cut), value=CUT_TOKEN)
+        return Output.of(log_probs, labels)
 
     def encode_imported(self, example: Example) -> Row | None:
         """Return the prompt, then the answer just as it was written. A template might rewrite or close it."""
@@ -106,14 +116,19 @@ class Generative(Objective, WritesAnswers):
         if self.chat is not None and (template := (self.args.chat_template_kwargs or {}).get("chat_template")):
             saving.set_chat_template(processor, template)
 
+    def complete_adapter(self, model: Any) -> None:
+        for end in self.end_ids[:1]:
+            if stop_token.cannot_learn(model, end):
+                stop_token.make_trainable(model, end)
+
     def review_adapter(self, model: Any) -> list[str]:
         messages = []
         for end in self.end_ids[:1]:
             token = self.tokenizer.convert_ids_to_tokens(end)
-            if saving.cannot_learn(model, end):
+            if stop_token.cannot_learn(model, end):
                 messages.append(
                     f"the model was never trained to write {token}, which ends an answer, and this adapter cannot "
-                    "teach it, so answers will not end. Add modules_to_save: [embed_tokens, lm_head] to lora."
+                    "teach it, so answers will not end. Train one with modules_to_save: [embed_tokens, lm_head]."
                 )
             if self.chat is not None and end not in saving.configured_stops(model):
                 messages.append(

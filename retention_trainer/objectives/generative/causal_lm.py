@@ -13,6 +13,7 @@ from ...config import sharding
 from ...data.files.lines import Record
 from ..losses import TOP_CLASSES
 from ..rows import IGNORED, Output, Row, pad, to_device
+from .base import CUT_TOKEN
 from .causal_encoding import CausalEncoding
 from .head import chunk_positions, has_known_logits, head_at, next_labels, read_in_chunks, text_config
 from .unmasked import without_mask
@@ -73,11 +74,18 @@ class CausalLM(CausalEncoding):
             width = min(TOP_CLASSES, text_config(model).vocab_size - 1)
             own = (row.anchored_classes for row in rows)
             parts = [np.full((n, width), -1) if part is None else part for part, n in zip(own, counts, strict=True)]
-            classes = to_device(np.concatenate(parts, dtype=np.int64), model.device)
-            return read_in_chunks(model, lambda: model(**batch, use_cache=False), shifted, classes).split(counts)
+            classes = np.concatenate(parts, dtype=np.int64)
+            is_cut = classes >= text_config(model).vocab_size
+            # A token that the model lacks is read as another of its position's, which leaves "the rest" as it is.
+            kept = to_device(np.where(is_cut, classes.min(1, keepdims=True), classes), model.device)
+            output = read_in_chunks(model, lambda: model(**batch, use_cache=False), shifted, kept)
+            if is_cut.any() and output.log_probs is not None:
+                columns = to_device(np.pad(is_cut, ((0, 0), (0, 1))), output.log_probs.device)
+                output.log_probs = output.log_probs.masked_fill(columns, CUT_TOKEN)
+            return output.split(counts)
         with head_at(model, keep):
             logits = model(**batch, use_cache=False).logits[0]
-        return Output.of(logits.float().log_softmax(-1), to_device(shifted[keep], logits.device)).split(counts)
+        return self.output_of(logits, to_device(shifted[keep], logits.device)).split(counts)
 
     def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
         return min(super().answer_room(row, max_new_tokens), self.max_length - row.answer_start)

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
 #: What a processor stores beside its tokenizer.
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-#: Two rows of the LM head count as equal if their distance is under this share of the median row's norm.
-_ALIKE = 0.01
 
 
 def set_chat_template(processor: Any, template: str) -> None:
@@ -34,17 +31,3 @@ def save_generation_config(model: Any, end_ids: Sequence[int], folder: Path) -> 
     # such a config once it is edited, and `Trainer` edits its token ids. Reloading it makes it count as unedited.
     config.to_json_file(folder / GENERATION_CONFIG_NAME)
     model.generation_config = type(config).from_pretrained(folder)
-
-
-@torch.no_grad()
-def cannot_learn(model: Any, token: int) -> bool:
-    """Whether the output layer is frozen, and its row for `token` was never trained: it is zero, or like another."""
-    head = model.get_output_embeddings()
-    if head is None or any(weight.requires_grad for weight in head.parameters()):
-        return False
-    rows = head.weight
-    if type(rows) is not torch.nn.Parameter or rows.is_meta or token >= len(rows):  # Quantized, offloaded or sharded.
-        return False
-    own, near = rows[token].float(), _ALIKE * rows.norm(dim=1).float().median()
-    alike = sum(int(((part.float() - own).norm(dim=1) < near).sum()) for part in rows.split(4096))
-    return bool(own.norm() < near) or alike > 1

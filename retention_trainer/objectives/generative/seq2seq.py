@@ -94,7 +94,7 @@ class Seq2Seq(Generative):
         inputs = {name: to_device(value, model.device) for name, value in batch.items()}
         logits, lengths = model(**inputs, use_cache=False).logits, (batch["labels"] != IGNORED).sum(1).tolist()
         return [
-            Output.of(row[:length].float().log_softmax(-1), labels[:length])
+            self.output_of(row[:length], labels[:length])
             for row, labels, length in zip(logits, inputs["labels"].to(logits.device), lengths, strict=True)
         ]
 
