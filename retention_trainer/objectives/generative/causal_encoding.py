@@ -1,6 +1,7 @@
 """From a text or a conversation to a causal language model's tokens and labels."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import chain, takewhile
 from math import ceil
 from typing import Any, Self
@@ -68,7 +69,7 @@ class CausalEncoding(Generative):
         elif example.text is not None:
             row = self._join("", example.text)
         elif chat := self._template_for(example):
-            row = self._from_turns(chat, example)
+            row = self._from_turns(chat, self._unmarked(example))
         else:
             row = self._join(example.messages[0]["content"], example.messages[1]["content"])
         if len(row) > self.max_length:
@@ -96,7 +97,8 @@ class CausalEncoding(Generative):
         elif not example.prompt:
             ids = []
         elif chat := self._template_for(example):
-            ids, _ = self._tokenise(chat.render(example.prompt, example.template_inputs, open_turn=True), False)
+            turns = self._unmarked(example).prompt
+            ids, _ = self._tokenise(chat.render(turns, example.template_inputs, open_turn=True), False)
         else:
             ids, _ = self._tokenise(example.prompt[0]["content"], add_special_tokens=True)
             ids = ids[:-1] if ids[-1] == self.tokenizer.eos_token_id and not self._closes_prompts else ids
@@ -116,11 +118,28 @@ class CausalEncoding(Generative):
 
     def _tokenise(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[tuple[int, int]]]:
         tokenizer = self.require_tokenizer()
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        has_bos = bool(tokenizer.bos_token) and text.lstrip().startswith(tokenizer.bos_token)
         encoding = tokenizer(
             text, add_special_tokens=add_special_tokens and not has_bos, return_offsets_mapping=True, verbose=False
         )
         return encoding["input_ids"], encoding["offset_mapping"]
+
+    def _end_token(self, text: str) -> str:
+        """Return the end token that the text ends in, white space aside, or "" if it ends in none."""
+        tokens = self.require_tokenizer().convert_ids_to_tokens(self.end_ids)
+        return next(filter(text.rstrip().endswith, tokens), "")
+
+    def _unmarked(self, example: Example) -> Example:
+        """Take typed start and end tokens out of the turns, since the chat template writes its own."""
+        turns, start = [dict(turn) for turn in example.messages], self.require_tokenizer().bos_token
+        for turn in turns:
+            if not isinstance(text := turn.get("content"), str):
+                continue
+            if start and turn is turns[0] and text.lstrip().startswith(start):
+                text = turn["content"] = text.lstrip().removeprefix(start)
+            if turn["role"] == "assistant" and (end := self._end_token(text)):
+                turn["content"] = text.rstrip().removesuffix(end)
+        return replace(example, messages=turns)
 
     def _from_turns(self, chat: ChatTemplate, example: Example) -> Row:
         text = chat.render(example.messages, example.template_inputs)
@@ -141,13 +160,17 @@ class CausalEncoding(Generative):
         return Row.from_mask(ids, supervised)
 
     def _join(self, prompt: str, completion: str) -> Row:
+        has_ended = bool(self._end_token(completion))
+        completion = completion.rstrip() if has_ended else completion
         # Tokenised together, as the model would meet them. A token that spans the boundary is the answer's.
         ids, offsets = self._tokenise(prompt + completion, add_special_tokens=True)
+        if has_ended and offsets[-1][0] == offsets[-1][1]:  # The tokenizer has appended its own.
+            del ids[-1], offsets[-1]
         first = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(ids))
         if prompt and self._closes_prompts:
             ids.insert(first, self.tokenizer.eos_token_id)
             first += 1
-        if self.tokenizer.eos_token_id not in (None, *ids[-1:]):
+        if not has_ended and self.tokenizer.eos_token_id not in (None, *ids[-1:]):
             ids.append(self.tokenizer.eos_token_id)
         return Row.from_mask(ids, [index >= first for index in range(len(ids))])
 
