@@ -25,6 +25,10 @@ class ModelHooks:
         """Read what the rows depend on from the old model or its `ModelSource`, such as files stored with it."""
         return
 
+    def meet_host(self, trainer: Any) -> None:
+        """Give another trainer, which encodes the target itself, what the model needs of that encoding."""
+        return
+
     def class_for(self, source: ModelSource) -> Any:
         """Return the class to load `source` as. An old and a new model may differ in it."""
         return self.model_class

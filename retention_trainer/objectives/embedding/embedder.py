@@ -1,17 +1,19 @@
 """The objective. It trains the backbone, and takes the pooling and any later layers from sentence-transformers."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
+import datasets
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize, softplus
 from transformers import AutoModel
 from transformers.models.auto import modeling_auto
 
 from ...config import RetentionConfig
-from ...data.columns.pairs import query_and_passages
+from ...data.columns.pairs import Texts, are_all_matches, query_and_passages
 from ...data.examples import Example, digest
 from ...data.files.lines import Record
 from ...errors import InputError, require_extra
@@ -20,8 +22,10 @@ from ...modeling.sentence_transformers import is_sentence_transformer, later_mod
 from ..model_hooks import incomparable
 from ..rows import Output, Row, ScoredRow, pad, to_device
 from ..values import Compared, PredictsValues, ValueOutput, old_values
-from .retrieval import SCALE, Search, ndcg, texts_of
+from .layout import Layout
+from .retrieval import SCALE, Search, Vectors, compare_pairs, ndcg, spearman
 from .saving import KeepsSentenceFiles
+from .settings import Settings, give_prompts
 
 #: A pass is split in two where its texts become this many times shorter, as queries are than passages.
 SHORTER = 3
@@ -35,7 +39,8 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
     can_be_sharded = False
     has_labels = False
     read_columns = staticmethod(query_and_passages)
-    metrics: ClassVar = {"ndcg@10": ndcg}
+    metrics: ClassVar = {"ndcg@10": ndcg, "spearman": spearman}
+    features: ClassVar = {**KeepsSentenceFiles.features, "payload": datasets.Value("binary")}
     probes_distance = True
 
     def __init__(
@@ -46,26 +51,34 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         self._width = model_config.get_text_config().hidden_size
         if args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = True  # BERT's own pooler is never used.
+        if args.ddp_broadcast_buffers is None:
+            args.ddp_broadcast_buffers = False  # A second pass would overwrite buffers that the first one's graph has.
+        #: Whether the target's pairs all have the score 1.
+        self._target_matches = False
 
     def meet(self, model: Any) -> None:
         super().meet(model)
         self._most_tokens = self.max_length
         if is_sentence_transformer(model):
-            self._use(
-                {name: getattr(model, name) for name in ("max_seq_length", "prompts", "default_prompt_name")}, []
-            )
+            self._use(Settings.of_model(model), [], list(model))
         else:
-            self._use(settings_in(self.sentence_files), later_modules(self.sentence_files, self._width))
+            self._use_files(self.sentence_files)
+        self._old_similarity = self._new_similarity = self._settings.similarity_fn_name
         self._modules_key = digest(_described(self._later or list(model)[1:]))
 
-    def _use(self, settings: dict[str, Any], later: list[Any]) -> None:
-        """`later` has the modules after the backbone, or none if the model runs them itself."""
-        longest = settings.get("max_seq_length") or getattr(self.processor, "model_max_length", self._most_tokens)
-        self.max_length, self._is_lower_case = min(self._most_tokens, longest), settings.get("do_lower_case", False)
-        self._prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-        self._later = later
-        if self._prompt and not all(getattr(module, "include_prompt", True) for module in later):
-            raise InputError("the model's pooling leaves its default prompt out, which is not supported. Unset one.")
+    def meet_host(self, trainer: Any) -> None:
+        give_prompts(trainer, self._settings)
+
+    def _use_files(self, files: dict[str, bytes]) -> None:
+        later = later_modules(files, self._width)
+        self._use(Settings.of(settings_in(files)), later, later)
+
+    def _use(self, settings: Settings, later: list[Any], modules: list[Any]) -> None:
+        """`later` has those of `modules` that follow the backbone, or none if the model runs them itself."""
+        longest = settings.max_seq_length or getattr(self.processor, "model_max_length", self._most_tokens)
+        self.max_length = settings.max_seq_length = min(self._most_tokens, longest)
+        self._settings, self._later = settings, later
+        self._pools_prompt = all(getattr(module, "include_prompt", True) for module in modules)
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         super().compare_with(new, old_name)
@@ -73,119 +86,226 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
         if _size(shipped._later) != _size(self._later):
             raise incomparable(new, "vectors' size is not that", old_name)
-        parts = {"max_seq_length": "max_length", "default prompt": "_prompt", "do_lower_case": "_is_lower_case"}
-        changed = [name for name, own in parts.items() if getattr(self, own) != getattr(shipped, own)]
-        changed += ["pooling, Dense or Normalize"] * (_described(self._later) != _described(shipped._later))
-        self.new_differences = [f"sentence-transformers: another {name}" for name in changed]
+        self._new_similarity = shipped._settings.similarity_fn_name
+        changed = self._settings.differences(shipped._settings)
+        if _described(self._later) != _described(shipped._later):
+            changed.append("another pooling, Dense or Normalize")
+        self.new_differences = [f"sentence-transformers: {change}" for change in changed]
 
     def with_processor(self, processor: Any) -> Self:
         other = super().with_processor(processor)
-        other._use(settings_in(self._new_files), later_modules(self._new_files, self._width))
+        other._use_files(self._new_files)
         return other
 
     def load(self, source: ModelSource) -> Any:
         torch.manual_seed(self.args.seed)  # BERT's unused pooler may be drawn at random.
         return source.with_adapter(source.load_backbone(self.model_class)[0])
 
+    def survey(self, target: Iterable[Example]) -> list[str]:
+        self._target_matches = are_all_matches(target)
+        return []
+
     def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
-        """A pair gets another's passage as a negative for good, so that its loss does not depend on its batch."""
-        pairs = [example for example in examples if len(example.parts) > 1]
+        """Fix what each row is ranked against, so that its loss does not depend on its batch.
+
+        A pair that matches gets another's passage as a negative. A scored pair gets a pair with another score.
+        """
+        pairs = [example for example in examples if isinstance(example, Texts) and len(example.parts) > 1]
+        known = [example for example in source or examples if isinstance(example, Texts)]
+        all_match = are_all_matches(known) if source else self._target_matches and {1} == {one.score for one in known}
+        matches = defaultdict[str, set[str]](set)
+        for example in known:
+            example.score = None if all_match else example.score
+            matches[example.parts[0]].update(example.parts[1 : 1 + example.positives])
         passages = list(dict.fromkeys(example.parts[1] for example in pairs))
-        matches = {tuple(example.parts[:2]) for example in pairs}
         for example in pairs:
-            turns = (passages[(example.input_key + step) % len(passages)] for step in range(len(passages)))
-            wrong = (text for text in turns if (example.parts[0], text) not in matches)
-            example.context = next(wrong, None) if len(example.parts) == 2 else None
+            if example.score is not None:
+                others = (one for one in _in_turn(pairs, example) if one.score not in (example.score, None))
+                example.context = next(((*one.parts, one.query_prompt, one.score) for one in others), None)
+                continue
+            right, first = matches[example.parts[0]], 1 + example.positives
+            example.parts[first:] = [text for text in example.parts[first:] if text not in right]
+            wrong = (text for text in _in_turn(passages, example) if text not in right)
+            example.context = "" if example.parts[first:] else next(wrong, "")
 
     def encode(self, example: Example) -> Row:
-        texts = example.parts[:1] if example.is_unlabelled else [*example.parts, *filter(None, [example.context])]
-        texts = [(self._prompt + text).lower() if self._is_lower_case else self._prompt + text for text in texts]
-        tokens = self.require_tokenizer()(texts, truncation=True, max_length=self.max_length)
-        if any(one.overflowing for one in (tokens.encodings or ())[: len(example.parts)]):
-            example.remarks.add(f"a text is cut to {self.max_length:,} tokens, by max_length or the model's limit.")
-        if not all(tokens["input_ids"]):
+        assert isinstance(example, Texts)
+        query, *passages = example.parts[:1] if example.is_unlabelled else example.parts
+        texts = [(query, example.is_document, example.query_prompt), *((text, True, None) for text in passages)]
+        own, scores = len(texts), [example.score] if passages and example.score is not None else []
+        if scores and example.context:
+            query, passage, prompt, score = example.context
+            texts, scores = [*texts, (query, False, prompt), (passage, True, None)], [*scores, score]
+        elif passages and example.context:
+            texts.append((example.context, True, None))
+        ids, prompt_lengths, cuts = zip(*(self._tokens(*text) for text in texts), strict=True)
+        if cut := max(cuts[:own]):
+            example.remarks.add(f"a text is cut to {cut:,} tokens, by max_length or the model's limit.")
+        if name := self._settings.hidden_prompt:
+            example.remarks.add(
+                f'the model\'s "{name}" prompt is not used, as by encode_document. Name it "document".'
+            )
+        left_out = list(prompt_lengths) if any(prompt_lengths) else []
+        return Layout(ids, example.positives if passages else 1, scores, left_out).row()
+
+    def _tokens(self, text: str, is_document: bool, prompt: str | None) -> tuple[np.ndarray, int, int]:
+        """Return the tokens with the prompt's, how many the pooling leaves out, and the limit if that cut them."""
+        settings, tokenizer = self._settings, self.require_tokenizer()
+        prompt = prompt or settings.prompt(is_document)
+        own_limit = settings.document_length if is_document else settings.query_length
+        limit = min(own_limit or self.max_length, self._most_tokens)
+
+        def tokenised(text: str) -> Any:
+            return tokenizer(text.lower() if settings.do_lower_case else text, truncation=True, max_length=limit)
+
+        tokens = tokenised(prompt + text.removeprefix(prompt))  # A prompt that is typed into the row is not doubled.
+        if not tokens["input_ids"]:
             raise InputError("a text has no tokens. Fill it in, or remove the row.")
-        return Row.of([id_ for ids in tokens["input_ids"] for id_ in ids], list(map(len, tokens["input_ids"])))
+        left_out = tokenised(prompt)["input_ids"] if prompt and not self._pools_prompt else []
+        if left_out and left_out[-1] in tokenizer.all_special_ids:
+            left_out.pop()
+        is_cut = any(one.overflowing for one in tokens.encodings or ())
+        return np.array(tokens["input_ids"]), len(left_out), limit if is_cut else 0
 
-    def _inputs(self, texts: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    def _inputs(self, prompted: Sequence[tuple[np.ndarray, int]]) -> dict[str, Any]:
+        texts, prompt_lengths = zip(*prompted, strict=True)
         ids = pad(texts, getattr(self.tokenizer, "pad_token_id", None) or 0)
-        return {"input_ids": ids, "attention_mask": pad([[1] * len(text) for text in texts], 0)}
+        mask = pad([[1] * len(text) for text in texts], 0)
+        return {"input_ids": ids, "attention_mask": mask, "prompt_lengths": prompt_lengths}
 
-    def _vectors(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """Return vectors of length 1. `model` may be wrapped for DDP."""
+    def _vectors(self, model: Any, batch: dict[str, Any]) -> Tensor:
+        """Return the vectors of `_inputs`. `model` may be wrapped for DDP."""
+        lengths, device, vectors = batch["prompt_lengths"], pretrained(model).device, dict[int, Tensor]()
+        for length in sorted(set(lengths)):  # `Pooling` takes one prompt length for a whole pass.
+            chosen = [number for number, own in enumerate(lengths) if own == length]
+            inputs = {name: to_device(batch[name][chosen], device) for name in ("input_ids", "attention_mask")}
+            vectors.update(zip(chosen, self._pooled(model, inputs, length), strict=True))
+        stacked = torch.stack([vectors[number] for number in range(len(lengths))])
+        if kept := self._settings.truncate_dim:  # Zeros, so that a cut vector can be compared with a whole one.
+            stacked = stacked * (torch.arange(stacked.shape[1], device=stacked.device) < kept)
+        return normalize(stacked) if self._settings.similarity_fn_name == "cosine" else stacked
+
+    def _pooled(self, model: Any, inputs: dict[str, Tensor], prompt_length: int) -> Tensor:
+        features: dict[str, Any] = inputs | ({"prompt_length": prompt_length} if prompt_length else {})
         if not self._later:
-            return normalize(model(dict(inputs))["sentence_embedding"].float())
-        features = {"token_embeddings": model(**inputs).last_hidden_state.float(), **inputs}
+            return model(features)["sentence_embedding"].float()
+        features["token_embeddings"] = model(**inputs).last_hidden_state.float()
         for module in self._later:
             features = module.to(features["token_embeddings"].device)(features)
-        return normalize(features["sentence_embedding"].float())
+        return features["sentence_embedding"].float()
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
-        texts = [text for row in rows for text in texts_of(row)]
-        longest, device, vectors = max(map(len, texts)), pretrained(model).device, dict[int, Tensor]()
+        layouts = list(map(Layout.of, rows))
+        texts = [text for layout in layouts for text in layout.prompted]
+        longest, vectors = max(len(ids) for ids, _ in texts), dict[int, Tensor]()
         for are_short in (False, True):
-            if chosen := [n for n, text in enumerate(texts) if (SHORTER * len(text) < longest) == are_short]:
-                inputs = {
-                    name: to_device(ids, device) for name, ids in self._inputs([texts[n] for n in chosen]).items()
-                }
+            if chosen := [n for n, (ids, _) in enumerate(texts) if (SHORTER * len(ids) < longest) == are_short]:
+                inputs = self._inputs([texts[n] for n in chosen])
                 vectors.update(zip(chosen, self._vectors(model, inputs), strict=True))
         in_order = torch.stack([vectors[number] for number in range(len(texts))])
-        return list(map(_output, rows, in_order.split([len(row.labels) for row in rows])))
+        return list(map(_output, rows, layouts, in_order.split([len(row.labels) for row in rows])))
+
+    def _of_both(self, rows: Sequence[ScoredRow], values: list[np.ndarray]) -> tuple[Vectors, Vectors]:
+        old = Vectors.of(rows, [row.old_values for row in rows if row.old_values is not None], self._old_similarity)
+        return old, Vectors.of(rows, values, self._new_similarity)
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
-        return Search(rows).compare(_stored(rows), values)
+        old, new = self._of_both(rows, values)
+        return compare_pairs(rows, old, new) if _are_scored(rows) else Search(rows).compare(old, new)
 
     def figures(self, rows: Sequence[ScoredRow], values: list[np.ndarray]) -> dict[str, float]:
-        old, search = _stored(rows), Search(rows)
-        cosine = np.concatenate(old) @ np.concatenate(values) / sum(len(row.labels) for row in rows)
-        figures = {"cosine_to_old": float(cosine)} if np.isfinite(cosine) else {}
-        if all(search.right):
-            figures["ndcg_on_old_index"] = ndcg(list(map(list, search.rankings(values, old))), search.right)
+        old, new = self._of_both(rows, values)
+        cosine = torch.cosine_similarity(torch.cat(old.rows), torch.cat(new.rows)).mean().item()
+        figures = {"cosine_to_old": cosine} if np.isfinite(cosine) else {}
+        if not _are_scored(rows) and all((search := Search(rows)).right):
+            figures["ndcg_on_old_index"] = ndcg(list(map(list, search.rankings(new, old))), search.right)
         return figures
+
+    def default_metric_for(self, row: Row) -> str:
+        return "spearman" if _are_scored([row]) else "ndcg@10"
 
     def example_predictions(self) -> list[Any]:
         return [[0], [1]]
 
-    def prediction_name(self, prediction: Any) -> str:
-        return f"passage {prediction[0] + 1}"
+    def trial_predictions(self, rows: Sequence[Row]) -> list[Any]:
+        return [0.0, 1.0] if _are_scored(rows) else self.example_predictions()
 
-    def collate(self, records: list[Record]) -> dict[str, Tensor]:
-        """The queries come first, and then each passage once. `positives` has each query's place among those."""
-        texts = [texts_of(Row.of(record["input_ids"], record["labels"])) for record in records]
-        passages = {text.tobytes(): text for own in texts for text in own[1:] or own}
-        positives = [list(passages).index(own[:2][-1].tobytes()) for own in texts]
-        return self._inputs([*(own[0] for own in texts), *passages.values()]) | {"positives": torch.tensor(positives)}
+    def prediction_name(self, prediction: Any) -> str:
+        return f"passage {prediction[0] + 1}" if isinstance(prediction, list) else f"{prediction:.3g}"
+
+    def record(self, row: Row, training: bool) -> Record:
+        return super().record(row, training) | {"payload": row.payload}
+
+    def collate(self, records: list[Record]) -> dict[str, Any]:
+        """The queries come first. Scored pairs' other texts follow in the same order, and otherwise each passage once.
+
+        `positives` marks each row's own passages, and `matches` also those that another row gives the same query.
+        """
+        rows = [Layout.of(Row.of(one["input_ids"], one["labels"], one["payload"])) for one in records]
+        queries = [row.prompted[0] for row in rows]
+        if any(row.scores and not (self._target_matches and row.scores == [1]) for row in rows):
+            scores = torch.tensor([row.scores[0] if row.scores else torch.nan for row in rows])
+            return self._inputs([*queries, *(row.prompted[:2][-1] for row in rows)]) | {"scores": scores}
+        candidates = [row.prompted[1:] or row.prompted for row in rows]
+        passages = {text[0].tobytes(): text for own in candidates for text in own}
+        places = {key: place for place, key in enumerate(passages)}
+        positives = torch.zeros(len(rows), len(passages), dtype=torch.bool)
+        for marks, row, own in zip(positives, rows, candidates, strict=True):
+            marks[[places[ids.tobytes()] for ids, _ in own[: row.positives]]] = True
+        asked = np.unique([ids.tobytes().hex() for ids, _ in queries], return_inverse=True)[1]
+        matches = torch.tensor(asked[:, None] == asked).float() @ positives.float() > 0
+        return self._inputs([*queries, *passages.values()]) | {"positives": positives, "matches": matches}
 
     def adapt(self, model: Any) -> None:
         self.args.remove_unused_columns = False  # The collator reads `labels`, which the model does not.
 
     def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
-        """As in `MultipleNegativesRankingLoss`, each query picks its passage from among all the batch's."""
-        vectors = self._vectors(model, {name: batch[name] for name in ("input_ids", "attention_mask")})
-        count = len(batch["positives"])
-        return cross_entropy(SCALE * vectors[:count] @ vectors[count:].T, batch["positives"]), {}
+        """Return `CoSENTLoss` for scored pairs, and otherwise `MultipleNegativesRankingLoss` over every positive."""
+        vectors = normalize(self._vectors(model, batch))
+        if (scores := batch.get("scores")) is not None:
+            logits = SCALE * (vectors[: len(scores)] * vectors[len(scores) :]).sum(-1)
+            wrong_way = (logits[:, None] - logits)[scores[:, None] < scores]
+            return torch.cat([wrong_way, logits.new_zeros(1)]).logsumexp(0), {}
+        positives = batch["positives"]
+        logits = (SCALE * vectors[: len(positives)] @ vectors[len(positives) :].T).float()
+        negatives = logits.masked_fill(batch["matches"], torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
+        return ((softplus(negatives - logits) * positives).sum(1) / positives.sum(1)).mean(), {}
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
-        return [self.name, self._modules_key]
+        shaping = [self._settings.truncate_dim, self._settings.similarity_fn_name]
+        return [self.name, self._modules_key, *(value for value in shaping if value not in (None, "cosine"))]
 
     def show(self, row: Row) -> str:
-        query, *passages = (self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in texts_of(row))
-        others = "".join(f" and not {text}" for text in passages[1:])
-        return f"{query} «{passages[0] if passages else 'its old vector'}»{others}"
+        layout = Layout.of(row)
+        query, *passages = (self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in layout.texts)
+        if layout.scores:
+            return f"{query} and {passages[0]} «score {layout.scores[0]:g}»"
+        right = " ".join(f"«{text}»" for text in passages[: layout.positives] or ["its old vector"])
+        return f"{query} {right}" + "".join(f" and not {text}" for text in passages[layout.positives :])
 
 
-def _output(row: Row, vectors: Tensor) -> ValueOutput:
-    """The distance is 1 minus the cosine to the old vector. It is also the loss of a text alone."""
-    distance = (vectors - old_values(row, vectors).reshape(vectors.shape)).square().sum(-1).mean() / 2
-    if len(vectors) == 1:
-        return ValueOutput.of_row(distance, vectors, distance)
+def _output(row: Row, layout: Layout, values: Tensor) -> ValueOutput:
+    """The distance is 1 minus the cosine to the old vector. It is also the loss of a row with nothing to rank."""
+    vectors = normalize(values)
+    distance = (vectors - normalize(old_values(row, values).reshape(values.shape))).square().sum(-1).mean() / 2
+    if len(vectors) == 1 or len(layout.scores) == 1:
+        return ValueOutput.of_row(distance, values, distance)
+    if layout.scores:
+        own, other = SCALE * (vectors[::2] * vectors[1::2]).sum(-1)
+        return ValueOutput.of_row(softplus(layout.order * (other - own)), values, distance)
     # An unrelated passage, with a cosine of 0, is always among the negatives.
     logits = torch.cat([SCALE * vectors[1:] @ vectors[0], vectors.new_zeros(1)])
-    return ValueOutput.of_row(-logits.log_softmax(-1)[0], vectors, distance)
+    losses = softplus(logits[layout.positives :].logsumexp(0) - logits[: layout.positives])
+    return ValueOutput.of_row(losses.mean(), values, distance)
 
 
-def _stored(rows: Sequence[ScoredRow]) -> list[np.ndarray]:
-    return [row.old_values for row in rows if row.old_values is not None]
+def _in_turn(choices: Sequence[Any], example: Example) -> Iterable[Any]:
+    """Yield all the choices, from a place that depends on the example alone."""
+    return (choices[(example.input_key + step) % len(choices)] for step in range(len(choices)))
+
+
+def _are_scored(rows: Sequence[Row]) -> bool:
+    return bool(rows) and "scores" in rows[0].tensors
 
 
 def _described(modules: list[Any]) -> list[object]:
