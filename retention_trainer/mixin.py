@@ -98,6 +98,7 @@ class RetentionMixin(_Host):
         self._benchmarks = benchmark_settings(benchmarks)
         self._protect(partial(Inputs, HostTarget(target), None, protected_datasets, objective))
         self._output = OutputDir(self.args, [], [*(protected_datasets or {}).values(), *self._benchmarks.values()])
+        objective.meet_host(self)
         objective.adapt(self.model)
         keep_trainable(self.model)
         warn_of_adapter(self.model, objective, self._inputs.warnings)

@@ -99,10 +99,10 @@ def read_family(
             getattr(task, role).append(item)
         for role, given in items.items():
             setattr(task, role, given)
-        apply_settings(task, spec, objective.args, objective)
         source = [item.example for role in ROLES for item in getattr(task, role) if item.example]
         for role in ROLES:
             put_in_context(getattr(task, role), source, task_encoder(task, objective), objective)
+        apply_settings(task, spec, objective.args, objective)
         for item in task.eval if task.has_given_answers else ():
             item.given_answer = _given_answer(item.example) if item.example else None
         for item in task.repair + task.watch:

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from sklearn.metrics import ndcg_score
 
 pytest.importorskip("sentence_transformers")
+import sentence_transformers as st
 from sentence_transformers.sentence_transformer import evaluation, losses
 
-from retention_trainer import ProtectedTask, check
+from retention_trainer import ProtectedTask, RetentionMixin, check
 from retention_trainer.objectives.embedding.retrieval import ndcg
 
 from ...tiny_kinds import pairs
@@ -94,6 +96,20 @@ def test_check_reads_each_model_with_its_own_settings(saved, make_config, change
     assert metric.before != metric.after and named in " ".join(report.differences)
 
 
+@pytest.mark.parametrize(("given", "query"), [(None, "owl dog red"), ({"anchor": "cat "}, "cat red")])
+def test_the_mixin_trains_with_the_models_prompts_unless_given_others(saved, tmp_path, given, query):
+    class Trainer(RetentionMixin, st.SentenceTransformerTrainer):
+        pass
+
+    model, rows = load(saved("old")), [{"anchor": "red", "positive": "blue"}]
+    args = st.SentenceTransformerTrainingArguments(str(tmp_path / "run"), use_cpu=True, prompts=given)
+    trainer = Trainer(model, args, Dataset.from_list(rows), protected_datasets=PROTECTED)
+    assert trainer.data_collator(rows)["anchor_input_ids"][0].tolist() == model.tokenizer(query)["input_ids"]
+    item = trainer._inputs.tasks[0].eval[0]
+    expected = model.tokenizer(f"owl dog {item.example.text}", truncation=True)["input_ids"]
+    assert item.row.input_ids[: item.row.labels[0]].tolist() == expected
+
+
 def test_scored_pairs_train_by_cosent_and_are_judged_by_spearman(make_of_kind, old_of_kind, tmp_path):
     protected = {"sts": ProtectedTask([row | {"sentence1": row["sentence1"][6:]} for row in SCORED], eval=SCORED)}
     target = [row | {"sentence1": f"sun {row['sentence1']}"} for row in SCORED]
@@ -109,6 +125,17 @@ def test_scored_pairs_train_by_cosent_and_are_judged_by_spearman(make_of_kind, o
     metric, stock = trainer.check().tasks[0].metric, evaluation.EmbeddingSimilarityEvaluator(first, second, scores)
     expected = [stock(model)["spearman_cosine"] for model in (old, load(tmp_path / "run"))]
     assert metric.name == "spearman" and [metric.before, metric.after] == pytest.approx(expected)
+
+
+def test_pairs_that_are_all_labelled_1_are_matches(make_of_kind):
+    def results(label):
+        new, old = ([row | label for row in pairs(age, 0, 40)] for age in ("new", "old"))
+        parts = {"train_dataset": new, "eval_dataset": new[:8], "protected_datasets": {"old": old}}
+        trainer = make_of_kind("embedder", trainer=parts)
+        (task,) = trainer._inputs.tasks
+        return trainer.evaluate()["eval_loss"], task.metric, [item.row.input_ids.tolist() for item in task.eval]
+
+    assert results({"label": 1}) == results({})
 
 
 def test_every_positive_counts_and_none_is_a_negative(make_of_kind, old_of_kind):
