@@ -40,12 +40,12 @@ def choose_base(
             return old, None if recorded == old else note
     cause = "is not there"
     try:
-        found = recorded and recorded.file(CONFIG_NAME, init_kwargs)
+        found = recorded.file(CONFIG_NAME, init_kwargs) if recorded else None
     except (OSError, ValueError) as error:
         found, cause = None, f"cannot be read ({str(error).splitlines()[0].rstrip('.')})"
     if recorded and found:
         # A revision has several names, and all of them lead to one folder of the hub's cache.
-        other = old and old.file(CONFIG_NAME, init_kwargs)
+        other = old.file(CONFIG_NAME, init_kwargs) if old else None
         if other is None or other.parent.samefile(found.parent):
             return recorded, None
         return (

@@ -103,7 +103,7 @@ class ModelSource:
             old = self._old_model(moved_base)
             self._adapter_config = PeftConfig.from_pretrained(str(adapter_file.parent))
             recorded = recorded_base(self._adapter_config, self._find([BASE_NAME], self._homes))
-            self._base, note = choose_base(self.name, recorded, old and old._base, self.init_kwargs)
+            self._base, note = choose_base(self.name, recorded, old._base if old else None, self.init_kwargs)
             self._configured = old._configured if old and self._base == old._base else self._base
             self.notes += [note] if note else []
         elif is_bare_adapter:
@@ -200,7 +200,7 @@ class ModelSource:
             if self._configured != self._base:
                 arguments = self._with_borrowed_config(arguments)
             if mapping := self._key_mapping(model_class):
-                arguments["key_mapping"] = mapping | (arguments.get("key_mapping") or {})
+                arguments["key_mapping"] = mapping | (self.init_kwargs.get("key_mapping") or {})
             model, found = model_class.from_pretrained(self._base.path, **arguments)
         if mapping:  # `save_pretrained` undoes each of these, and would put the wrappers' names back.
             conversions = model._weight_conversions

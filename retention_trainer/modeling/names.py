@@ -34,12 +34,8 @@ class ModelName:
         return cls(parts["path"], subfolder and str(subfolder), revision and str(revision))
 
     def __str__(self) -> str:
-        subfolder, revision = (f"{mark}{part}" if part else "" for mark, part in zip(":@", self._parts, strict=True))
-        return self.path + subfolder + revision
-
-    @property
-    def _parts(self) -> tuple[str | None, str | None]:
-        return self.subfolder, self.revision
+        subfolder = f":{self.subfolder}" if self.subfolder else ""
+        return self.path + subfolder + (f"@{self.revision}" if self.revision else "")
 
     @property
     def is_local(self) -> bool:
@@ -48,7 +44,7 @@ class ModelName:
     def hub_kwargs(self, init_kwargs: dict[str, Any] | None) -> dict[str, Any]:
         """Return the arguments with which `from_pretrained(self.path)` finds this model."""
         access = {key: value for key, value in (init_kwargs or {}).items() if key in _ACCESS}
-        return access | {key: part for key, part in zip(_OF_ONE_MODEL, self._parts, strict=True) if part}
+        return access | {key: part for key in _OF_ONE_MODEL if (part := getattr(self, key))}
 
     def file(self, name: str, init_kwargs: dict[str, Any] | None) -> Path | None:
         """Return one of the model's files, which is downloaded if need be, or `None` if it has no such file."""
