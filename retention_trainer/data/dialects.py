@@ -142,7 +142,7 @@ def words_of(part: Message | str) -> str:
 
 def _calls(value: Any) -> list[Message]:
     value = parsed(value, "function_call")
-    calls = [_as_function(call) for call in (value if isinstance(value, list) else [value])]
+    calls = [_as_function(call) for call in (value if isinstance(value, list) else [value]) if call is not None]
     for call in calls:
         if not (isinstance(call, dict) and isinstance(call.get("function"), dict) and call["function"].get("name")):
             raise InputError('a call has no "name". Write it as {"name": "...", "arguments": {...}}.')

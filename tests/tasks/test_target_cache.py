@@ -14,7 +14,7 @@ PROTECTED = tiny.unseen_rows("first", 40)
 ROWS = tiny.skill_rows("new")[:300]
 for start in (10, 140, 280):
     ROWS[start] = ROWS[start] | {"completion": ""}
-    ROWS[start + 1] = ROWS[start + 1] | {"completion": "owl " * 40, "context": "unread"}
+    ROWS[start + 1] = ROWS[start + 1] | {"completion": "owl " * 40, "author": "unread"}
     ROWS[start + 2] = ROWS[start + 2] | {"prompt": "owl " * 40}
 ROWS += [row | {"prompt": row["prompt"].upper()} for row in PROTECTED[:20]]
 
@@ -40,7 +40,7 @@ def outcome(inputs):
 def test_several_processes_and_the_cache_give_what_one_pass_gives(read, tokenizer, tmp_path, monkeypatch):
     records, warnings, sample, held_out = alone = outcome(read(reference_cache_dir=str(tmp_path / "other")))
     assert records[:10] == [tiny.tokenise(tokenizer, row) for row in ROWS[:10]] and len(records) == 320 - 6
-    for sign in ("dropped 3 of 320", "dropped 3 of 317", "3 of 320 rows (such as", '"context"', "also trained on"):
+    for sign in ("dropped 3 of 320", "dropped 3 of 317", "3 of 320 rows (such as", '"author"', "also trained on"):
         assert any(sign in warning for warning in warnings), sign
     assert len(sample) > 90 and 0 < len(held_out) < 8
 

@@ -55,7 +55,8 @@ class TextClassification(Classification):
         return other
 
     def read_input(self, cells: Cells, label_of: LabelReader) -> Example:
-        if cells.has_column("positive", "passage") and not cells.has_column(*LABEL):
+        is_query = cells.has_column("positive", "passage") and not (cells.has_column(*LABEL) or cells.label_columns)
+        if is_query and "positive" not in cells.binary_columns():  # It may also be the column of a class.
             raise InputError('a pair of texts with no "label". To train an embedding model, set objective: embedding.')
         return preference(cells) if cells.has_column("chosen") else labelled_text(cells, label_of)
 

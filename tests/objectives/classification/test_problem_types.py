@@ -70,6 +70,16 @@ def test_every_spelling_of_several_labels_gives_the_same_row(make_of_kind, label
     ]
 
 
+def test_a_column_for_each_label_gives_its_class_a_one_or_a_zero(make_of_kind):
+    rows = [
+        {"id": 0, "text": "red", "positive": True, "dog": 0, "cat": 0.0, "red": "1", "blue": 0},
+        {"id": 1, "text": "blue", "positive": False, "dog": 0, "cat": 1.0, "red": "0", "blue": 1},
+    ]
+    trainer = make_of_kind("labels", trainer={"train_dataset": rows, "eval_dataset": None})
+    assert list(trainer.model.config.id2label.values()) == ["red", "blue", "cat", "dog", "positive"]
+    assert trainer.data_collator(list(trainer.train_dataset))["labels"].tolist() == [[1, 0, 0, 0, 1], [0, 1, 1, 0, 0]]
+
+
 @pytest.mark.parametrize(
     ("rows", "problem_type", "outputs"),
     [(labelled, "multi_label_classification", 2), (scored, "regression", 1), (preferred, "regression", 1)],
