@@ -79,6 +79,8 @@ class Example:
     flaw: str | None = None
     #: What reading or encoding left out of the row. Rows with the same remark are counted, and warned of once.
     remarks: set[str] = field(default_factory=set)
+    #: Why each of the boxes that `label` leaves out cannot be used. `None` in a row that is not a detector's.
+    bad_boxes: list[str] | None = None
     #: Which of its source's records it is, from 0.
     number: int = field(default=0, compare=False)
 

@@ -62,7 +62,7 @@ class Source:
 
     @cached_property
     def binary_columns(self) -> dict[str, bool]:
-        """The columns that hold only zeros and ones, each with whether it has a zero. A stream's first rows decide."""
+        """The columns of zeros and ones, each with whether it has a zero. A stream's first rows decide."""
         records = islice(self.records(needs_labels=False), STREAM_ROWS if self.is_streamed else None)
         return binary_columns(record for _, _, record in records)
 

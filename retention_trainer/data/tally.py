@@ -12,6 +12,7 @@ NAMED_ROWS = 20
 NAMED_COLUMNS = 20
 #: Names that datasets often give to what a row teaches, in formats that are not recognised.
 ANSWER_COLUMNS = ("response", "answer", "output", "target", "solution", "chosen", "preferred_output")
+NAMED_BOXES = 5
 
 
 class Tally:
@@ -29,6 +30,8 @@ class Tally:
         #: The columns that no reader asked for, as the data spells them, each with the `Cells.lacks` of its first row.
         self.unread: dict[str, str | None] = {}
         self._passed_over = set() if wants_answers else {*ANSWER_COLUMNS, "rejected", "non_preferred_output"}
+        self._boxes = 0
+        self._bad_boxes: list[str] = []
 
     @contextmanager
     def dropping(self, place: str) -> Iterator[None]:
@@ -51,6 +54,9 @@ class Tally:
                     self.unread[cells.spelling(name)] = cells.lacks
 
     def count_remarks(self, example: Example) -> None:
+        if example.bad_boxes is not None and isinstance(example.label, list):
+            self._boxes += len(example.label) + len(example.bad_boxes)
+            self._bad_boxes += [f"{example.place}: {cause}" for cause in example.bad_boxes]
         for remark in sorted(example.remarks):
             self._remarks[remark] += 1
             self._first_remarked.setdefault(remark, example.place)
@@ -63,6 +69,7 @@ class Tally:
         self.rows, self.dropped = self.rows + later.rows, self.dropped + later.dropped
         self._unlabelled += later._unlabelled
         self.unread |= {name: lacks for name, lacks in later.unread.items() if name not in self.unread}
+        self._boxes, self._bad_boxes = self._boxes + later._boxes, self._bad_boxes + later._bad_boxes
         self._remarks.update(later._remarks)
         self._first_remarked = later._first_remarked | self._first_remarked
 
@@ -72,6 +79,14 @@ class Tally:
             raise self.refusal("which leaves none")
         if self.dropped - self._unlabelled > max(1, self.rows * MOST_DROPPED_PERCENT / 100):
             raise self.refusal(f"which is more than {MOST_DROPPED_PERCENT}%")
+        if (bad := len(self._bad_boxes)) and (
+            bad == self._boxes or bad > max(1, self._boxes * MOST_DROPPED_PERCENT / 100)
+        ):
+            raise InputError(
+                f"{self.label}: {bad} of {self._boxes} boxes cannot be used, which is more than "
+                f"{MOST_DROPPED_PERCENT}%. {' '.join(self._bad_boxes[:NAMED_BOXES])} Correct or remove them. A box is "
+                "[x, y, width, height] in pixels, and in a YOLO label its centre and size in shares of the image."
+            )
 
     def refusal(self, why: str) -> InputError:
         return InputError(f"{self.label}: {self.dropped} of {self.rows} rows cannot be used, {why}. {self._causes()}")
@@ -79,6 +94,8 @@ class Tally:
     def warnings(self) -> Iterator[str]:
         if self.dropped:
             yield f"{self.label}: dropped {self.dropped} of {self.rows} rows that cannot be used. {self._causes()}"
+        if bad := self._bad_boxes:
+            yield f"{self.label}: dropped {len(bad)} of {self._boxes} boxes. {' '.join(bad[:NAMED_BOXES])}"
         for remark, count in self._remarks.items():
             yield f"{self.label}: {count} of {self.rows} rows (such as {self._first_remarked[remark]}): {remark}"
         if self.unread:

@@ -121,6 +121,12 @@ def test_an_empty_cell_is_a_zero_only_in_a_column_with_no_zeros():
     assert labels == [{"ticked": 1, "rated": 0}, {"ticked": 0}, {"ticked": 0, "rated": 1}]
 
 
+def test_a_stray_cell_in_a_column_of_labels_is_named():
+    rows = [{"text": "T", "a": "1", "b": "0", "c": cell} for cell in ("1", "#N/A", "0")]
+    with pytest.raises(InputError, match='row 2: "c" is #N/A'):
+        read(rows, reader=labelled_text)
+
+
 def test_only_label_maps_to_a_list():
     with pytest.raises(InputError, match='only "label" takes a list'):
         read([LABELLED], {"text": ["a", "b"]})

@@ -1,14 +1,15 @@
 """Labels that are given as a column for each class, with 1 where it applies, as in Jigsaw and GoEmotions."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
-from numbers import Real
 from typing import Any, NamedTuple
 
 from ...errors import InputError
 from ..examples import WEIGHT_COLUMNS, Cells, as_class_name, is_bookkeeping, is_filled, normalised
 from ..files.lines import Record
 
-_WORDS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 #: Columns of zeros and ones that say how far to trust a row's labels. The last is GoEmotions'.
 _NO_CLASSES = (*WEIGHT_COLUMNS, "example_very_unclear")
 
@@ -20,26 +21,31 @@ class Flag(NamedTuple):
     applies: bool
 
 
-def as_flag(value: Any) -> bool | None:
-    """Return what a cell says, or `None` if it is neither a yes nor a no."""
-    if getattr(value, "shape", None) == ():  # A scalar of NumPy or torch.
-        value = value.item()
-    if isinstance(value, str):
-        return _WORDS.get(as_class_name(value).lower())
-    return bool(value) if isinstance(value, Real) and value in (0, 1) else None
+def _number(value: Any) -> float:
+    """Return the number that a cell holds, or NaN."""
+    try:
+        return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # torch raises the last for several numbers.
+        return math.nan
 
 
 def binary_columns(records: Iterable[Record]) -> dict[str, bool]:
-    """Return the columns that hold only zeros and ones, each with whether it has a zero."""
-    has_zero: dict[str, bool] = {}
-    others: set[str] = set()
+    """Return the columns that hold mostly zeros and ones and no other number, each with whether it has a zero.
+
+    A stray cell such as `#N/A` is then refused by its row, where it would otherwise hide its whole column.
+    """
+    majority: Counter[str] = Counter()
+    with_zeros, with_others = set(), set()
     for record in records:
         for column, value in record.items():
-            if (name := normalised(column)) not in others and is_filled(value):
-                if (flag := as_flag(value)) is None:
-                    others.add(name)
-                has_zero[name] = has_zero.get(name, False) or flag is False
-    return {name: found for name, found in has_zero.items() if name not in others}
+            if is_filled(value):
+                name, number = normalised(column), _number(value)
+                majority[name] += 1 if number in (0, 1) else -1
+                if number == 0:
+                    with_zeros.add(name)
+                elif number != 1 and math.isfinite(number):
+                    with_others.add(name)
+    return {name: name in with_zeros for name in +majority if name not in with_others}
 
 
 def read_flags(cells: Cells, inputs: Iterable[str], least: int) -> list[Flag] | None:
@@ -59,11 +65,11 @@ def read_flags(cells: Cells, inputs: Iterable[str], least: int) -> list[Flag] | 
     flags = []
     for name in names:
         if is_filled(value := cells.column(name)):
-            if (flag := as_flag(value)) is None:
+            if (number := _number(value)) not in (0, 1):
                 raise InputError(f'"{name}" is {value}, and is a column of labels. Give 0 or 1.')
-            flags.append(Flag(as_class_name(name), flag))
+            flags.append(Flag(as_class_name(name), number == 1))
         elif not cells.binary_columns().get(normalised(name)):
             flags.append(Flag(as_class_name(name), False))
     if not flags:
         raise cells.lacking(map(normalised, names), "every column of labels is empty. Fill one in, or remove the row.")
-    return flags
+    return sorted(flags)
