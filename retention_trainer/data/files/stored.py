@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ...errors import InputError
+from .folders import folder_files
 from .lines import Placed, Record
 from .text_files import READERS, format_of, read_text_file
 
@@ -136,7 +137,9 @@ def sliced(label: str, splits: str, read_split: Callable[[str], Iterator[Any]]) 
 def read_dataset(label: str, path: str, config: str | None, split: str) -> Iterator[Placed]:
     """Yield a split or a slice of a dataset's folder, or of a repository on the hub."""
     folder = Path(path)
-    files: dict[str, list[Path]] = {}
+    names = [spec.partition("[")[0].strip() for spec in split.split("+")]
+    is_plain = folder.is_dir() and not (config or describes_itself(folder))
+    files = {name: folder_files(folder, name) if is_plain else [] for name in names}
     with _loading(label, "cannot be loaded" if folder.exists() else "no such file, and the hub cannot give it"):
         if (folder / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder)
@@ -144,14 +147,14 @@ def read_dataset(label: str, path: str, config: str | None, split: str) -> Itera
                 raise ValueError(f'it holds one set of rows, and no split "{split}"')
         elif (folder / datasets.config.DATASETDICT_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder / split)
-        else:
+        elif not all(map(_are_text, files.values())):
             with _without_wildcards(path) as plain:
                 builder = datasets.load_dataset_builder(plain, config)
-                for name in (spec.partition("[")[0].strip() for spec in split.split("+")):
+                for name in names:
                     files[name] = [file if plain == path else file.resolve() for file in _text_files(builder, name)]
                 if not all(files.values()):
-                    rows, files = datasets.load_dataset(plain, config, split=split), {}
-    if files:
+                    rows = datasets.load_dataset(plain, config, split=split)
+    if all(files.values()):
         yield from sliced(label, split, lambda name: chain.from_iterable(map(read_text_file, files[name])))
     else:
         yield from read_rows(rows, label)
@@ -167,12 +170,16 @@ def _without_wildcards(path: str) -> Iterator[str]:
         yield shutil.copytree(path, f"{links}/rows", copy_function=os.symlink, ignore=shutil.ignore_patterns(".git"))
 
 
+def _are_text(files: list[Any]) -> bool:
+    return bool(files) and all(format_of(Path(file)) in READERS for file in files)
+
+
 def _text_files(builder: Any, split: str) -> list[Path]:
     """Return a split's files if they can be read as any text file is, with no types guessed."""
     files = [file for name, own in (builder.config.data_files or {}).items() if split in (name, "all") for file in own]
     has_classes = _has_classes(builder.info.features or {})
     is_plain = all(getattr(builder.config, name, value) == value for name, value in _LOADER_DEFAULTS.items())
-    if not files or has_classes or not is_plain or any(format_of(Path(file)) not in READERS for file in files):
+    if has_classes or not is_plain or not _are_text(files):
         return []
     return [Path(file) for file in datasets.DownloadManager().download(files)]
 

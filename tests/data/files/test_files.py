@@ -174,6 +174,8 @@ def write_files(folder, names):
         ("billing.jsonl train-tickets.jsonl", "", "billing.jsonl train-tickets.jsonl", ""),
         ("billing.jsonl dev-tools.jsonl", "", "billing.jsonl dev-tools.jsonl", ""),
         ("chat.jsonl training_2025.jsonl", "", "chat.jsonl training_2025.jsonl", ""),
+        ("a.csv b.jsonl training_2025.jsonl", "@train[1:]", "b.jsonl training_2025.jsonl", ""),
+        ("train.parquet test.parquet", "@test+train[:1]", "test.parquet train.parquet", ""),
         ("chat.jsonl training.jsonl", "", "chat.jsonl training.jsonl", ""),
         ("train_01.csv train_02.csv labels.csv", "", "train_01.csv train_02.csv", "'labels.csv'"),
         ("a.csv dev-tools.csv train-tickets.csv", "", "train-tickets.csv", "'a.csv', 'dev-tools.csv'"),
