@@ -19,7 +19,7 @@ from ...tasks.task import Item
 from ..final_number import final_number
 from ..metrics import load_metric
 from .base import Benchmark, Question
-from .published import PASSAGES, passage_of, prompt_of
+from .published import passage_of, prompt_of
 from .runner import Runner
 
 #: Room for a worked answer to a GSM8K question.
@@ -36,8 +36,8 @@ class _Examples(Benchmark):
         self, name: str, settings: BenchmarkSettings, source: Source, read: Callable[[Cells], Example]
     ) -> None:
         super().__init__(name, settings)
-        self._tally = Tally(source.label)
-        self.examples = self.taken(source.examples(read, tally=self._tally))
+        self.tally = Tally(source.label)
+        self.examples = self.taken(source.examples(read, tally=self.tally))
 
     def _use_metric(self, given: Any, objective: Objective, example: list[Any] | None = None) -> None:
         example = example or objective.trial_predictions([])
@@ -52,9 +52,6 @@ class _Examples(Benchmark):
                     raise InputError("max_length leaves no room for an answer. Raise it, or remove the row.")
             rows.append(row)
         return rows
-
-    def warnings(self, old: list[Any]) -> list[str]:
-        return list(self._tally.warnings())
 
 
 class WrittenAnswers(_Examples):
@@ -74,8 +71,6 @@ class WrittenAnswers(_Examples):
                 row["answer"] = _first_answer(row.pop("answers"))
             if isinstance(row.get("prompt"), str) and row["prompt"].strip() and (passage := passage_of(cells)):
                 asked[cells.place], row["prompt"] = row["prompt"], prompt_of(passage, row["prompt"])
-            else:
-                cells.refuse([name for name in PASSAGES if str(row.get(name, "")).strip()], "Put it in the prompt.")
             if "prompt" in row and "answer" in row and ("completion" not in row or "answer" in cells.columns):
                 row["completion"] = row.pop("answer")
             example = objective.read_columns(cells)
@@ -125,7 +120,7 @@ class WrittenAnswers(_Examples):
             f"{self._old_cut} of the old model's {len(old)} answers are cut off, and are scored as they stand. Raise "
             f"the benchmark's max_new_tokens ({self.max_new_tokens}), and max_length with it."
         )
-        return super().warnings(old) + [cut] * (self._old_cut > len(old) / 10)
+        return [cut] if self._old_cut > len(old) / 10 else []
 
 
 def _first_answer(answers: Any) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...config import BenchmarkSettings
 from ...data.examples import Example
+from ...data.tally import Tally
 from ...report.results import FlippedRow
 from ...tasks.roles import sample
 from ..metrics import Metric, Prediction
@@ -43,6 +44,8 @@ class Benchmark(ABC):
         self.questions: list[Question] = []
         #: Whether `max_rows` left some rows out.
         self.is_capped = False
+        #: What became of its rows, if it reads them itself.
+        self.tally: Tally | None = None
 
     @abstractmethod
     def predict(self, runner: Runner) -> list[Any]:

@@ -12,6 +12,7 @@ from ...config import BenchmarkSettings
 from ...data.examples import Cells, Example, as_class_name, as_text, digest, is_missing
 from ...data.nested import is_list_of, parsed
 from ...data.sources import Source
+from ...data.tally import Tally
 from ...errors import InputError, located
 from ...objectives.base import Objective
 from ...report.results import FlippedRow
@@ -49,7 +50,8 @@ class MultipleChoice(Benchmark):
         super().__init__(name, settings)
         if settings.metric not in (None, "accuracy") or settings.max_new_tokens:
             raise InputError("its rows have choices, so it is scored by accuracy. Remove metric and max_new_tokens.")
-        rows = [row for row in source.examples(_read_row) if isinstance(row, ChoiceRow)]
+        self.tally = Tally(source.label)
+        rows = [row for row in source.examples(_read_row, tally=self.tally) if isinstance(row, ChoiceRow)]
         answers = dict(zip(map(id, rows), _answers(rows, settings.answer_is), strict=True))
         self.rows = self.taken(rows)
         self.questions = [Question(str(row.text), row.group, answers[id(row)]) for row in self.rows]

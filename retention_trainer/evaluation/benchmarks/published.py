@@ -15,7 +15,7 @@ from ...data.nested import is_list_of, parsed
 from ...data.sources import Source
 from ...errors import InputError, located
 
-PASSAGES = ("context", "passage", "article", "paragraph", "story", "support")
+_PASSAGES = ("context", "passage", "article", "paragraph", "story", "support")
 _BOOLEANS = {"false": 0, "true": 1}
 
 
@@ -62,7 +62,7 @@ def _questions(record: Record) -> list[Record]:
 def passage_of(cells: Cells) -> str:
     """Return the text that the question is about, which may be empty."""
     texts = []
-    for name in PASSAGES:
+    for name in _PASSAGES:
         value = cells.values.get(name)
         texts += [as_text(one, name).strip() for one in (value if isinstance(value, list) else [value])]
     return "\n".join(filter(None, texts))
@@ -117,6 +117,7 @@ def _hellaswag(cells: Cells) -> Published:
     def cleaned(text: str) -> str:  # Of WikiHow's markup.
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
+    cells.values.asked.update(("ctx", "ind", "split", "split_type"))
     first, second, activity = (as_text(cells.values.get(name), name) for name in ("ctx_a", "ctx_b", "activity_label"))
     start = f"{first} {second.capitalize()}" if first else _text(cells, "ctx")
     start = cleaned(f"{activity}: {start}" if activity else start)

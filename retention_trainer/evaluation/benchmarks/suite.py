@@ -55,6 +55,8 @@ class Benchmarks:
         self._trained = trained_on(questions, inputs) if questions else set()
         self._keys = {benchmark.name: f"{digest(benchmark.key()):016x}" for benchmark in self.all}
         for benchmark in self.all:
+            for message in benchmark.tally.warnings() if benchmark.tally else ():
+                self._warn(benchmark, message)
             self._review(benchmark)
 
     def __len__(self) -> int:

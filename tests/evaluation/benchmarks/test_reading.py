@@ -114,6 +114,10 @@ def test_a_written_answers_passage_comes_before_its_question(read):
     assert [one.expected for one in benchmark.questions] == ["yes", "very", "very"]
 
 
+def test_a_column_that_is_not_read_is_named(read):
+    assert any('"hint" column is not read' in one for one in read([ROW | {"hint": "The sky."}]).warnings.messages)
+
+
 def test_one_question_about_two_passages_counts_twice(read):
     (benchmark,) = read([ROW | {"passage": "One."}, ROW | {"passage": "Two."}]).all
     assert len({question.group for question in benchmark.questions}) == 2
