@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import regex
 
 from ...errors import InputError, UnusableRow
-from ..examples import Cells, Example, as_class_name, as_text
+from ..examples import Cells, Example, Unlabelled, as_class_name, as_text
 from .lists import parsed
 
 SPANS = ("spans", "ents", "entities", "annotations", "completions")
@@ -17,6 +17,11 @@ Offsets = Callable[[str], list[tuple[int, int]]]
 _SHARED = ("label", "labels", "ner", "tags")
 #: Prodigy and Label Studio mark an annotated row with these, and leave out its spans if it has none.
 _ANNOTATED = ("_task_hash", "annotation_id")
+#: What those tools record of their own work. Their tokens only repeat the text.
+_OF_THE_TOOL = regex.compile(
+    r"_.*|tokens|meta|relations|comments|annotator|project|drafts|predictions|lead_time|file_upload"
+    r"|(updated|last_comment|comment|unresolved|total|cancelled)_.*"
+)
 _KEYS = (
     ("start", "start_offset", "start_char", "begin"),
     ("end", "end_offset", "end_char"),
@@ -48,11 +53,12 @@ def holds_spans(value: Any) -> bool:
 def text_with_spans(cells: Cells, offsets: Offsets) -> Example:
     """Return the text's words with BIO tags. Of spans that overlap the longest is kept, as in spaCy."""
     if (answer := cells.values.get("answer")) in ("reject", "ignore"):
-        raise UnusableRow(f'its "answer" is "{answer}". Export only the accepted rows.')
+        raise Unlabelled(f'its "answer" is "{answer}", so it has no accepted spans.')
     if not (text := _text(cells)).strip():
         raise UnusableRow('"text" is empty. Fill it in, or remove the row.')
     if isinstance(cells.values.get("data"), dict) and cells.values.get("annotations") == []:
-        raise UnusableRow("the task has no annotation. Export only the annotated tasks.")
+        raise Unlabelled("the task has no annotation.")
+    cells.values.asked.update(filter(_OF_THE_TOOL.fullmatch, cells.values))
     words, remarks = _words(text, offsets), set[str]()
     given = _items(cells.values[column], column, remarks) if (column := _column(cells)) else []
     tags = ["O"] * len(words)
@@ -70,12 +76,13 @@ def text_with_spans(cells: Cells, offsets: Offsets) -> Example:
 
 
 def _column(cells: Cells) -> str | None:
-    names = [name for name in (*SPANS, *_SHARED) if name in cells.values]
-    names = [name for name in names if (name in SPANS and cells.values[name] != "") or holds_spans(cells.values[name])]
-    if len(filled := [name for name in names if parsed(cells.values[name])]) > 1 and "spans" not in cells.columns:
+    names, peek = [name for name in (*SPANS, *_SHARED) if name in cells.values], cells.values.peek
+    names = [name for name in names if (name in SPANS and peek(name) != "") or holds_spans(peek(name))]
+    if len(filled := [name for name in names if parsed(peek(name))]) > 1 and "spans" not in cells.columns:
         raise InputError(
             f'"{filled[0]}" and "{filled[1]}" both hold spans. Name one: columns: {{spans: {filled[0]}}}.'
         )
+    cells.values.asked.update(name for name in names if name not in filled)
     if not names and cells.has_column("annotation_id"):  # Label Studio's user names the column.
         return next((name for name, value in cells.values.items() if parsed(value) and holds_spans(value)), None)
     return next(iter(filled or names), None)
@@ -109,7 +116,7 @@ def _items(value: Any, column: str, remarks: set[str]) -> list[Any]:
     if not value or not all(isinstance(one, dict) and "result" in one for one in value):
         return [one for one in value if not (isinstance(one, dict) and one.get("answer") == "reject")]
     if not (done := [one for one in value if not one.get("was_cancelled")]):
-        raise UnusableRow("its annotation was cancelled. Export only the annotated tasks.")
+        raise Unlabelled("its annotation was cancelled.")
     if len(done := [one for one in done if one.get("ground_truth")] or done) > 1:
         remarks.add("the row has several annotations, and the last is taken. Mark the right one as ground truth.")
     results = (one for one in done[-1]["result"] or () if isinstance(one, dict))

@@ -30,6 +30,9 @@ def tagged_words(cells: Cells, offsets: Offsets) -> Example:
     tags = [as_class_name(as_text(tag, "tags")) for tag in as_list(cells.first(*TAGS), "tags")]
     if len(tags) != len(words) or not all(tags):
         raise InputError(f"{len(words)} tokens and {sum(map(bool, tags))} tags. Give one tag for each token.")
+    cells.values.asked.update(
+        name for name, value in cells.values.items() if isinstance(value, list) and value == tags
+    )
     return cells.example(text=text, parts=words, label=tags)
 
 

@@ -1,8 +1,9 @@
 """Taggers' files: a word on each line and an empty line after each sentence, or a line of `word|TAG` for each."""
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
@@ -27,6 +28,7 @@ _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _WORD_NAMES = ("form", "word", "words", "token", "tokens")
 #: In order of preference.
 _TAG_NAMES = ("ner", "ne", "ner_tag", "ner_tags", "entity", "tag", "tags", "label", "labels", "upos", "pos", "xpos")
+_OTHER_TAGS = ("upos", "xpos", "pos", "chunk")
 #: How many lines tell which columns hold the words and the tags.
 _HEAD_LINES = 1000
 
@@ -49,9 +51,9 @@ class _Layout:
         if not line.startswith("#"):
             is_extra = self.names[:1] == ["id"] and "form" in self.names and _NO_WORD.fullmatch(row[0])
             return not is_extra and "-DOCSTART-" not in row and [one.lower() for one in row] != self.names
-        if self.word or len(row) != self.width or _COMMENT.match(line):
+        if len(row) != self.width or _COMMENT.match(line):
             return False
-        return self.tag is None or not self.has_entities or bool(_TAG.fullmatch(row[self.tag]))
+        return bool(_TAG.fullmatch(row[self.tag or 0])) if self.has_entities else self.word == 0
 
     def record(self, rows: list[list[str]], has_entities_in_misc: bool) -> Record:
         columns = list(map(list, zip(*rows, strict=True)))
@@ -61,7 +63,7 @@ class _Layout:
             record["tags"] = [match[1] if match else "O" for match in found]
         # These can be mapped to "tags" instead.
         named = zip(self.names, columns, strict=False)
-        return record | {name: column for name, column in named if name in ("upos", "xpos", "pos", "chunk")}
+        return record | {name: own for name, own in named if name in _OTHER_TAGS and set(own) != {"_"}}
 
 
 def looks_like_conll(file: TextIO, path: Path) -> bool:
@@ -130,13 +132,22 @@ def _plain(head: list[str]) -> list[str]:
 
 
 def _fields(line: str) -> list[str]:
-    return [one.strip() for one in line.split("\t")] if "\t" in line else re.split(" +", line)
+    if "\t" not in line:
+        return re.split(" +", line)
+    row = [one.strip() for one in line.split("\t")]
+    if '""""' in row or all(len(one) > 1 and one[0] == one[-1] == '"' for one in row):  # As a CSV writer quotes.
+        return next(csv.reader(["\t".join(row)], delimiter="\t"))
+    return row
 
 
 def _mostly(values: Iterable[object]) -> bool:
     """Whether nine in ten are true. One broken line must not change how a file is read."""
     counts = Counter(map(bool, values))
     return counts[True] >= max(9 * counts[False], 1)
+
+
+def _are_numbers(column: Sequence[str]) -> bool:
+    return 4 * sum(not _NUMBER.fullmatch(one) for one in column) < len(column)
 
 
 def _separator(head: list[str]) -> str | None:
@@ -156,7 +167,7 @@ def _layout(head: list[str]) -> _Layout | None:
     elif declared := next(filter(None, map(_DECLARATION.match, head)), None):
         names = declared[1].lower().split()
     else:
-        names = _CONLLU if all(_NUMBER.fullmatch(row[0]) for row in rows) else []
+        names = _CONLLU if _are_numbers([row[0] for row in rows]) else []
     names = names if len(names) == width else []
     columns = dict(enumerate(zip(*rows, strict=True)))
     tagged = [n for n, column in columns.items() if width > 1 and _mostly(map(_TAG.fullmatch, column))]
@@ -168,7 +179,7 @@ def _layout(head: list[str]) -> _Layout | None:
     # CoNLL-U has `_` for a value that is not given.
     others = [n for n, column in columns.items() if n != word and set(column) != {"_"}]
     named = [names.index(name) for name in _TAG_NAMES if name in names and names.index(name) in others]
-    unnamed = [n for n in others if n > word or not all(map(_NUMBER.fullmatch, columns[n]))]
+    unnamed = [n for n in others if n > word or not _are_numbers(columns[n])]
     choices = [n for n in (*named, *entities) if n in entities and n != word] + named + unnamed[::-1]
     tag = choices[0] if choices else None
     return _Layout(width, word, tag, tag in tagged, names)
@@ -176,7 +187,7 @@ def _layout(head: list[str]) -> _Layout | None:
 
 def _word_column(columns: dict[int, tuple[str, ...]]) -> int:
     """Return the first column of neither numbers nor tags. Tags vary less than words, and are often capitals."""
-    texts = {n: set(column) for n, column in columns.items() if not all(map(_NUMBER.fullmatch, column))}
+    texts = {n: set(column) for n, column in columns.items() if not _are_numbers(column)}
     most = max(map(len, texts.values()), default=0)
     are_words = (n for n, own in texts.items() if len(own) * (1 if "".join(own).isupper() else 4) >= most)
     return next(are_words, max(columns))

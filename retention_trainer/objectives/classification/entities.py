@@ -58,7 +58,7 @@ def in_scheme(tags: list[str], scheme: str, names: Container[str]) -> list[str]:
     tags = [f"I-{tag}" if tag not in names and any(f"{one}-{tag}" in names for one in "BISU") else tag for tag in tags]
     converted, before = list(tags), None
     for kind, first, last in entities([tag if _PREFIX.match(tag) else OUTSIDE for tag in tags]):
-        only, start, middle, end = scheme if scheme != IOB1 else BIO if before == (kind, first - 1) else IO
+        only, start, middle, end = list(scheme if scheme != IOB1 else BIO if before == (kind, first - 1) else IO)
         prefixes = only if first == last else start + middle * (last - first - 1) + end
         converted[first : last + 1] = [
             kind if kind in names and kind != OUTSIDE else f"{one}-{kind}" for one in prefixes

@@ -160,12 +160,29 @@ class TokenClassification(GrowingHead, PredictsValues):
         else:
             tags = to_device(row.labels.astype(np.int64), device)
             fitting = self._fitting(row, count if row.payload else self.classes.old_count)
-            losses = _loss_of_any(log_probs, to_device(fitting[:, : log_probs.shape[1]], device))
+            allowed = to_device(fitting[:, : log_probs.shape[1]], device)
+            losses = _loss_of_any(log_probs, self._with_iob1_starts(row, old.argmax(-1), allowed))
         in_entity = is_word if outside is None else is_word & (tags != outside)
         distances = (old.exp() * (old - log_probs[:, :count])).sum(-1)
         loss, distance = _mean(losses, is_word, in_entity), _mean(distances, torch.ones_like(is_word), in_entity)
         # The report needs the new classes too, to tell where they have taken a word.
         return ValueOutput.of_row(loss, log_probs, distance)
+
+    def _with_iob1_starts(self, row: Row, old_tags: Tensor, allowed: Tensor) -> Tensor:
+        """Also allow `I-` for `B-` where the old model begins that entity so. Classes do not tell IOB1 from BIO."""
+        names, words = self.classes.names, np.flatnonzero(row.labels != NO_WORD)
+        starts = []  # Of each such entity: its token, the token of the word before, and its `I-` and `B-` classes.
+        for earlier, word in zip([words[0], *words], words, strict=False):
+            name = names[row.labels[word]]
+            other = self.classes.find(f"I-{name[2:]}") if name.startswith("B-") else None
+            is_apart = earlier == word or type_of(names[row.labels[earlier]]) != name[2:]
+            if other is not None and other < allowed.shape[1] and is_apart:
+                starts.append([word, earlier, other, row.labels[word]])
+        if not starts:
+            return allowed
+        at, before, inside, begin = to_device(np.array(starts, np.int64), allowed.device).T
+        continues = (before != at) & ((old_tags[before] == inside) | (old_tags[before] == begin))
+        return allowed.index_put((at, inside), (old_tags[at] == inside) & ~continues)
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         names, compared = self.classes.names, []

@@ -34,6 +34,8 @@ def read(tmp_path: Path, text):
         (written("{tag}\t{word}"), TAGS),
         (written("{tag} {pos} {word}"), TAGS),
         (written("{pos}\t{word}"), POS),
+        (written('"{word}"\t"{tag}"'), TAGS),
+        (written("{n}\t{word}\t{tag}").replace("3\t", "n/a\t"), TAGS),
         (written("{word}\t{pos}", each="# sent_id = 1\n"), POS),
         (written("{word}  {pos}  B-NP  {tag}", "-DOCSTART- -X- -X- O\n\n"), TAGS),
         (written("{word} -X- _ {tag}", "-DOCSTART- -X- O\n"), TAGS),

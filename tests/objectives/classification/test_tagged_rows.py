@@ -116,7 +116,7 @@ def test_spans_that_do_not_follow_the_spaces(encode, row, tags, remark):
         ({"label": [[4, 7]]}, "is not a span"),
         ({"label": [[4, 7, 2]]}, "the number 2"),
         ({"spans": [X | {"label": "X", "text": "blue"}]}, '"blue" is not at'),
-        ({"spans": [], "answer": "reject"}, "only the accepted"),
+        ({"spans": [], "answer": "reject"}, "no accepted spans"),
         ({"spans": [[0, 3, "X"]], "ents": [[4, 7, "X"]]}, "both hold spans"),
     ],
 )

@@ -9,6 +9,7 @@ pytest.importorskip("seqeval")  # A machine set up for `make test-gpu` may lack 
 from seqeval.metrics import classification_report
 
 from retention_trainer import InputError, ProtectedTask
+from retention_trainer.objectives.classification.classes import grow_head
 
 from ... import tiny, tiny_kinds
 from ...tiny_kinds import tagged
@@ -74,6 +75,16 @@ def test_a_rows_loss_is_half_its_words_and_half_its_entities(make_of_kind, old_o
     assert report.tasks[0].before == pytest.approx(
         (model(**batch).loss + model(**of_entities).loss).item() / 2, rel=1e-4
     )
+
+
+def test_an_iob1_model_that_has_both_prefixes_has_a_low_loss_in_either_scheme(make_of_kind, old_of_kind):
+    model = hf.AutoModelForTokenClassification.from_pretrained(old_of_kind("tagger"))
+    grow_head(model, ["O", "B-ANIMAL", "I-ANIMAL", "I-COLOUR", "B-COLOUR"])  # Its colours now begin with I-.
+    rows = [{"tokens": ["the", "red", "end"], "tags": ["O", tag, "O"]} for tag in ("I-COLOUR", "B-COLOUR")]
+    parts = {"model": model, "processing_class": tiny_kinds.tokenizer()}
+    for row in rows:
+        protected = {"old": ProtectedTask(tagged("old", 1000, 20), eval=[row])}
+        assert make_of_kind("tagger", trainer=parts | {"protected_datasets": protected}).check().tasks[0].before < 0.3
 
 
 def test_under_none_it_is_the_stock_trainer(make_of_kind, old_of_kind, tmp_path):
