@@ -351,7 +351,7 @@ class RetentionConfig(TrainingArguments):
         own = {item.name: item.default for item in fields(cls) if item.name not in inherited}
         for name in settings.keys() - own.keys():
             raise InputError(f'retention_kwargs cannot set "{name}". {suggest(str(name), own)}')
-        shared = own if isinstance(args, cls) else ("max_length", "chat_template_kwargs")
+        shared = own if isinstance(args, cls) else ("max_length", "chat_template_kwargs", "model_init_kwargs")
         config = object.__new__(cls)  # The constructor would set the devices up again, under a running trainer.
         config.__dict__ = vars(args) | own | {name: getattr(args, name, own[name]) for name in shared} | dict(settings)
         config.packing = False  # The target is the other trainer's to pack.

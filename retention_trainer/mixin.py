@@ -27,9 +27,10 @@ from .evaluation.diagnostics import diagnose
 from .evaluation.evaluate import Evaluator
 from .evaluation.report import Report
 from .modeling import distributed
+from .modeling.adapter_base import save_base
 from .modeling.modes import frozen_statistics
 from .modeling.weights import fingerprint, keep_trainable
-from .objectives.adapters import warn_of_adapter
+from .objectives.adapters import prepare_adapter, warn_of_adapter
 from .objectives.registry import hosts_objective, make_objective
 from .reference.scorer import Scorer
 from .report.results import REPORT_NAME
@@ -101,7 +102,6 @@ class RetentionMixin(_Host):
         objective.meet_host(self)
         objective.adapt(self.model)
         keep_trainable(self.model)
-        warn_of_adapter(self.model, objective, self._inputs.warnings)
 
     def _protect(self, read_inputs: Callable[[], Inputs]) -> None:
         self._read_inputs, self._inputs = read_inputs, read_inputs()
@@ -142,7 +142,10 @@ class RetentionMixin(_Host):
             state.require_engine(checkpoint, distributed.engine_name(self.accelerator))
             if is_legacy_checkpoint(checkpoint) and not self._objective.legacy_encoding:
                 self._use_legacy_encoding()
-        if not distributed.is_sharded(self.accelerator):
+        is_sharded = distributed.is_sharded(self.accelerator)
+        prepare_adapter(self.model, self._objective, checkpoint, can_grow=self.optimizer is None and not is_sharded)
+        warn_of_adapter(self.model, self._objective, self._inputs.warnings)
+        if not is_sharded:
             self._prepare_run(checkpoint)
         if checkpoint:
             self._objective.resume(self.model, checkpoint)
@@ -244,6 +247,7 @@ class RetentionMixin(_Host):
             if self.args.should_save:
                 draft.mkdir(parents=True, exist_ok=True)
                 self._objective.save(self.model, draft)
+                save_base(self.model, draft)
             with nullcontext() if is_checkpoint else distributed.saving_full_state_dict(self.accelerator):
                 super().save_model(str(draft), _internal_call=True)
             if self.args.should_save and not is_checkpoint:

@@ -18,7 +18,7 @@ from .mixin import RetentionMixin
 from .modeling.distributed import place_for_scoring
 from .modeling.loading import ModelSource
 from .modeling.weights import keep_trainable
-from .objectives.adapters import add_adapter, check_adapter, warn_of_adapter
+from .objectives.adapters import add_adapter, check_adapter
 from .objectives.base import Objective
 from .objectives.registry import make_objective
 from .objectives.rows import IGNORED
@@ -104,13 +104,14 @@ class RetentionTrainer(RetentionMixin, Trainer):
         rows = [train_dataset, eval_dataset, *(protected_datasets or {}).values(), *self._benchmarks.values()]
         self._output = OutputDir(args, [model.name] if isinstance(model, ModelSource) else [], rows)
         if isinstance(model, ModelSource):
+            for note in model.notes:
+                self._inputs.warnings.say(note)
             model = objective.load(model)
         if model is not None:
             objective.adapt(model)
             keep_trainable(model)
         if peft_config is not None:
             model = add_adapter(model, peft_config, objective)
-        warn_of_adapter(model, objective, self._inputs.warnings)
         if "payload" in objective.features and not target.is_users_dataset:
             args.remove_unused_columns = False  # The collator reads a column that the model does not.
         is_streamed = isinstance(target.train, IterableDataset) and not target.is_users_dataset

@@ -11,6 +11,7 @@ from zipfile import BadZipFile, ZipFile
 from huggingface_hub import ModelCard, ModelCardData
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
+from ..modeling.adapter_base import BASE_NAME
 from ..modeling.loading import CLASSES_NAME
 from ..modeling.sentence_transformers import INPUT_SETTINGS_NAME, MODEL_SETTINGS_NAME, MODULES_NAME
 from ..report.card import CARD_NAME, without_report
@@ -34,6 +35,7 @@ MODEL_FILES = {
     "model.safetensors.index.json": rb'"weight_map"',
     "adapter_model.safetensors": _SAFETENSORS,
     "class_heads.safetensors": _SAFETENSORS,
+    BASE_NAME: rb'"format_version".*"subfolder"',
     CLASSES_NAME: rb'"format_version".*"classes"',
     "tokenizer.json": rb'"added_tokens"',
     "tokenizer_config.json": rb'"tokenizer_class"',

@@ -173,6 +173,18 @@ def test_classes_are_matched_by_name(tmp_path, monkeypatch, make_config, model_c
     assert torch.allclose(loaded(ids).logits, model(ids).logits[..., [theirs.index(name) for name in ours]])
 
 
+def test_a_detectors_classes_are_matched_by_name(old_of_kind, tmp_path, make_config):
+    old = old_of_kind("detector")
+    model = hf.AutoModelForObjectDetection.from_pretrained(old)
+    model.config.update(label_settings(list(model.config.id2label.values())[::-1]))
+    model.save_pretrained(tmp_path)
+    objective = make_objective(ModelSource(old), make_config())
+    objective.compare_with(new := ModelSource(str(tmp_path)), old)
+    pixels, count = torch.rand(1, 3, 32, 32), model.config.num_labels
+    order = [*reversed(range(count)), count]  # The last logit is for "no object".
+    assert torch.allclose(objective.load(new)(pixels).logits, model(pixels).logits[..., order], atol=1e-6)
+
+
 def test_a_model_that_lacks_an_old_class_is_refused(tmp_path, make_config):
     for name, classes in {"old": NAMES, "new": ["c", "a", "d"]}.items():
         model = tiny_kinds.bert(hf.BertForSequenceClassification, classes)

@@ -6,10 +6,11 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from retention_trainer import ProtectedTask, check
+from retention_trainer import ProtectedTask, RetentionMixin, check
 from retention_trainer.cli import main
 from retention_trainer.evaluation.report import Report
 from retention_trainer.modeling.loading import ModelSource
@@ -103,3 +104,31 @@ def test_an_adapter_on_the_hub_has_its_own_revision_and_subfolder(hub, tmp_path)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"revision": None}))
     source = ModelSource(str(tmp_path / "bare"), None, "org/base@v1")
     assert source.base == "org/base@v1" and "only as org/base" in source.notes[0]
+
+
+def test_an_adapter_is_saved_with_the_subfolder_of_its_base(hub, tokenizer, make_trainer, make_config, tmp_path):
+    arguments = {"model": "org/base:small@v1", "peft_config": LoraConfig(**LORA), "train_dataset": ROWS}
+    make_trainer(trainer=arguments | {"protected_datasets": {"t": ROWS}}).save_model()
+    (task,) = judge(None, tmp_path / "run", make_config).tasks
+    assert [task.before, task.after] == [stock_loss(tokenizer, revision="v1", subfolder="small")] * 2
+
+
+def test_a_host_that_loads_a_revision_saves_it_with_its_adapter(hub, tokenizer, tmp_path):
+    trl = pytest.importorskip("trl")
+
+    class Trainer(RetentionMixin, trl.SFTTrainer):
+        pass
+
+    settings = {"max_steps": 1, "use_cpu": True, "bf16": False, "model_init_kwargs": {"revision": "v1"}}
+    trainer = Trainer(
+        "org/base",
+        trl.SFTConfig(tmp_path / "run", **settings),
+        train_dataset=Dataset.from_list(ROWS),
+        processing_class=tiny.make_tokenizer(),
+        peft_config=LoraConfig(**LORA),
+        protected_datasets={"t": ROWS},
+        retention_kwargs={"compared_answers": 0, "reference_cache_dir": str(tmp_path / "cache")},
+    )
+    trainer.train()
+    trainer.save_model()
+    assert json.loads((tmp_path / "run" / "adapter_config.json").read_text())["revision"] == "v1"

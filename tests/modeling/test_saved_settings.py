@@ -3,10 +3,13 @@
 import pytest
 import torch
 import transformers as hf
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from retention_trainer import RetentionMixin
 from retention_trainer.cli import main
+from retention_trainer.modeling.weights import fingerprint, trains_only_fresh_lora
+from retention_trainer.objectives.adapters import prepare_adapter
+from retention_trainer.objectives.generative import stop_token
 
 from .. import tiny
 from ..tiny_families import ROWS, train
@@ -74,15 +77,99 @@ def test_so_has_a_model_that_another_trainer_trained(base, tmp_path):
     assert_is_ready_to_chat(tmp_path / "run")
 
 
-@pytest.mark.parametrize(
-    ("row", "whole", "warns"),
-    [("zero", None, True), ("like another", None, True), ("own", None, False), ("zero", ["lm_head"], False)],
-)
-def test_an_adapter_that_cannot_teach_the_turn_end_is_warned_of(make_trainer, base, caplog, row, whole, warns):
-    model = hf.AutoModelForCausalLM.from_pretrained(base)
+def without_turn_end(base, row="zero", **settings):
+    hf.set_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(base, **settings))
     rows = model.lm_head.weight.data
     rows[0] = {"zero": 0, "like another": rows[1] * 1.001, "own": -rows[1]}[row]
-    arguments = {"model": model, "peft_config": LoraConfig(**LORA, modules_to_save=whole), "train_dataset": ROWS}
-    make_trainer(trainer=arguments | {"protected_datasets": {"t": ROWS}}, chat_template_kwargs=TEMPLATE)
-    assert ("never trained to write <|end|>" in caplog.text) == warns
+    model.generation_config = hf.GenerationConfig(eos_token_id=2)
+    model.save_pretrained(base)
+    return hf.AutoModelForCausalLM.from_pretrained(base)
+
+
+def chat_trainer(make_trainer, base, lora=None, name="run", **settings):
+    arguments = {"model": base, "peft_config": LoraConfig(**LORA | (lora or {})), "train_dataset": ROWS}
+    arguments |= {"protected_datasets": {"t": ROWS}}
+    return make_trainer(name, arguments, chat_template_kwargs=TEMPLATE, compared_answers=0, **settings)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_learns_a_turn_end_that_its_base_never_did(make_trainer, base, tmp_path, tied):
+    old = without_turn_end(base, tie_word_embeddings=tied)
+    trainer = chat_trainer(make_trainer, base, max_steps=30, learning_rate=2e-2, method="none")
+    trainer.train()
+    trainer.save_model()
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "run")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": ROWS[0]["prompt"]}], add_generation_prompt=True, return_tensors="pt"
+    )
+    with trainer.model.disable_adapter():
+        assert torch.equal(trainer.model(**prompt).logits, old(**prompt).logits)
+    stock = PeftModel.from_pretrained(old, tmp_path / "run")
+    assert stock.generate(**prompt, max_new_tokens=8, eos_token_id=0)[0, -1] == 0
+    assert torch.allclose(stock(**prompt).logits, trainer.model(**prompt).logits, atol=1e-5)
+    assert torch.allclose(stock.merge_and_unload()(**prompt).logits, trainer.model(**prompt).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {},
+        {"trainable_token_indices": [7]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens"]},
+    ],
+    ids=str,
+)
+def test_a_trainable_turn_end_changes_nothing_at_first(make_trainer, base, tmp_path, tied, lora):
+    old, ids = without_turn_end(base, "like another", tie_word_embeddings=tied), torch.tensor([[0, 7, 9]])
+    trainer = chat_trainer(make_trainer, base, lora)
+    model, before = trainer.model, fingerprint(trainer.model)
+    prepare_adapter(model, trainer._objective, None, can_grow=True)
+    assert torch.equal(model(ids).logits, old(ids).logits)
+    assert trains_only_fresh_lora(model) == ("modules_to_save" not in lora)
+    assert "trainable_token_indices" in lora or fingerprint(model) == before
+    model(ids).logits[..., 0].sum().backward()
+    for name, weight in model.named_parameters():
+        if "trainable_tokens_delta" in name:
+            weight.data -= weight.grad
+    assert not torch.equal(model.get_output_embeddings().weight[0], old.lm_head.weight[0])
+    assert fingerprint(model) != before
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.allclose(PeftModel.from_pretrained(old, tmp_path / "saved")(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("had_it", [False, True])
+def test_a_resumed_adapter_trains_what_its_checkpoint_did(make_trainer, base, tmp_path, monkeypatch, had_it):
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    with monkeypatch.context() as patch:
+        if not had_it:
+            patch.setattr(stop_token, "make_trainable", lambda *_: None)
+        (whole := chat_trainer(make_trainer, base, **settings)).train()
+    (resumed := chat_trainer(make_trainer, base, name="again", **settings)).train(str(tmp_path / "run/checkpoint-1"))
+    assert bool(resumed.model.active_peft_config.trainable_token_indices) == had_it
+    assert torch.equal(tiny.weights(resumed.model), tiny.weights(whole.model))
+
+
+@pytest.mark.parametrize(
+    ("row", "own_optimizer", "is_added"), [("zero", False, True), ("zero", True, False), ("own", False, False)]
+)
+def test_a_hosts_adapter_gets_the_turn_end_or_a_warning(base, tmp_path, caplog, row, own_optimizer, is_added):
+    class Trainer(RetentionMixin, hf.Trainer):
+        pass
+
+    model, tokenizer = get_peft_model(without_turn_end(base, row), LoraConfig(**LORA)), tiny.make_tokenizer()
+    Trainer(
+        model,
+        hf.TrainingArguments(tmp_path / "run", max_steps=1, use_cpu=True, disable_tqdm=True, save_strategy="no"),
+        train_dataset=[tiny.tokenise(tokenizer, ROWS[0])],
+        processing_class=hf.AutoTokenizer.from_pretrained(base),
+        optimizers=(torch.optim.AdamW(model.parameters()) if own_optimizer else None, None),
+        protected_datasets={"t": ROWS},
+        retention_kwargs={"chat_template_kwargs": TEMPLATE, "reference_cache_dir": str(tmp_path / "cache")},
+    ).train()
+    assert bool(model.get_output_embeddings().weight[0].any()) == (is_added or row == "own")
+    assert bool(model.active_peft_config.trainable_token_indices) == is_added
+    assert ("never trained to write <|end|>" in caplog.text) == own_optimizer
     assert "the base model does not stop at <|end|>" in caplog.text

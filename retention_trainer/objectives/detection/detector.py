@@ -188,6 +188,9 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
     def grow(self, model: Any, names: list[str]) -> None:
         grow_detector(model, names)
 
+    def class_layers(self, model: Any) -> list[tuple[str, Any]]:
+        return class_layers(model)
+
     def modules_to_save(self, model: Any) -> list[str]:
         return [name for name, _ in class_layers(model)]
 

@@ -149,7 +149,7 @@ class Speech(Generative):
         features, labels = (to_device(value, model.device) for value in batch.values())
         logits = model(input_features=features.to(model.dtype), labels=labels, use_cache=False).logits
         return [
-            Output.of(own[:length].float().log_softmax(-1), ids[:length])
+            self.output_of(own[:length], ids[:length])
             for own, ids, length in zip(logits, labels, (len(row.answer_ids) for row in rows), strict=True)
         ]
 
