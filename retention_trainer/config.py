@@ -42,7 +42,7 @@ class ProtectedTask:
         eval: Held-out rows, for the verdict alone. Cut from `path` if not given.
         split_by: A column. Each of its values becomes a task of its own, named `<name>/<value>`.
         group_by: A column. Rows that share its value get the same role, and count as one in the verdict's bounds.
-        columns: The data's own column names, by ours: `{"prompt": "question"}`.
+        columns: The data's own column names, by ours: `{"prompt": "question"}`. `{"notes": None}` leaves one out.
         max_rows: The most rows to take for each task from each of `path`, `watch` and `eval`; more are sampled.
         tolerance: The rise in loss, in nats a token, that still counts as kept. Defaults to the run's.
         allow: A rise in loss that training need not resist. A negative value demands a gain.
@@ -73,7 +73,7 @@ class ProtectedTask:
     eval: Any = None
     split_by: str | None = None
     group_by: str | None = None
-    columns: dict[str, str] | None = None
+    columns: Mapping[str, str | list[str] | None] | None = None
     max_rows: int = 10_000
     tolerance: float | None = None
     allow: float = 0.0
@@ -104,7 +104,7 @@ class BenchmarkSettings:
     _: KW_ONLY
     metric: Any = None
     metric_tolerance: float | None = None
-    columns: dict[str, str] | None = None
+    columns: Mapping[str, str | list[str] | None] | None = None
     max_rows: int | None = None
     max_new_tokens: int | None = None
     answer_is: str | None = None

@@ -21,7 +21,7 @@ from ..data.tally import Tally
 from ..objectives.base import Objective
 from ..objectives.rows import Row
 from ..run_warnings import RunWarnings
-from .reading import LengthCounts, encoded_rows, given_answers, report_tally, report_unread
+from .reading import LengthCounts, encoded_rows, given_answers, report_tally
 from .task import Item
 
 FORMAT_VERSION = 1
@@ -82,7 +82,6 @@ class Encoding:
         index: list[Record] = []
 
         def encode(example: Example) -> list[Row]:
-            report_unread(example, self.label, objective, account.warnings)
             account.has_textless |= example.text_key is None
             rows = []
             try:

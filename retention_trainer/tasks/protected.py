@@ -17,7 +17,7 @@ from ..objectives.rows import Row
 from ..run_warnings import RunWarnings
 from .classes import by_class
 from .duplicates import Clusters
-from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally, report_unread
+from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally
 from .roles import MAX_TASKS, ONE_IN, TARGET_ONE_IN, cut, sample
 from .task import ROLES, Item, Task
 
@@ -126,7 +126,7 @@ def _sampled(
         if rows is None and role != "repair":
             continue
         source = Source(rows, f'protected task "{name}"' + ("" if role == "repair" else f" ({role})"), spec.columns)
-        tallies[role] = tally = Tally(source.label)
+        tallies[role] = tally = Tally(source.label, wants_answers=spec.answers is None)
         sampled = sample(read(source, objective, keep, tally), spec.max_rows, spec.split_by)
         if (taken := sum(map(len, sampled.values()))) < tally.rows - tally.dropped:
             report_tally(tally, warnings)
@@ -138,8 +138,6 @@ def _sampled(
                     "Add such rows there, or remove these."
                 )
             examples[value][role] = chosen
-            for example in chosen:
-                report_unread(example, source.label, objective, warnings, wants_answer=spec.answers is None)
     return examples, tallies
 
 

@@ -32,6 +32,8 @@ def read(
     for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only, needs_labels):
         if example.from_strings and not has_turns:
             join_prompt(example)
+        if example.tools and (writer := objective.writer) and not (writer.chat and writer.chat.reads_tools):
+            example.remarks.add('"tools" is not read, as no chat template has a place for it. Put them in the prompt.')
         yield example
 
 
@@ -111,11 +113,3 @@ def report_tally(tally: Tally, warnings: RunWarnings) -> None:
     tally.check()
     for warning in tally.warnings():
         warnings.warn(warning)
-
-
-def report_unread(
-    example: Example, label: str, objective: Objective, warnings: RunWarnings, wants_answer: bool = True
-) -> None:
-    """Warn about tools that the model is not shown."""
-    if example.tools and (writer := objective.writer) and not (writer.chat and writer.chat.reads_tools):
-        warnings.warn(f'{label}: "tools" is not read, as no chat template has a place for it. Put them in the prompt.')

@@ -20,7 +20,7 @@ from ..objectives.target_hooks import TOKENS
 from ..run_warnings import RunWarnings
 from .encoded_rows import EncodedRows, Encoding, write_records
 from .packing import packed
-from .reading import encoded, given_answers, report_tally, report_unread
+from .reading import encoded, given_answers, report_tally
 from .target_cache import temporary_folder
 
 #: Is shown each example and the rows that it became, which may be none.
@@ -75,7 +75,6 @@ def _records(
         next_report = STREAM_ROWS
         for example in islice(encoding.examples(tally, None), limit):
             yield example
-            report_unread(example, encoding.label, objective, warnings)
             if tally.rows >= next_report:
                 report_tally(tally, warnings)
                 next_report *= 2

@@ -124,6 +124,17 @@ def test_answers_that_are_not_learnt_need_not_be_good(read):
     assert (len(hosted.tasks[0].eval), told(hosted, "dropped"), told(hosted, "not searched")) == (2, [], [])
 
 
+@pytest.mark.parametrize("empty", [[], None, "", " ", "[]", "null", {}])
+def test_an_empty_list_of_calls_is_no_calls(make_config, empty):
+    strict = (
+        "{% if messages | selectattr('tool_calls', 'defined') | list %}{{ raise_exception('no call') }}{% endif %}"
+    )
+    objective = CausalLM(tiny.make_tokenizer(strict + tiny.CHATML), LlamaConfig(), make_config())
+    rows = [{"messages": [Q | keys, A | keys]} for keys in ({}, {"tool_calls": empty, "function_call": empty})]
+    plain, padded = Inputs(rows, None, {"t": OTHERS}, objective).target.train
+    assert padded == plain
+
+
 def test_a_remark_is_counted_and_given_once(read):
     rows = [*ROWS[:2], *({"messages": [Q, A | {"weight": weight}]} for weight in (0.5, 2, 1))]
     (warning,) = told(read(rows), "weight")

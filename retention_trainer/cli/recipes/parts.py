@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 from peft import LoraConfig
 
 from ...config import HARNESS_PREFIX, BenchmarkSettings, ProtectedTask, RetentionConfig
+from ...data.examples import ColumnMap
 from ...data.files.locations import is_local
 from ...data.sources import Source
 from ...errors import InputError, located
@@ -81,8 +82,13 @@ def _with_path(node: Node, name: str, keys: list[str]) -> dict[str, Node]:
     return {key: entry for key, entry in entries.items() if not entry.is_null}
 
 
-def _columns(node: Node) -> dict[str, str]:
-    return {ours: theirs.typed(ours, str) for ours, theirs in node.entries("columns").items()}
+def _columns(node: Node) -> ColumnMap:
+    return {
+        ours: [one.typed(ours, str) for one in theirs.value]
+        if isinstance(theirs.value, list)
+        else theirs.typed(ours, str | None)
+        for ours, theirs in node.entries("columns").items()
+    }
 
 
 def read_source(node: Node, name: str) -> Source:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from ...data.examples import Message
+from ...data.examples import Message, is_filled
 from ...errors import InputError
 from .turns import INLINE_TAGS, THOUGHT_FIELDS, Forms
 
 PLACEHOLDER = "\ue000answer\ue000"
 PLACEHOLDER_TURN = {"role": "assistant", "content": PLACEHOLDER}
+_CALL_KEYS = ("tool_calls", "function_call", "tool_call_id", "name")
 OTHER_TEMPLATE = "give another template with chat_template_kwargs: {chat_template: ...}"
 _NEXT, _THOUGHT = "\ue000next\ue000", "\ue000thought\ue000"
 _QUESTION = {"role": "user", "content": "?"}
@@ -52,6 +53,11 @@ class ChatTemplate:
         """
         if not self.is_verbatim:
             messages = [self.forms.adapt(turn) if turn["role"] == "assistant" else turn for turn in messages]
+        # Many templates ask only whether a turn has these keys, which logs and Arrow put on every turn.
+        messages = [
+            {key: value for key, value in turn.items() if key not in _CALL_KEYS or is_filled(value)}
+            for turn in messages
+        ]
         try:
             text = self.owner.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=open_turn, **self.kwargs | (inputs or {})
