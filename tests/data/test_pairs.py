@@ -65,6 +65,7 @@ def test_a_column_of_topics_that_rows_are_split_by_is_no_score():
     [
         ({"hypothesis": "b", "label": -1}, UnusableRow, "no score"),
         ({"positive": "b", "score": None}, UnusableRow, '"score" with no value'),
+        ({"positive": "b", "score": "n/a"}, UnusableRow, "no score"),
         ({"pos": [], "neg": ["c"]}, UnusableRow, "is empty"),
         ({"positive": "b", "label": "sport"}, InputError, '"label" is "sport"'),
         ({"positive": "b", "rating": 1, "relevance": 2}, InputError, '"rating" and "relevance"'),

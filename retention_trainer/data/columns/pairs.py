@@ -133,7 +133,9 @@ def _score_column(cells: Cells) -> str | None:
     # A column that rows are split or grouped by may hold topics.
     topics = {normalised(name) for name, value in cells.kept.items() if _number(value) is None}
     names = [name for name in dict.fromkeys(names) if name not in mapped | topics]
-    names = [name for name in ("score", "label") if name in names][:1] or names
+    for ours in ("score", "label"):
+        if ours in names:
+            return ours
     if len(names) > 1:
         raise InputError(
             f'"{names[0]}" and "{names[1]}" may each say how alike the texts are. Choose one, as in '
@@ -150,7 +152,7 @@ def _scores(cells: Cells, column: str) -> list[float]:
         if "label" in column and cells.has_column("hypothesis") and re.fullmatch(r"-?\d(\.0)?", text):
             text = _NLI.get(int(float(text)), "-")  # SNLI and MNLI number their labels so, and give -1 for none.
             score = _number(text)
-        if text in ("", "-"):
+        if text.lower() in ("", "-", "nan", "na", "n/a"):
             raise UnusableRow(f'"{column}" gives the pair no score. Fill it in, or remove the row.')
         if score is None:
             raise InputError(

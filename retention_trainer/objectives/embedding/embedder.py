@@ -55,6 +55,8 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
             args.ddp_broadcast_buffers = False  # A second pass would overwrite buffers that the first one's graph has.
         #: Whether the target's pairs all have the score 1.
         self._target_matches = False
+        #: In a copy that encodes rows for the new model, the old model's objective.
+        self._old: Embedding | None = None
 
     def meet(self, model: Any) -> None:
         super().meet(model)
@@ -95,6 +97,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
     def with_processor(self, processor: Any) -> Self:
         other = super().with_processor(processor)
         other._use_files(self._new_files)
+        other._old = self
         return other
 
     def load(self, source: ModelSource) -> Any:
@@ -146,7 +149,10 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
                 f'the model\'s "{name}" prompt is not used, as by encode_document. Name it "document".'
             )
         left_out = list(prompt_lengths) if any(prompt_lengths) else []
-        return Layout(ids, example.positives if passages else 1, scores, left_out).row()
+        layout = Layout(ids, example.positives if passages else 1, scores, left_out)
+        if self._old and (old_keys := Layout.of(self._old.encode(example)).keys) != layout.keys:
+            layout.old_keys = old_keys
+        return layout.row()
 
     def _tokens(self, text: str, is_document: bool, prompt: str | None) -> tuple[np.ndarray, int, int]:
         """Return the tokens with the prompt's, how many the pooling leaves out, and the limit if that cut them."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from ..rows import Row
 
@@ -19,17 +21,25 @@ class Layout:
     scores: list[float] = field(default_factory=list)
     #: For each text, how many of its first tokens the pooling leaves out. Empty if it leaves out none.
     prompt_lengths: list[int] = field(default_factory=list)
+    #: The `keys` of the texts as the old model encodes them, in a row that the new model encodes in another way.
+    old_keys: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, row: Row) -> "Layout":
         texts = np.split(row.input_ids, row.labels.cumsum()[:-1])
-        return cls(texts, **{name: value.tolist() for name, value in row.tensors.items()})
+        others: dict[str, Any] = {name: value.tolist() for name, value in row.tensors.items()}
+        return cls(texts, **others)
 
     def row(self) -> Row:
         """What is at its default is not stored, so a plain pair has no payload."""
         row, plain = Row.of(np.concatenate(self.texts).tolist(), list(map(len, self.texts))), Layout(self.texts)
         others = {name: value for name, value in vars(self).items() if value != getattr(plain, name)}
         return row.with_tensors({name: torch.tensor(value) for name, value in others.items()}) if others else row
+
+    @property
+    def keys(self) -> list[int]:
+        """Equal for texts that are the same to the old model. A new one may cut different texts to the same tokens."""
+        return self.old_keys or [xxhash.xxh3_64_intdigest(ids.astype(np.int32).tobytes()) >> 1 for ids in self.texts]
 
     @property
     def prompted(self) -> list[tuple[np.ndarray, int]]:

@@ -66,13 +66,13 @@ class Search:
 
     def __init__(self, rows: Sequence[Row]) -> None:
         layouts = list(map(Layout.of, rows))
-        texts = [[ids.tobytes() for ids in layout.texts] for layout in layouts]
+        texts = [layout.keys for layout in layouts]
         #: For each passage, the row and the part of it that first has it.
-        places: dict[bytes, tuple[int, int]] = {}
+        places: dict[int, tuple[int, int]] = {}
         for number, own in enumerate(texts):
             for part in range(len(own) > 1, len(own)):
                 places.setdefault(own[part], (number, part))
-        numbers, right = {text: number for number, text in enumerate(places)}, defaultdict[bytes, set[int]](set)
+        numbers, right = {text: number for number, text in enumerate(places)}, defaultdict[int, set[int]](set)
         for (query, *passages), layout in zip(texts, layouts, strict=True):
             right[query].update(numbers[text] for text in passages[: layout.positives])
         self._places = list(places.values())

@@ -75,7 +75,7 @@ def give_prompts(trainer: Any, settings: Settings) -> None:
         return
     collator.prompts = {}
     for part in rows.values() if isinstance(rows, Mapping) else [rows]:
-        first = next(iter(part), {})
+        first: dict[str, Any] = next(iter(part), {})
         columns = [name for name, value in first.items() if isinstance(value, str) and name != "dataset_name"]
         for place, name in enumerate(columns):
             if not first[name].startswith(prompt := settings.prompt(is_document=place > 0)):

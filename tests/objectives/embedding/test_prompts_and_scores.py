@@ -156,3 +156,9 @@ def test_ndcg_is_scikit_learns():
     scores, gains = draw.random((20, 30)), draw.random((20, 30)) < np.linspace(0.2, 0.6, 20)[:, None]
     ours = ndcg(np.argsort(-scores).tolist(), [np.flatnonzero(own).tolist() for own in gains])
     assert ours == pytest.approx(ndcg_score(gains, scores, k=10))
+
+
+def test_a_new_model_that_cuts_texts_alike_leaves_the_old_models_metric(saved, make_config):
+    old, new = saved("old"), saved("new", max_seq_length=2)
+    report = check(old, new, protected_datasets=PROTECTED, args=make_config(objective="embedding"))
+    assert report.tasks[0].metric.before == pytest.approx(stock_ndcg(old)) and report.verdict == "forgot"
