@@ -157,7 +157,7 @@ def _scores(cells: Cells, column: str) -> list[float]:
         if score is None:
             raise InputError(
                 f'"{column}" is "{text}", which does not say how alike the texts are. Give a number that is higher '
-                "for a better match, or rename the column."
+                f"for a better match, or leave it out with columns: {{{column}: null}}."
             )
         scores.append(score)
     return scores

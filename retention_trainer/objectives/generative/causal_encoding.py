@@ -137,7 +137,7 @@ class CausalEncoding(Generative):
                 continue
             if start and turn is turns[0] and text.lstrip().startswith(start):
                 text = turn["content"] = text.lstrip().removeprefix(start)
-            if turn["role"] == "assistant" and (end := self._end_token(text)):
+            if turn["role"] == "assistant" and (end := self._end_token(text)) and text.strip() != end:
                 turn["content"] = text.rstrip().removesuffix(end)
         return replace(example, messages=turns)
 
