@@ -99,6 +99,8 @@ def _parse(text: str, path: Path, first_line: int, expected: str) -> Any:
 
 
 def _object(place: str, value: Any) -> Placed:
+    if isinstance(value, list) and len(value) == 2 and isinstance(value[1], dict) and "entities" in value[1]:
+        value = {"text": value[0]} | value[1]  # spaCy's training pairs.
     if not isinstance(value, dict):
         raise InputError(f'{place}: not a JSON object. Write each row as {{"column": "value", ...}}.')
     return place, value

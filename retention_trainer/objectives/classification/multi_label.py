@@ -95,6 +95,7 @@ class MultiLabel(Problem):
                 places = dict.fromkeys(self._read(label)[1], place) | places
         messages = self.objective.add_classes(places.items(), least=1)
         self._of_target = {self.classes.number(name, old_only=False) for name in places}
+        self.names_old_classes = self._of_target >= set(range(self.classes.old_count))
         return [f"The head grows by {len(numbered)} numbered classes."] * bool(numbered) + messages
 
     def add_context(self, examples: list[Example], source: list[Example] | None) -> None:
@@ -149,14 +150,25 @@ class MultiLabel(Problem):
         return compared
 
     def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
-        names_all = self._of_target is None or self._of_target >= set(range(self.classes.old_count))
-        return None if names_all else map(self.objective.row_of, target)
+        return map(self.objective.row_of, target) if self.classes.old_count else None
+
+    def missed_in(self, row: Row, old: np.ndarray) -> Collection[str]:
+        return [self.classes.names[number] for number in np.flatnonzero(old > 0) if row.labels[number] != 1]
+
+    def batch_rows(self, labels: Tensor, old: Any) -> list[tuple[Row, np.ndarray]]:
+        pairs = zip((labels > 0.5).int().tolist(), old["logits"].float().cpu().numpy(), strict=True)
+        return [(Row.of(labels=own), logits) for own, logits in pairs]
+
+    def batch_labels(self, labels: Tensor, old: Any, spoken_of: Collection[str]) -> Tensor:
+        is_open = torch.tensor([name not in spoken_of for name in self.classes.names], device=labels.device)
+        return old["logits"].float().to(labels.device).sigmoid().where(is_open & (labels == 0), labels)
 
     def target_labels(self, rows: list[Row]) -> Tensor:
-        """A class that the target never names gets the old model's probability; or, in plain fine-tuning, 0."""
+        """A class that the target leaves out gets the old model's probability; or, in plain fine-tuning, 0."""
         labels = pad([row.labels for row in rows], UNKNOWN, width=len(self.classes.names)).float().numpy()
         if not self.objective.args.uses_anchor:
             return torch.from_numpy(labels.clip(min=0))
+        labels[(labels == 0) & [name in self.stray_classes for name in self.classes.names]] = UNKNOWN
         for own, row in zip(labels, rows, strict=True):
             if (old := self.old_target_values(row)) is not None:
                 np.copyto(own[: len(old)], expit(old), where=own[: len(old)] == UNKNOWN)

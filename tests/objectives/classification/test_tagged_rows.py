@@ -123,3 +123,8 @@ def test_spans_that_do_not_follow_the_spaces(encode, row, tags, remark):
 def test_bad_spans_are_refused(encode, keys, cause):
     with pytest.raises(InputError, match=f"row 1: .*{cause}"):
         encode({"text": TEXT} | keys)
+
+
+def test_spacys_training_pairs(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([[TEXT, {"entities": [[4, 11, "X"]]}]]))
+    assert [row for *_, row in Source(path, "rows").records()] == [{"text": TEXT, "entities": [[4, 11, "X"]]}]
