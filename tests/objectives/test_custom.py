@@ -87,7 +87,7 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make, adapter):
     reports = []
     for method in ("none", "auto"):
         arguments = {"peft_config": LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if adapter else None}
-        trainer = make(method, arguments, method=method, max_steps=250 if method == "auto" else 60, learning_rate=1e-2)
+        trainer = make(method, arguments, method=method, max_steps=400, learning_rate=3e-3)
         before = full_loss(trainer.model, rows("first", 300, 400))
         trainer.train()
         reports.append(trainer.check())
@@ -96,7 +96,7 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make, adapter):
         assert trainer.evaluate()["eval_loss"] == pytest.approx(reports[-1].target.after, abs=1e-4)
     plain, auto = reports
     assert (plain.verdict, auto.verdict) == ("forgot", "kept")
-    assert auto.target.after < auto.target.before / 3
+    assert auto.target.before - auto.target.after > 0.9 * (plain.target.before - plain.target.after)
     assert 0 < auto.tasks[0].kl < plain.tasks[0].kl
 
 

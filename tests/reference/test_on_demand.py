@@ -34,8 +34,8 @@ def scored_by_step(monkeypatch, tmp_path):
 def test_rows_that_wait_give_the_run_that_prepare_gives(make_recipe, scored_by_step, tmp_path):
     recipe = str(make_recipe(protect=PROTECT, lora=LORA, save_steps=6, **SETTINGS))
     assert main(["train", recipe]) == 0
-    # 16 repair rows and 13 watch rows of each task, and every eighth own answer followed to its end.
-    assert scored_by_step[0] == 2 * (16 + 13) + 4 and scored_by_step[-1] >= scored_by_step[0] + 2 * 16
+    # 16 replay rows and 13 validation rows of each task, and every eighth own answer followed to its end.
+    assert scored_by_step[0] == 2 * (16 + 13) + 4 and scored_by_step[-1] > 2 * scored_by_step[0]
 
     ahead = ["--reference_cache_dir", str(tmp_path / "prepared"), "--output_dir", str(tmp_path / "ahead")]
     assert main(["prepare", recipe, *ahead]) == 0

@@ -50,11 +50,11 @@ def test_sight_and_a_text_skill_are_kept_in_one_run(make, seeing_model):
     unseen = tiny_sight.colour_rows(range(300, 312)), tiny.unseen_rows("first")[-12:]
     rises, reports = {}, {}
     for method in ("none", "auto"):
-        trainer = make({"colours": prompts, "first": TEXTS}, method, method=method, max_steps=80)
+        trainer = make({"colours": prompts, "first": TEXTS}, method, method=method, max_steps=100, learning_rate=5e-3)
         trainer.train()
         reports[method] = trainer.check()
         rises[method] = [own_loss(trainer.model, processor, rows) - own_loss(old, processor, rows) for rows in unseen]
-    assert min(rises["none"]) > 0.05 > max(rises["auto"])  # The tolerance.
+    assert min(rises["none"]) > 0.2 and max(rises["auto"]) < 0.05
     assert [task.verdict for report in reports.values() for task in report.tasks] == ["forgot"] * 2 + ["kept"] * 2
     plain, held = (report.target.before - report.target.after for report in reports.values())
     assert held > 0.9 * plain
