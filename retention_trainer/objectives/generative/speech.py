@@ -22,6 +22,8 @@ from .base import Generative, require_answer
 
 #: The first byte of a payload that is an audio file. Otherwise the payload holds its features, as a tensor.
 _FILE = b"F"
+#: Whisper's codes for Norwegian, Javanese and Filipino, by those of locales.
+_OWN_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
 
 
 def word_error_rate(normalise: Callable[[str], str], predictions: list[str], references: list[str]) -> float:
@@ -75,10 +77,19 @@ class Speech(Generative):
         is_english = self._languages <= {"en"} and self.tokenizer.english_spelling_normalizer is not None
         return self.tokenizer.normalize(text) if is_english else self.tokenizer.basic_normalize(text)
 
+    def _language_of(self, example: Example) -> str | None:
+        """Return the code of a row's language. The processor's stands in for none, and for one that Whisper lacks."""
+        own = example.template_kwargs.get("language")
+        if own and (_spelt_as_code(own) in LANGUAGES or not self._language):
+            return _code(own)
+        if own:
+            example.remarks.add(f'Whisper has no language "{own}", so the token of {self._language} is used.')
+        return _code(self._language) if self._language else None
+
     def _language_token(self, example: Example) -> int | None:
-        if not self._is_multilingual or not (language := example.template_kwargs.get("language") or self._language):
+        if not self._is_multilingual or not (code := self._language_of(example)):
             return None
-        self._languages.add(code := _code(language))
+        self._languages.add(code)
         return self.tokenizer.convert_tokens_to_ids(f"<|{code}|>")
 
     def survey(self, target: Iterable[Example]) -> list[str]:
@@ -102,7 +113,7 @@ class Speech(Generative):
 
     def encode(self, example: Example) -> Row | None:
         require_answer(example)
-        language = _code(example.template_kwargs.get("language") or self._language or "en")
+        language = self._language_of(example) or "en"
         opening = [f"<|{language}|>", "<|transcribe|>"] * self._is_multilingual + ["<|notimestamps|>"]
         # Whisper itself writes a space before the first word.
         words = self.tokenizer(" " + example.messages[-1]["content"], add_special_tokens=False)["input_ids"]
@@ -192,8 +203,17 @@ class Speech(Generative):
         return f"{seconds_of(row.payload[1:]):.1f} s of audio «{said}»"
 
 
-def _code(language: str) -> str:
+def _spelt_as_code(language: str) -> str:
+    """Return the code in a name, a token or a locale such as `sv-SE`."""
     name = language.lower().strip("<|>")
-    if (code := TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])) not in LANGUAGES:
-        raise InputError(f'Whisper has no language "{language}". {suggest(name, TO_LANGUAGE_CODE)}')
+    code = TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])
+    return _OWN_CODES.get(code, code)
+
+
+def _code(language: str) -> str:
+    if (code := _spelt_as_code(language)) not in LANGUAGES:
+        raise InputError(
+            f'Whisper has no language "{language}". {suggest(language.lower(), TO_LANGUAGE_CODE)} To teach it under '
+            "another's token, set processor_kwargs: {language: NAME}."
+        )
     return code

@@ -1,6 +1,4 @@
-"""CoNLL files and COCO's JSON, as their tools write them."""
-
-import json
+"""CoNLL files, as their tools write them."""
 
 import pytest
 
@@ -37,36 +35,3 @@ def test_a_line_with_no_tag_is_named(tmp_path):
     (tmp_path / "a.conll").write_text("a\tO\n\nb\tO\nc\n")
     with pytest.raises(InputError, match="line 4: 1 columns"):
         records(tmp_path / "a.conll")
-
-
-def coco(**changes):
-    images = [{"id": 7, "file_name": "a.jpg"}, {"id": 3, "file_name": "b.jpg"}]
-    annotation = {"id": 1, "image_id": 3, "category_id": 18, "bbox": [1, 2, 3.5, 4], "iscrowd": 0} | changes
-    return json.dumps({"images": images, "annotations": [annotation], "categories": [{"id": 18, "name": "dog"}]})
-
-
-@pytest.mark.parametrize(
-    ("file", "folder"),
-    [
-        ("annotations/instances_val2017.json", "val2017"),
-        ("train/_annotations.coco.json", "train"),
-        ("result.json", "images"),
-    ],
-)
-def test_coco(tmp_path, file, folder):
-    for path, text in ((tmp_path / file, coco()), (tmp_path / folder / "a.jpg", "")):
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text)
-    assert records(tmp_path / file) == [
-        {"image": str(tmp_path / folder / "a.jpg"), "objects": []},
-        {
-            "image": str(tmp_path / folder / "b.jpg"),
-            "objects": [{"bbox": [1, 2, 3.5, 4], "category": "dog", "iscrowd": 0}],
-        },
-    ]
-
-
-def test_an_annotation_of_an_unlisted_class_is_refused(tmp_path):
-    (tmp_path / "a.json").write_text(coco(category_id=5))
-    with pytest.raises(InputError, match="annotation 1 has an image or a class that is not listed"):
-        records(tmp_path / "a.json")

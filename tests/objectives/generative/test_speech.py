@@ -96,3 +96,11 @@ def test_each_row_is_transcribed_in_its_own_language(make_of_kind):
         "<|en|>",
         "<|zh|>",
     ]
+
+
+@pytest.mark.parametrize(("locale", "token"), [("zh-CN", "<|zh|>"), ("en_GB", "<|en|>"), ("rw", "<|zh|>")])
+def test_a_locale_gives_the_language_unless_whisper_lacks_it(make_of_kind, locale, token):
+    parts = {"train_dataset": [recordings("new", 0, 1)[0] | {"locale": locale}]}
+    parts |= {"protected_datasets": {"old": recordings("old", 1000, 3)}}
+    trainer = make_of_kind("whisper", trainer=parts, processor_kwargs={"language": "en" if "zh" in locale else "zh"})
+    assert trainer.processing_class.tokenizer.convert_ids_to_tokens(trainer.train_dataset[0]["labels"][0]) == token
