@@ -16,6 +16,7 @@ from ...data.columns.objects import image_with_objects
 from ...data.examples import Example
 from ...data.files.images import open_image
 from ...data.files.lines import Record
+from ...data.files.orientation import Orientation
 from ...errors import InputError, require_extra
 from ..classification.growing import GrowingHead
 from ..image_processing import ReadsImages
@@ -24,6 +25,7 @@ from ..target_hooks import TOKENS
 from ..values import Compared, PredictsValues, ValueOutput, as_labels, old_values, real_labels
 from .average_precision import Objects, mean_average_precision
 from .head import class_layers, grow_detector
+from .normalising import loss_in_step, share_counts
 from .queries import FOUND, Queries, are_same_box, from_corner, with_found
 
 _WITH_NO_OBJECT = ("detr", "table-transformer", "yolos")
@@ -52,10 +54,13 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         super().__init__(processor, model_config, args, collator)
         self._config, self._target_classes = model_config, set[int]()
 
+    @property
+    def _query_count(self) -> int:
+        return getattr(self._config, "num_queries", None) or self._config.num_detection_tokens
+
     def _queries(self, values: Any) -> Queries:
-        count = getattr(self._config, "num_queries", None) or self._config.num_detection_tokens
         values = values if isinstance(values, Tensor) else torch.tensor(values)
-        return Queries.of(values, count, self._config.model_type in _WITH_NO_OBJECT)
+        return Queries.of(values, self._query_count, self._config.model_type in _WITH_NO_OBJECT)
 
     def survey(self, target: Iterable[Example]) -> list[str]:
         places: dict[str, str] = {}
@@ -70,16 +75,9 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         if example.is_unlabelled:
             return Row.of(labels=_UNLABELLED, payload=payload)
         assert example.payload is not None
-        size, given = np.array(open_image(example.payload).size), _listed(example)
+        size, given = np.array(Orientation.of(example.payload).upright), _listed(example)
         boxes = np.reshape([box for _, *box in given], (-1, 4))
         starts, ends = (np.clip(corner / size, 0, 1) for corner in (boxes[:, :2], boxes[:, :2] + boxes[:, 2:]))
-        if (ends <= starts).any() or (given and boxes.max() <= 1 < size.min()):
-            raise InputError(
-                f"a box lies outside the image of {size[0]}x{size[1]} pixels, or is in shares of it. Give each as "
-                "[x, y, width, height], in pixels."
-            )
-        if (boxes[:, :2] + boxes[:, 2:] > 1.1 * size).any():
-            example.remarks.add("a box runs far past the image, and is cut. Is it x, y, width and height?")
         classes = [self.classes.number(name, old_only) for name, *_ in given]
         return Row.of(
             labels=as_labels(np.column_stack([classes, (starts + ends) / 2, ends - starts])), payload=payload
@@ -181,6 +179,14 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
             boxes = torch.tensor(objects[:, 1:] * shares, dtype=torch.float32)
             labels.append({"class_labels": torch.tensor(objects[:, 0]).long(), "boxes": boxes})
         return batch | {"labels": labels}
+
+    def prepare_step(self, batches: list[dict[str, Any]]) -> None:
+        share_counts([batch["labels"] for batch in batches], self._query_count)
+
+    def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
+        outputs = model(**batch)
+        has_no_object = self._config.model_type in _WITH_NO_OBJECT
+        return loss_in_step(outputs, batch["labels"], self._config, self._query_count, has_no_object), outputs
 
     def label_smoother(self, factor: float) -> Any:
         raise InputError("label_smoothing_factor is not for a detector. Remove it.")
