@@ -93,8 +93,9 @@ def _cut(file: bytes | Path, segment: Segment) -> bytes | None:
         first, last = (round(time * sound.samplerate) for time in span or (0, seconds))
         if (last - first) * sound.channels * np.float32().nbytes > MAX_AUDIO_BYTES:
             raise UnusableRow(f"the segment lasts {(last - first) / sound.samplerate:.0f} s. Cut it, or remove it.")
-        sound.seek(first)
-        samples = sound.read(last - first, dtype="float32", always_2d=True)
+        # An MP3's frame depends on those before it, so decoding starts a second early.
+        start = sound.seek(max(first - sound.samplerate, 0))
+        samples = sound.read(last - start, dtype="float32", always_2d=True)[first - start :]
         return _as_wav(samples[:, channels or slice(None)].mean(1), sound.samplerate)
 
 

@@ -27,7 +27,7 @@ _ANNOTATIONS = (*_TABLES, *YAML, ".json", ".xml", ".txt", ".parquet", ".xlsx", "
 _NOTES = re.compile(r"(readme|licen[cs]e|notes\.json)", re.IGNORECASE)
 #: What tools call a folder of images. Such a name is not a class's.
 _NOT_A_CLASS = re.compile(r"(jpeg)?images|imgs?|data|default|segmentation\w+", re.IGNORECASE)
-_IMAGE_COLUMN = re.compile(rb'(?i)(^|[",;\t])(images?|img|file_name)[",;\t\r\n]')
+_IMAGE_COLUMN = re.compile(rb'(?i)(^|[",;\t])(images?|img|\w*file_name)[",;\t\r\n]')
 
 
 def open_media_folder(
@@ -50,7 +50,11 @@ def open_media_folder(
     recordings = [] if for_datasets else [file for file in files if file.suffix.lower() in _AUDIO]
     if recordings and (tables := _common_voice_tables(files, split)):
         return [(table.parent, read(table)) for table in tables]
-    if (images or recordings) and (tables := [file for file in files if file.name.lower() in _METADATA]):
+    tables = [file for file in files if file.name.lower() in _METADATA]
+    if not recordings and all(split_of(image.parent, folder) for image in images):
+        # Above the splits, a table of that name may be about something else, such as the classes.
+        tables = [one for one in tables if one.parent != folder or one.suffix == ".parquet" or _lists_images(one)]
+    if (images or recordings) and tables:
         parts, known = _with_metadata(folder, tables, recordings or images, split, read)
     elif len(images) <= len(recordings):
         return []

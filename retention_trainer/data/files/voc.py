@@ -55,7 +55,8 @@ def _rows(folder: Path, documents: list[Path], files: list[Path]) -> Iterator[Pl
     images = [file for file in files if is_image(file) and not file.parent.name.startswith("Segmentation")]
     # An image is found by its XML's own name first: the one inside is often from before the files were renamed.
     by_stem = {image.with_suffix(".xml"): image for image in images}
-    stems, names, rows = FilesByName(by_stem), FilesByName(images), []
+    stems, names = FilesByName(by_stem), FilesByName(images)
+    rows: list[Record] = []
     for path in documents:
         document = _parsed(path)
         with located(place_of(path)):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,15 @@ def read_yolo_config(path: Path, split: str | None) -> Iterator[Placed]:
 def open_yolo(folder: Path, files: list[Path], split: str | None) -> tuple[Iterator[Placed], list[Path]] | None:
     """Return a split's rows and the files that they account for, if `files` are in this format."""
     images = list(filter(is_image, files))
-    labels = (label for label in map(_label_file, images) if label and label.stat().st_size)
-    if not (first := next(labels, None)) or not _LABEL_LINE.match(first.read_bytes().replace(b"\0", b"")):
+    if not (labels := list(filter(None, map(_label_file, images)))):
+        return None
+    sources = _naming_files(files)
+    first = next(filter(None, (label.read_bytes().replace(b"\0", b"").strip() for label in labels)), b"")
+    if not sources and not _LABEL_LINE.match(first):
         return None  # A text beside an image may also be its caption.
-    above = [file for parent in folder.absolute().parents[:2] for file in _naming_files(parent)]
-    sources = [*sorted(filter(_names_classes, files), key=lambda file: (file.suffix not in YAML, len(file.parts)))]
-    if not (source := next(iter(sources or above), None)):
-        raise InputError(
-            f"{folder}: its YOLO labels have no names. Add a data.yaml, or a classes.txt with one a line."
-        )
+    above = (file for parent in folder.absolute().parents[:2] for file in _naming_files(listing(parent)[0]))
+    if not (source := next(chain(sources, above), None)):
+        raise InputError(f"{folder}: its YOLO labels have no names. Add a data.yaml, or classes.txt with one a line.")
     lists = [
         file
         for file in files
@@ -61,16 +62,14 @@ def open_yolo(folder: Path, files: list[Path], split: str | None) -> tuple[Itera
         folders = set(of_split(folder, dict.fromkeys(image.parent for image in images), split))
         images = [image for image in images if image.parent in folders]
     # The labels of other splits are accounted for too. Those that have no image are not.
-    known = [*sources, *lists, *filter(None, map(_label_file, filter(is_image, files)))]
+    known = [*sources, *lists, *labels]
     return _rows(images, _classes(source)), known
 
 
-def _naming_files(folder: Path) -> list[Path]:
-    return sorted(filter(_names_classes, listing(folder)[0]), key=lambda file: file.suffix not in YAML)
-
-
-def _names_classes(path: Path) -> bool:
-    return bool(_config(path) if path.suffix in YAML else _NAME_LISTS.fullmatch(path.name))
+def _naming_files(files: list[Path]) -> list[Path]:
+    """Return the files that name the classes: any `data.yaml` first, and then the highest."""
+    found = (file for file in files if (_config(file) if file.suffix in YAML else _NAME_LISTS.fullmatch(file.name)))
+    return sorted(found, key=lambda file: (file.suffix not in YAML, len(file.parts)))
 
 
 def _config(path: Path) -> dict[str, Any] | None:

@@ -164,6 +164,7 @@ def test_yolo_is_read_from_its_yaml_or_a_splits_folder_and_no_labels_mean_backgr
     for path in ("data.yaml", "train", "train/images"):
         assert labels(tmp_path / path) == [CAT, [], []]
     assert labels(f"{tmp_path}/data.yaml@val") == [DOG]
+    assert labels(write(tmp_path / "negatives", {"a.png": None, "a.txt": "", "classes.txt": "cat"})) == [[]]
 
 
 @pytest.mark.parametrize(
@@ -260,7 +261,8 @@ def test_files_that_are_not_read_are_named(tmp_path, caplog, files, path, named)
 
 
 def test_a_classifier_keeps_its_class_folders(tmp_path):
-    write(tmp_path, {"cat/a.png": None, "cat/a.xml": voc("paw"), "dog/b.png": None})
+    write(tmp_path, {"train/cat/a.png": None, "train/cat/a.xml": voc("paw"), "train/dog/b.png": None})
+    write(tmp_path, {"metadata.csv": "class,legs\ncat,4"})
     assert [example.label for example in Source(tmp_path, "rows").examples(labelled_image)] == ["cat", "dog"]
 
 

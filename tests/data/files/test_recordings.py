@@ -104,6 +104,13 @@ def test_columns_that_describe_the_whole_file_leave_it_as_it_is(columns):
     assert examples([{"audio": (file := wav())} | columns])[0].payload == file
 
 
+def test_a_segment_of_an_mp3_is_as_in_the_whole_file():
+    soundfile.write(file := io.BytesIO(), np.sin(np.arange(80_000) / 9) / 2, 16_000, format="MP3")
+    (example,) = examples([{"audio": file.getvalue(), "offset": 3, "duration": 1}])
+    whole = audio.samples_of(file.getvalue(), 16_000)
+    np.testing.assert_allclose(audio.samples_of(example.payload, 16_000), whole[48_000:64_000], atol=1e-4)
+
+
 def test_segments_and_channels_of_one_file_are_different_rows():
     file = wav(np.column_stack([TIMES, -TIMES]))
     rows = [{"offset": 0, "channel": 0}, {"offset": 1, "channel": "A"}, {"offset": 1, "channel": "1"}]
