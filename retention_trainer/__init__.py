@@ -9,9 +9,19 @@ if TYPE_CHECKING:
     from .errors import InputError
     from .evaluation.report import Report
     from .mixin import RetentionMixin
+    from .repairing.run import repair
     from .trainer import RetentionTrainer
 
-__all__ = ["InputError", "ProtectedTask", "Report", "RetentionConfig", "RetentionMixin", "RetentionTrainer", "check"]
+__all__ = [
+    "InputError",
+    "ProtectedTask",
+    "Report",
+    "RetentionConfig",
+    "RetentionMixin",
+    "RetentionTrainer",
+    "check",
+    "repair",
+]
 
 # Loaded on first use, so that `optim` and `--help` do not import Transformers.
 _MODULES = {
@@ -22,6 +32,7 @@ _MODULES = {
     "RetentionMixin": ".mixin",
     "RetentionTrainer": ".trainer",
     "check": ".comparison",
+    "repair": ".repairing.run",
 }
 
 

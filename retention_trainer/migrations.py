@@ -1,19 +1,126 @@
 """All that opens what an earlier release stored. No other module knows of those releases."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .data.examples import digest
+from .config import ProtectedTask
+from .data.examples import digest, normalised
+from .data.files.lines import Record
+from .data.sources import Source
 from .modeling.distributed import is_sharded
+from .modeling.loading import ModelSource
+from .objectives.base import Objective
 from .objectives.rows import ScoredRow
-from .tasks.task import rows_digest
+from .run_warnings import RunWarnings
+from .tasks.reading import read
+from .tasks.roles import ONE_IN, Roles, cut
+from .tasks.task import Item, rows_digest
+from .text import listed
 
 Rows = Sequence[ScoredRow]
+#: The layout of a checkpoint's `constraints`. The first two releases recorded none.
+CONSTRAINTS_VERSION = 2
+_FIRST_TOPICS = "chat,instructions,reasoning,code,tools,languages,refusals"
+
+
+def migrate_constraints(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's `constraints` in today's layout, with its estimates, penalties and counters kept."""
+    if "version" in state:
+        return state
+    state = state | {"version": CONSTRAINTS_VERSION}
+    if state.pop("answer_rules", None) is None:
+        # The first release. Its early readings may be placeholders, or changes in loss where probes now read the KL.
+        state["next_probes"] = [probe | {"previous": None} for probe in state["next_probes"]]
+    if owners := state.pop("deciding", None):
+        # It also had constraints on control tokens, after the tasks' own. `owners` has the task of each. A task's
+        # worst token now holds what such a constraint did, so the task takes over its penalty.
+        tasks, history = len(state["repairs_read"]) - len(owners), state["history"]
+        estimates, rho = (state["method"][name] for name in ("estimates", "rho"))
+        inherited = dict(zip(owners, rho[tasks:], strict=True))
+        state |= {
+            "method": {"estimates": estimates[:tasks], "rho": [rho[k] + inherited.get(k, 0) for k in range(tasks)]},
+            "history": history | {key: [row[:tasks] for row in history[key]] for key in ("estimates", "multipliers")},
+            "next_probes": [probe for probe in state["next_probes"] if probe["task"] < tasks],
+            **{name: state[name][:tasks] for name in ("probes_read", "repairs_read")},
+        }
+    return state
+
+
+def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's state with the fields that it lacks. The first release recorded no `encoding`."""
+    roles = Roles.version if saved.get("encoding", 1) > 1 else _FirstRoles.version
+    unset = dict.fromkeys(("penalty", "class_temperature", "generation_kwargs", "packing"))
+    return {"encoding": 1, "roles": roles} | saved | {"settings": unset | saved["settings"]}
+
+
+def state_without_checkpoint(has_report: bool, has_record: bool) -> dict[str, Any]:
+    """Return what is known of a run that left no checkpoint. Only the first release kept no record of its files."""
+    return {"roles": _FirstRoles.version} if has_report and not has_record else {}
+
+
+def with_todays_hashes(stored: dict[str, Any], today: dict[str, Any], warnings: RunWarnings) -> dict[str, Any]:
+    """Return an earlier encoding's settings with today's hashes of the rows, which the same rows need not share."""
+    of_rows = [name for name in today if name.startswith(("the data of", "the target's rows", "the stage's"))]
+    changed = {name: today[name] for name in of_rows if stored.get(name, today[name]) != today[name]}
+    if changed:
+        warnings.warn(
+            f"an earlier release wrote the checkpoint, and these now give other tokens: {listed(list(changed))}. "
+            "Training goes on with today's. If you have changed that data, held-out rows may have been trained on."
+        )
+    return stored | changed
+
+
+class _WithoutContext(Source):
+    """Rows as the first release read them, with no `system` or `history` column."""
+
+    def records(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Path, str, Record]]:
+        for folder, place, record in super().records(*args, **kwargs):
+            yield (
+                folder,
+                place,
+                {key: record[key] for key in record if normalised(str(key)) not in ("system", "history")},
+            )
+
+
+class _FirstRoles(Roles):
+    """The first release's rule: by the exact input, one row to a long text, and a fifth of a stage's to validate."""
+
+    version, of_target = 1, ONE_IN
+
+    def assign(
+        self, items: list[Item], one_in: dict[str, int], spec: ProtectedTask, objective: Objective
+    ) -> list[str]:
+        examples = [item.example for item in items if item.example]
+        groups = {example.number: item.input_key for example, item in zip(examples, items, strict=True)}
+        if spec.group_by:
+            groups = {example.number: item.group for example, item in zip(examples, items, strict=True)}
+        elif objective.writer:
+            bare = read(_WithoutContext(spec.path, "rows", spec.columns), objective, only=groups)
+            groups |= {example.number: example.input_key for example in bare if example.messages}
+        roles = dict(zip(groups, cut(list(groups.values()), one_in), strict=True))
+        return [roles[example.number] for example in examples]
+
+
+def as_first_release(protected: Any, old: ModelSource | None) -> tuple[Roles, Any]:
+    """Return the first release's rule for roles, and `protected` with the starter set's topics of that time.
+
+    It also took the language model out of a multimodal one, so `old` is marked to be loaded as that class.
+    """
+    if old and hasattr(config := old.base_config, "vision_config"):
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) or config.architectures[0]]
+
+    def with_topics(given: Any) -> Any:
+        task = given if isinstance(given, ProtectedTask) else ProtectedTask(given)
+        is_starter = isinstance(task.path, str) and task.path == "starter"
+        return replace(task, path=f"starter:{_FIRST_TOPICS}") if is_starter else given
+
+    return _FirstRoles(), {name: with_topics(given) for name, given in (protected or {}).items()}
 
 
 @dataclass

@@ -1,13 +1,11 @@
 """`RetentionMixin`: the wiring between a `Trainer`'s loop and the protected tasks."""
 
 import inspect
-import shutil
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
-from copy import copy
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -15,38 +13,27 @@ from torch import Tensor
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_utils import TrainOutput
 
-from .checkpoint import hub, state
+from .callbacks import run_callbacks
+from .checkpoint import state
 from .checkpoint.best import advice_on_earlier_checkpoint
-from .checkpoint.encoding import is_legacy_checkpoint, resumes_legacy_run
 from .checkpoint.output_dir import OutputDir
-from .checkpoint.results import add_to_card
 from .checkpoint.resuming import naming_overridden_settings, target_digest
-from .config import RetentionConfig, benchmark_settings
-from .errors import InputError, is_out_of_space
-from .evaluation.diagnostics import diagnose
-from .evaluation.evaluate import Evaluator
-from .evaluation.report import Report
+from .config import RetentionConfig
+from .errors import InputError
 from .modeling import distributed
-from .modeling.adapter_base import save_base
 from .modeling.modes import frozen_statistics
-from .modeling.weights import fingerprint, keep_trainable
+from .modeling.weights import fingerprint, trainable_parameters_digest
 from .objectives.adapters import prepare_adapter, warn_of_adapter
-from .objectives.registry import hosts_objective, make_objective
-from .reference.scorer import Scorer
-from .report.results import REPORT_NAME
-from .secrets import map_secrets, mark_secrets
-from .tasks.inputs import Inputs
+from .objectives.registry import hosts_objective
+from .reference.host_labels import HostLabels
+from .run import Run, RunData
+from .saving import SavesAndJudges
+from .secrets import without_model_token
 from .tasks.target import HostTarget
 from .training.constraints import Draws
 from .training.divergence import StopOnDivergence
-from .training.engine_support import check_engine
 from .training.hosts import batch_tokens, require_trainers_loop
-from .training.run import ProtectedRun
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Host
-else:
-    _Host = object
+from .training.protection import Protection
 
 _NOTHING_LEFT = (
     "the checkpoint has taken all the steps, so nothing is trained, whatever has changed since. To train afresh, "
@@ -54,7 +41,7 @@ _NOTHING_LEFT = (
 )
 
 
-class RetentionMixin(_Host):
+class RetentionMixin(SavesAndJudges):
     """Adds protected tasks to another `Trainer` subclass, which keeps its own data, loss and arguments.
 
     Args:
@@ -71,9 +58,6 @@ class RetentionMixin(_Host):
         >>> print(trainer.check())
     """
 
-    #: The fingerprint of the weights that the report in `output_dir` is of.
-    _judged: str | None = None
-
     def __init__(
         self,
         *args: Any,
@@ -81,41 +65,24 @@ class RetentionMixin(_Host):
         benchmarks: Mapping[str, Any] | None = None,
         retention_kwargs: Mapping[str, Any] | None = None,
         row_loss: Callable[..., Any] | None = None,
+        run: Run | None = None,
         **kwargs: Any,
     ) -> None:
         require_trainers_loop(type(self), RetentionMixin)
         super().__init__(*args, **kwargs)
-        target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
-        settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
-        config = RetentionConfig.from_host_args(self.args, settings)
-        mark_secrets(self.args)
-        if (shown := map_secrets(kwargs := getattr(self.args, "model_init_kwargs", None), lambda _: None)) != kwargs:
-            self.args = copy(self.args)  # The model is loaded, and the host's `to_dict` would give loggers the token.
-            self.args.model_init_kwargs = shown
-        objective = make_objective(
-            self.model, config, self.processing_class, row_loss=row_loss, legacy_encoding=resumes_legacy_run(config)
-        )
-        check_engine(config, objective, self.model)
-        self._benchmarks = benchmark_settings(benchmarks)
-        self._protect(partial(Inputs, HostTarget(target), None, protected_datasets, objective))
-        self._output = OutputDir(self.args, [], [*(protected_datasets or {}).values(), *self._benchmarks.values()])
-        objective.meet_host(self)
-        objective.adapt(self.model)
-        keep_trainable(self.model)
-
-    def _protect(self, read_inputs: Callable[[], Inputs]) -> None:
-        self._read_inputs, self._inputs = read_inputs, read_inputs()
-        self._objective, self._config = self._inputs.objective, self._inputs.objective.args
-        self._evaluator, self._run = Evaluator(self._inputs, self._benchmarks), ProtectedRun(self._inputs)
-
-    @cached_property
-    def _while_training(self) -> ExitStack:
-        """Holds the clean-ups that run when `train` ends."""
-        return ExitStack()
-
-    @property
-    def _scorer(self) -> Scorer:
-        return Scorer(self.model, self._objective, self.accelerator)
+        if run is None:  # `RetentionTrainer` brings its own, since it reads the data before it loads the model.
+            target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
+            settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
+            config, self.args = RetentionConfig.from_host_args(self.args, settings), without_model_token(self.args)
+            data = RunData(HostTarget(target), None, protected_datasets, benchmarks)
+            run = Run(self.model, config, data, processor=self.processing_class, row_loss=row_loss)
+            run.objective.meet_host(self)
+            run.adapted(self.model)
+        self._run, self._protection, self._while_training = run, Protection(), ExitStack()
+        self._host_labels: HostLabels | None = None
+        run.accelerator = self.accelerator
+        rows = [run.data.train, run.data.eval, *(run.data.protected or {}).values(), *run.data.benchmarks.values()]
+        self._output = OutputDir(self.args, [source.name for source in (run.old, run.new) if source], rows)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Score the old model, unless that is cached, and train as `Trainer.train` does."""
@@ -125,23 +92,22 @@ class RetentionMixin(_Host):
             checkpoint = self._start(resume_from_checkpoint)
             output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
             self._output.has_trained = True
-        if self._run.step and (advice := advice_on_earlier_checkpoint(self._output.path, self.accelerator)):
-            self._inputs.warnings.warn_about(self._run.tasks_over_tolerance(self._scorer), advice)
+        self._finish()
         return output
 
     def _start(self, resume: str | bool | None) -> Path | None:
         """Do all that comes before `Trainer.train`, and return the checkpoint to resume from, if any."""
-        self._judged = None
+        self._saved = self._judged = None
         self._output.models.append(getattr(self.model, "name_or_path", ""))
-        checkpoint = self._output.claim(self._config, resume, self._inputs.warnings)
+        checkpoint = self._output.claim(self._run.args, resume, self._inputs.warnings)
         if self._output.has_trained and self.is_deepspeed_enabled:
             raise InputError(
                 "DeepSpeed can train a model only once. Make a new trainer, and resume from a checkpoint."
             )
         if checkpoint:
             state.require_engine(checkpoint, distributed.engine_name(self.accelerator))
-            if is_legacy_checkpoint(checkpoint) and not self._objective.legacy_encoding:
-                self._use_legacy_encoding()
+            if not self._run.reads_like(stored := state.read(checkpoint)):
+                self._read_rows_again(stored)
         is_sharded = distributed.is_sharded(self.accelerator)
         prepare_adapter(self.model, self._objective, checkpoint, can_grow=self.optimizer is None and not is_sharded)
         warn_of_adapter(self.model, self._objective, self._inputs.warnings)
@@ -151,40 +117,66 @@ class RetentionMixin(_Host):
             self._objective.resume(self.model, checkpoint)
         self.accelerator.wait_for_everyone()
         distributed.avoid_reentrant_checkpointing(self.args)
-        self.add_callback(housekeeping := self._output.housekeeping(checkpoint, self._inputs.warnings))
-        self._while_training.callback(self.remove_callback, housekeeping)
+        housekeeping = self._output.housekeeping(checkpoint, self._inputs.warnings)
+        for callback in (housekeeping, StopOnDivergence(self.accelerator)):
+            self.add_callback(callback)
+            self._while_training.callback(self.remove_callback, callback)
         self._while_training.callback(housekeeping.restore_limit)
-        self.add_callback(guard := StopOnDivergence(self.accelerator))
-        self._while_training.callback(self.remove_callback, guard)
         return checkpoint
 
-    def _use_legacy_encoding(self) -> None:
-        """Encode the rows again by version 1 of the rules, for a checkpoint that was named only in `train`."""
-        self._objective.legacy_encoding = True
-        self._protect(self._read_inputs)
+    def _finish(self) -> None:
+        """Do all that comes after the last step."""
+        if self._protection.step and (advice := advice_on_earlier_checkpoint(self._output.path, self.accelerator)):
+            self._inputs.warnings.warn_about(self._protection.tasks_over_tolerance(self._scorer), advice)
+
+    def _read_rows_again(self, stored: Mapping[str, Any]) -> None:
+        """Follow a checkpoint that was named only in `train`, after the constructor had read the rows."""
+        self._run.read_rows(stored)
         if (target := self._inputs.target).train is not None:
             self.train_dataset, self.eval_dataset = target.train, target.eval
 
     @cached_property
     def _target_digest(self) -> object:
-        return target_digest(self.train_dataset)
+        """A host's rows are hashed as they were given, since its own encoding of them may change by the day."""
+        given = self._run.data.train
+        rows = target_digest(given.rows if isinstance(given, HostTarget) else self.train_dataset)
+        return [rows, fingerprint(self.model)] if self._run.new else rows  # A checkpoint is of one tuned model.
 
-    def _prepare_run(self, checkpoint: Path | None) -> None:
+    def _prepare_run(self, checkpoint: Path | None, may_wait: bool = True) -> None:
+        """Have the old model score what training needs and, unless they `may_wait`, the held-out rows."""
+        run, protection = self._run, self._protection
         distributed.place_for_scoring(self.model, self.args, self.accelerator)
         target = self._target_digest if checkpoint or self.args.save_strategy != "no" else None
-        self._run.prepare(self._scorer, checkpoint, target, self._draws)
-        self._evaluator.benchmarks.run_old(self._run.reference(self._scorer))
+        with run.reference(self.model) as reference:
+            reference.hides_adapter &= may_wait
+            trained = trainable_parameters_digest(reference.scorer.model)
+            settings = state.describe(run.inputs, reference.old_model, trained, target)
+            if checkpoint:
+                state.require_settings(checkpoint, settings, run.inputs.warnings)
+            for callback in run_callbacks(self):
+                callback.on_old_model(reference, checkpoint)
+            if not (waits := run.can_wait(reference)):
+                run.held_out(reference)
+            protection.prepare(reference, settings, self._draws(), checkpoint)
+            if waits:
+                protection.review_replay_rows(reference)
+            else:
+                protection.review_validation_rows(run.held_out(reference))
+            run.evaluator.benchmarks.run_old(reference)
+        has_classes = (predictor := run.objective.predictor) and predictor.unlabelled_rows(()) is not None
+        if has_classes and run.inputs.target.is_hosts and run.args.uses_anchor and not self._host_labels:
+            self._host_labels = HostLabels(self._scorer, run.inputs, self.get_train_dataloader())
 
     def _draws(self) -> Draws:
-        steps = self.args.max_steps
+        steps, batch_size = self.args.max_steps, self.get_total_train_batch_size(self.args)
         if steps <= 0:
             steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-        return Draws(self._config, len(self._inputs.tasks), steps, self.get_total_train_batch_size(self.args))
+        return Draws(self._run.args, len(self._inputs.tasks), steps, batch_size, self._run.new is None)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         # BatchNorm's statistics are frozen: an adapter does not save them, and a constraint cannot hold them. This
         # is the first hook that sees a model from `model_init`.
-        if self._run.protects or isinstance(self.model, PeftModel):
+        if (self._run.args.method_class.protects and self._inputs.tasks) or isinstance(self.model, PeftModel):
             self._while_training.enter_context(frozen_statistics(self.model))
         if not distributed.is_sharded(self.accelerator):
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
@@ -221,134 +213,30 @@ class RetentionMixin(_Host):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        self._run.stamp(self._scorer, self.state)
-        if step := self._run.step:
+        self._protection.stamp(self._scorer, self.state, self._run.reading)
+        if step := self._protection.step:
             step.before_batch(self.model, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
             if step.gives_up and self.accelerator.sync_gradients:
                 self.control.should_training_stop = True
+        inputs = self._host_labels.filled(inputs) if self._host_labels else inputs
         return super().training_step(model, inputs, *args, **kwargs)
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
         # `Trainer`'s choice of the best checkpoint overwrites a callback's, so no public hook will do.
-        if self.args.metric_for_best_model and (over := self._run.judge_checkpoint(self._scorer, self.state)):
+        if self.args.metric_for_best_model and (over := self._protection.judge_checkpoint(self._scorer, self.state)):
             cause = f"over the tolerance at step {self.state.global_step}, so that checkpoint cannot be the best one."
             self._inputs.warnings.warn_about(over, cause)
             return False
         return super()._determine_best_metric(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        is_checkpoint = self.control.should_save and folder.name == f"checkpoint-{self.state.global_step}"
-        # The last checkpoint is not judged: the run may be about to be killed, and those weights get the verdict.
-        is_earlier = is_checkpoint and not self.control.should_training_stop
-        if is_earlier and "holds" not in self.state.stateful_callbacks[state.STATE_KEY]:
-            self._run.judge_checkpoint(self._scorer, self.state)
-        with self._output.saving(folder, is_checkpoint) as draft:
-            if self.args.should_save:
-                draft.mkdir(parents=True, exist_ok=True)
-                self._objective.save(self.model, draft)
-                save_base(self.model, draft)
-            with nullcontext() if is_checkpoint else distributed.saving_full_state_dict(self.accelerator):
-                super().save_model(str(draft), _internal_call=True)
-            if self.args.should_save and not is_checkpoint:
-                self._objective.finish_saving(self.model, draft)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub("Model save")
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        try:
-            super()._save_optimizer_and_scheduler(output_dir)
-        except (OSError, RuntimeError) as error:
-            is_last = self.control.should_training_stop and not distributed.is_sharded(self.accelerator)
-            if not (is_last and is_out_of_space(error)):
-                raise
-            self._output.drop_optimizer_state(Path(output_dir), self._inputs.warnings)
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Save the model, judge it unless `check` has, and push it with the verdict in its card.
-
-        The arguments are `Trainer`'s. No row is pushed, so the report's own files stay in `output_dir`.
-        """
-        self.save_model(_internal_call=True)
-        if self._output.has_trained and self._judged != fingerprint(self.model):
-            self.check()
-        return self._upload(commit_message, blocking, token, revision, private, **kwargs)
-
-    def _upload(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card: Any,
-    ) -> Any:
-        """Push `output_dir` as it is. This is no collective, so the other processes need not wait for it."""
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        if not self.is_world_process_zero():
-            return None
-        token = token or self.args.hub_token
-        if self.hub_model_id is None:
-            self.init_hf_repo(token, **({} if private is None else {"private": private}))
-        tags = [tags] if isinstance(tags := card.get("tags") or [], str) else tags
-        card["tags"] = list(dict.fromkeys([*tags, *(getattr(self.model, "model_tags", None) or ())])) or None
-        self.create_model_card(**{"model_name": hub.repo_name(self.args).rpartition("/")[2]} | card)
-        self._finish_current_push()
-        settings = {"commit_message": commit_message, "token": token, "revision": revision or self.args.hub_revision}
-        return hub.upload(
-            self._output.path, self.hub_model_id, self._inputs.warnings, run_as_future=not blocking, **settings
-        )
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.is_world_process_zero() and self.args.hub_strategy != "end":
-            self._while_training.callback(shutil.rmtree, self._output.path / hub.OUTBOX_NAME, ignore_errors=True)
-            with hub.pushing_checkpoint(self.args):
-                super()._push_from_checkpoint(checkpoint_folder)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """As in `Trainer`, but a card that the user wrote or edited only gets the report added."""
-        if self.args.should_save:
-            with self._output.lock.alone(folder := self._output.path):
-                self._output.write_card(partial(super().create_model_card, *args, **kwargs), self._inputs.warnings)
-                if (folder / REPORT_NAME).exists():
-                    add_to_card(Report.load(folder / REPORT_NAME), folder)
-
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            logs |= self._run.logs()
+            logs |= self._protection.logs()
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """During training, add each protected task's change on its watch rows to the metrics."""
         output = super().evaluation_loop(*args, **kwargs)
         if self.is_in_train:
-            output.metrics.update(self._run.evaluation_logs(self._scorer))
+            output.metrics.update(self._protection.evaluation_logs(self._scorer))
         return output
-
-    def check(self) -> Report:
-        """Judge the model against the old one on held-out rows. Call it on every process.
-
-        After `train`, the report is also written to `output_dir`: as JSON, as a page and into the model card.
-        """
-        self._output.write_report(report := self._report())
-        self._judged = fingerprint(self.model)
-        return report
-
-    def _report(self) -> Report:
-        if distributed.is_sharded(self.accelerator) and not self._run.settings:
-            raise InputError("FSDP and DeepSpeed shard the model when it trains. Call train before check.")
-        distributed.place_for_scoring(self.model, self.args, self.accelerator)
-        held_out, step = self._run.held_out(self._scorer), self._run.step
-        self._evaluator.benchmarks.run_old(self._run.reference(self._scorer))
-        diagnostics = (
-            diagnose(step, self.model, self.get_train_dataloader()) if step and self._config.diagnostics else None
-        )
-        return self._evaluator.report(self._scorer, held_out, step, diagnostics)

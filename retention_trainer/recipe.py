@@ -10,7 +10,7 @@ from typing import Any
 from peft import LoraConfig
 
 from .checkpoint.refusals import InputFiles, input_files
-from .config import BenchmarkSettings, ProtectedTask, RetentionConfig
+from .config import BenchmarkSettings, ProtectedTask, RetentionConfig, benchmark_settings
 from .data.sources import Source
 from .errors import InputError
 from .modeling.loading import ModelSource
@@ -54,6 +54,13 @@ class Recipe:
             self.model, self.args = str(ModelName.of(self.model, given)), copy(self.args)
             for args in (self.args, *(stage.args for stage in self.stages)):
                 args.model_init_kwargs = shared
+
+    @classmethod
+    def of_models(cls, old: Any, new: Any, args: RetentionConfig, protected: Any, benchmarks: Any) -> "Recipe":
+        """Return the recipe of a call of `check` or `repair`, which has no target yet."""
+        model = old_model_of(None if old is None else str(old), str(new), args)
+        protect = dict(protected or default_protection(model, args))
+        return cls(model, None, None, protect, [], None, None, args, benchmarks=benchmark_settings(benchmarks))
 
     def input_files(self, *other_models: str) -> InputFiles:
         """Return all that the recipe reads from disk."""

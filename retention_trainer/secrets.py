@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from copy import copy
 from typing import Any, Self
 
 #: The keys, at any depth of a run's settings, whose values are secret.
@@ -34,6 +35,15 @@ def mark_secrets(args: Any) -> None:
     for name, value in vars(args).items():
         if name in ("hub_token", "model_init_kwargs", "processor_kwargs"):
             setattr(args, name, map_secrets(value, Secret, name in SECRET_KEYS))
+
+
+def without_model_token(args: Any) -> Any:
+    """Return another trainer's `args` with no token in `model_init_kwargs`, which its `to_dict` gives to loggers."""
+    mark_secrets(args)
+    if (public := map_secrets(given := getattr(args, "model_init_kwargs", None), lambda _: None)) != given:
+        args = copy(args)  # The user may load another model with the original.
+        args.model_init_kwargs = public
+    return args
 
 
 def without_secrets(words: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +10,21 @@ from peft import PeftConfig
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
 
-from .checkpoint.encoding import resumes_legacy_run
-from .checkpoint.output_dir import OutputDir
-from .config import RetentionConfig, benchmark_settings, unused_settings
+from .config import RetentionConfig, unused_settings
 from .errors import InputError
+from .evaluation.report import Report
 from .mixin import RetentionMixin
-from .modeling.distributed import place_for_scoring
+from .modeling.distributed import place_for_scoring, require_unsharded
 from .modeling.loading import ModelSource
-from .modeling.weights import keep_trainable
-from .objectives.adapters import add_adapter, check_adapter
-from .objectives.base import Objective
-from .objectives.registry import make_objective
+from .modeling.names import for_any_model
+from .objectives.adapters import add_adapter
 from .objectives.rows import IGNORED
+from .report.results import BeforeRepair
+from .run import Run, RunData
 from .secrets import mark_secrets
-from .tasks.inputs import Inputs
 from .training.chunked_loss import ChunkedHeadLoss
-from .training.engine_support import check_engine
+from .training.head import HeadFit
+from .training.no_target import NO_TARGET, first_row, placeholder_rows
 from .training.optimizers import optimizer_arguments
 from .training.packed_rows import model_inputs, require_separate_rows
 
@@ -33,8 +32,8 @@ from .training.packed_rows import model_inputs, require_separate_rows
 class RetentionTrainer(RetentionMixin, Trainer):
     """A `Trainer` that minimises the target's loss subject to `L_k(w) <= L_k(w_old)` for each protected task.
 
-    `w_old` is the model as it is when `train` or `check` is first called. All data is read and checked before a model
-    given by name is loaded. Arguments not listed here are `Trainer`'s.
+    `w_old` is `ref_model`, or else the model as it is when `train` or `check` is first called. All data is read and
+    checked before a model given by name is loaded. Arguments not listed here are `Trainer`'s.
 
     Args:
         model: A model, or the hub id or folder of one or of an adapter.
@@ -45,6 +44,8 @@ class RetentionTrainer(RetentionMixin, Trainer):
         protected_datasets: What to keep, by name. A value is a `ProtectedTask`, or just its rows.
         benchmarks: What to judge and never train on, by name. A value is rows, `"lm_eval:TASK"`, or a dict with
             either as its `path` and settings such as `metric`.
+        ref_model: The hub id or folder of the old model, if `model` names one that was fine-tuned from it. The report
+            then shows both. `train_dataset` may be left out. `repair` also chooses the rate, and when to stop.
         peft_config: If given, the model gets this adapter and nothing else is trained, but for a classifier's head.
         row_loss: For a model with no built-in objective: `row_loss(model, rows, processing_class)` returns a loss
             for each row, or that and each row's logits. `rows` is a list of dicts, or what `data_collator` makes.
@@ -73,43 +74,39 @@ class RetentionTrainer(RetentionMixin, Trainer):
         *,
         protected_datasets: Mapping[str, Any] | None = None,
         benchmarks: Mapping[str, Any] | None = None,
+        ref_model: str | os.PathLike[str] | None = None,
         peft_config: PeftConfig | None = None,
         row_loss: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         given, args = args, RetentionConfig.from_arguments(args)
         mark_secrets(args)
-        if isinstance(model, str | os.PathLike):
-            model = ModelSource(str(model), args.model_init_kwargs)
         if model is None and (processing_class is None or peft_config is not None):
             raise InputError(
                 "model: none was given. With model_init, pass processing_class and add the adapter there."
             )
-        objective = make_objective(
-            model, args, processing_class, data_collator, row_loss, legacy_encoding=resumes_legacy_run(args)
-        )
-        model = self._model_to_train(model, objective)
-        check_engine(args, objective, model)
-        check_adapter(model, peft_config, objective)
         kwargs |= optimizer_arguments(args, kwargs)
-        self._benchmarks = benchmark_settings(benchmarks)
-        self._protect(partial(Inputs, train_dataset, eval_dataset, protected_datasets, objective))
-        target = self._inputs.target
+        old, new = (model, None) if ref_model is None else _old_and_new(ref_model, model, args)
+        run = Run(
+            old,
+            args,
+            RunData(train_dataset, eval_dataset, protected_datasets, benchmarks),
+            new=new,
+            processor=processing_class,
+            collator=data_collator,
+            row_loss=row_loss,
+            peft_config=peft_config,
+        )
+        objective, target = run.objective, run.inputs.target
         if unused := unused_settings(given):
-            self._inputs.warnings.warn(
+            run.inputs.warnings.warn(
                 f"RetentionTrainer does not use these settings of {type(given).__name__}: {', '.join(unused)}. "
                 "Remove them, or keep their own trainer and add RetentionMixin to it."
             )
-
-        rows = [train_dataset, eval_dataset, *(protected_datasets or {}).values(), *self._benchmarks.values()]
-        self._output = OutputDir(args, [model.name] if isinstance(model, ModelSource) else [], rows)
-        if isinstance(model, ModelSource):
-            for note in model.notes:
-                self._inputs.warnings.say(note)
-            model = objective.load(model)
+        for note in run.notes():
+            run.inputs.warnings.say(note)
         if model is not None:
-            objective.adapt(model)
-            keep_trainable(model)
+            model = run.adapted(run.new or run.old or model)
         if peft_config is not None:
             model = add_adapter(model, peft_config, objective)
         if "payload" in objective.features and not target.is_users_dataset:
@@ -118,9 +115,15 @@ class RetentionTrainer(RetentionMixin, Trainer):
         if is_streamed and args.world_size > 1 and args.accelerator_config.dispatch_batches is None:
             # Dispatching concatenates batches, which fails if their lengths differ.
             args.accelerator_config.dispatch_batches = False
-        # Skip the mixin's constructor, which is for trainers that prepare their own `train_dataset`.
         data = (objective.collator, target.train, target.eval, objective.processor)
-        super(RetentionMixin, self).__init__(model, args, *data, **kwargs)
+        super().__init__(model, args, *data, run=run, **kwargs)
+        self._head: HeadFit | None = None
+        self._before: Report | None = None
+        self._has_target = target.train is not None or new is None
+        if not self._has_target:
+            run.inputs.warnings.warn(NO_TARGET)
+            self.train_dataset = placeholder_rows(run.inputs.tasks, objective, self.get_total_train_batch_size(args))
+            args.remove_unused_columns = False
         if not objective.has_labels:
             self.label_names: list[str] = []  # With `can_return_loss`, this makes evaluation compute a loss.
             self.can_return_loss = True
@@ -132,20 +135,45 @@ class RetentionTrainer(RetentionMixin, Trainer):
             ChunkedHeadLoss() if chunks_logits and not (args.torch_compile or args.use_liger_kernel) else None
         )
 
-    def _model_to_train(self, model: Any, objective: Objective) -> Any:
-        """Return where training starts, given the old model. Only a repair starts elsewhere."""
-        return model
-
-    def _prepare_run(self, checkpoint: Path | None) -> None:
+    def _prepare_run(self, checkpoint: Path | None, may_wait: bool = True) -> None:
+        run, is_first = self._run, not self._output.has_trained
+        place_for_scoring(self.model, self.args, self.accelerator)
         if self.args.packing:
-            place_for_scoring(self.model, self.args, self.accelerator)
             require_separate_rows(self._scorer)
-        super()._prepare_run(checkpoint)
+        if self._has_target and self.args.method_class.fits_head:
+            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
+        super()._prepare_run(checkpoint, may_wait)
+        if run.new and is_first:
+            self._before = run.evaluator.report(self._scorer, run.old_results(self.model, has_trained=False))
+            run.inputs.warnings.say(f"the tuned model's verdict is {self._before.verdict}.")
+        elif self._head and is_first and checkpoint is None:
+            self._head.fit_new_classes()
+
+    def _finish(self) -> None:
+        # A repair that ends at its first step has found nothing to mend.
+        if self._head and (self._run.new is None or self.state.global_step > 1):
+            self._head.fit_all_classes()
+        super()._finish()
+
+    def _report(self) -> Report:
+        report, steps, rate = super()._report(), self.state.global_step, self.args.learning_rate
+        return replace(report, before_repair=BeforeRepair.of(self._before, steps, rate)) if self._before else report
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, num_items_in_batch = super().get_batch_samples(*args, **kwargs)
+        self._objective.prepare_step(batches)
+        return batches, num_items_in_batch
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """As in `Trainer`, but accumulation never changes the target's weight against the constraints."""
+        if not self._has_target and model.training:
+            # DDP averages the protected gradient only in a backward pass through its wrapper, so one row is run.
+            return 0 * self._target_loss(model, first_row(inputs), return_outputs, num_items_in_batch)
+        return self._target_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _target_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool, num_items_in_batch: Any) -> Any:
         if self.args.packing and "position_ids" in inputs:
             inputs = model_inputs(self.model, inputs)
         by_user = self._objective.has_labels and (self.compute_loss_func or self.label_smoother)
@@ -177,3 +205,11 @@ class RetentionTrainer(RetentionMixin, Trainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         return super().get_test_dataloader(self._inputs.target.dataset(test_dataset, "test_dataset"))
+
+
+def _old_and_new(ref_model: Any, model: Any, args: RetentionConfig) -> tuple[ModelSource, ModelSource]:
+    require_unsharded(args, "repair")
+    if not all(isinstance(one, str | os.PathLike) for one in (ref_model, model)):
+        raise InputError("ref_model: the two models take turns on the device. Give both by hub id or folder.")
+    old = ModelSource(str(ref_model), args.model_init_kwargs)
+    return old, ModelSource(str(model), for_any_model(args.model_init_kwargs), old.base)

@@ -13,6 +13,7 @@ from hypothesis import settings
 from tqdm import tqdm
 
 from retention_trainer import RetentionConfig, RetentionTrainer
+from retention_trainer.optim.methods.auto import Auto
 
 from . import tiny, tiny_classifiers, tiny_kinds, tiny_sight
 
@@ -157,6 +158,12 @@ def make_recipe(tmp_path, old_model, seed):
 def old_classifier(trained_once):
     """The folder of a classifier of one of `tiny_classifiers.CONFIGS` that has learnt the old classes."""
     return lambda kind: trained_once(kind, partial(tiny_classifiers.train_old, kind))
+
+
+@pytest.fixture
+def steps_alone(monkeypatch):
+    """For tests of the steps themselves: a grown head is not fitted before or after them."""
+    monkeypatch.setattr(Auto, "fits_head", False)
 
 
 @pytest.fixture(scope="session")

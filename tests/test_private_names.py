@@ -40,8 +40,8 @@ SIGNATURES = {
     data_files.get_data_patterns: ["base_path"],
     data_files.DataFilesDict.from_patterns: ["patterns", "base_path"],
 }
-#: The names that have a test below. `ds_id` and `ds_shape` exist only under ZeRO-3, so `test_distributed` reads those.
-TESTED = {function.__name__ for function in SIGNATURES} | {"_internal_call"}
+#: The names that have a test below. `test_distributed` reads `ds_id`, `ds_shape` and `_hp_mapping`, which ZeRO adds.
+TESTED = {function.__name__ for function in SIGNATURES} | {"_internal_call", "_hp_mapping"}
 
 
 def covers(*names):
@@ -197,4 +197,4 @@ def test_the_package_relies_on_no_other_private_name():
     overridden = own & vars(Trainer).keys()
     private = {name for name in (used - own) | overridden if re.fullmatch(r"_(?!retention)[a-z]\w{2,}", name)}
     assert {"_load_scaler", "_prepare_for_training", "_hf_hook", "_checkpoint_conversion_mapping"} <= private
-    assert (private | borrowed) - TESTED == {"_token_id"}  # The ending of some public settings.
+    assert (private | borrowed) - TESTED == {"_token_id", "_task_hash"}  # Settings' ending, and a Prodigy column.

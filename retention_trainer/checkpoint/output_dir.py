@@ -43,6 +43,10 @@ class OutputDir:
     def path(self) -> Path:
         return Path(self.args.output_dir)
 
+    @property
+    def holds_a_model(self) -> bool:
+        return any(self.path.glob("*.safetensors"))
+
     def claim(self, config: RetentionConfig, resume: str | bool | None, warnings: RunWarnings) -> Path | None:
         """Refuse a run that would overwrite what it may not. Return the checkpoint to resume from, if any."""
         config.output_dir = self.args.output_dir

@@ -16,7 +16,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ..errors import InputError, require_format
 from ..report.results import REPORT_NAME
 from ..text import printable
-from .contents import INDEX_NAME, recognised_results
+from .contents import INDEX_NAME
 from .folders import is_checkpoint, is_complete
 
 logger = logging.getLogger("retention_trainer")
@@ -51,7 +51,6 @@ class FileRecord:
         self.files: dict[str, list[str]] = {}
         self.expected: list[str] = []
         if not self.path.exists():
-            self._enter(recognised_results(folder))
             return
         try:
             stored = json.loads(self.path.read_bytes())
@@ -87,8 +86,7 @@ class FileRecord:
         """Remove those of the files that a run wrote, and the folders that this empties."""
         if not (owned := sorted(filter(self.owns, paths), key=lambda path: path.name not in _SEALS)):
             return
-        # Some files are known as a run's only by the files beside them, so record them before any is removed.
-        self.save()
+        self.save()  # Files that were only expected get their signatures before any is removed.
         for path in owned:
             path.unlink()
             self.files.pop(self._name(path))
@@ -144,7 +142,6 @@ class FileRecord:
                 self.publish(draft, path.parent)
 
     def save(self) -> None:
-        """Store the record, even if it is empty: that marks every file in the folder as the user's."""
         stored = {"format_version": FORMAT_VERSION, "files": self.files, "expected": self.expected}
         partial = self.path.with_suffix(".partial")
         partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")

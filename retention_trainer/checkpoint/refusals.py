@@ -64,7 +64,8 @@ def check_output_dir(
     results = [path for one in (record, *record.stages()) for path in one.owned() if path.name != CARD_NAME]
     foreign = users_files_in_the_way(record, args, steps_taken(checkpoint) if checkpoint and goes_on else 0)
     refuse_to_lose_inputs(inputs, results + foreign, f"{folder}: output_dir")
-    refuse_users_files(folder, foreign)
+    if record.path.exists() or not goes_on:  # A run that lost its record goes on, and sets aside what is in its way.
+        refuse_users_files(folder, foreign)
     if results and not (args.overwrite_output_dir or goes_on):
         raise InputError(
             f"{folder}: output_dir already holds a result ({results[0].relative_to(folder).parts[0]}). Choose another "
@@ -81,10 +82,10 @@ def check_cache(args: RetentionConfig) -> None:
 
 def users_files_in_the_way(record: FileRecord, args: RetentionConfig, resumed_at: int) -> list[Path]:
     """Return what no run wrote, and would be replaced, or be taken for part of the new model or of a checkpoint."""
-    paths = named_in(record.folder, MODEL_FILES | REPORT_FILES)
+    paths = named_in(record.folder, MODEL_FILES + REPORT_FILES)
     for checkpoint in checkpoints_in(record.folder):
         if args.save_strategy != "no" and step_of(checkpoint) > resumed_at:
-            paths += [checkpoint] if checkpoint.is_symlink() else named_in(checkpoint, MODEL_FILES | TRAINING_FILES)
+            paths += [checkpoint] if checkpoint.is_symlink() else named_in(checkpoint, MODEL_FILES + TRAINING_FILES)
     return [path for path in paths if not record.owns(path)]
 
 

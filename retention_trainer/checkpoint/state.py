@@ -1,26 +1,33 @@
 """What a checkpoint holds of retention, in `trainer_state.json`, and whether this run may continue from it."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ..config import RetentionConfig
 from ..errors import InputError, require_format
+from ..migrations import migrate_checkpoint, state_without_checkpoint, with_todays_hashes
+from ..report.results import REPORT_NAME
+from ..run_warnings import RunWarnings
 from ..tasks.inputs import Inputs
 from ..tasks.task import rows_digest
+from .folders import checkpoints_in, is_complete
+from .record import RECORD_NAME
 
 FORMAT_VERSION = 1
-#: Versions of the rules by which rows become tokens and get their roles. A checkpoint that records none has the first.
-LEGACY_ENCODING, ENCODING = 1, 2
+#: The version of the rules by which rows become tokens.
+ENCODING = 3
 STATE_KEY = "RetentionTrainer"
 _STAGE = "the stage's name or data"
 
 
 def describe(inputs: Inputs, old_model: str, trainable: str, target: object = None) -> dict[str, Any]:
     """Return the settings and hashes that a resumed run has to match, keyed by the names that an error would use."""
-    tasks, args = inputs.digested_tasks, inputs.objective.args
+    tasks, args = inputs.tasks, inputs.objective.args
     settings = {name: getattr(args, name) for name in ("method", *args.method_class.settings)}
     settings |= {"class_temperature": args.class_temperature, "packing": args.packing or None}
     settings |= {"the old model": old_model, "the weights to train (lora)": trainable}
@@ -39,10 +46,10 @@ def describe(inputs: Inputs, old_model: str, trainable: str, target: object = No
 
 
 def pack(
-    step: int, settings: dict[str, Any], constraints: dict | None, engine: str | None, is_legacy: bool
+    step: int, settings: dict[str, Any], constraints: dict | None, engine: str | None, reading: Mapping[str, Any]
 ) -> dict[str, Any]:
-    saved = {"step": step, "settings": settings, "constraints": constraints, "engine": engine}
-    return {"format_version": FORMAT_VERSION, "encoding": LEGACY_ENCODING if is_legacy else ENCODING} | saved
+    saved = {"step": step, "settings": settings, "constraints": constraints, "engine": engine, **reading}
+    return {"format_version": FORMAT_VERSION, "encoding": ENCODING} | saved
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
@@ -54,7 +61,29 @@ def read(checkpoint: Path) -> dict[str, Any]:
             f"{path}: missing, cut short or not written by RetentionTrainer. Resume from another checkpoint."
         ) from error
     require_format(saved.get("format_version"), FORMAT_VERSION, str(path))
-    return saved
+    return migrate_checkpoint(saved)
+
+
+def checkpoint_to_resume(args: RetentionConfig) -> Path | None:
+    """Return the checkpoint that a trainer with `args` will resume, if any.
+
+    `train(resume_from_checkpoint=...)` is not known yet. But a trainer that may not overwrite the checkpoints in its
+    `output_dir` can only resume them.
+    """
+    if isinstance(resume := args.resume_from_checkpoint, str):
+        return Path(resume)
+    starts_afresh = args.overwrite_output_dir and not resume
+    return None if starts_afresh else next(filter(is_complete, checkpoints_in(Path(args.output_dir))), None)
+
+
+def stored_run(folder: Path | None) -> dict[str, Any]:
+    """Return the state of the run in a checkpoint or an `output_dir`, or nothing if none of ours wrote it."""
+    if folder is None:
+        return {}
+    if checkpoint := next(filter(is_complete, [folder, *checkpoints_in(folder)]), None):
+        with suppress(InputError):  # The checkpoint is another program's.
+            return read(checkpoint)
+    return state_without_checkpoint((folder / REPORT_NAME).exists(), (folder / RECORD_NAME).exists())
 
 
 def holds(checkpoint: Path) -> bool:
@@ -70,11 +99,12 @@ def require_engine(checkpoint: Path, engine: str | None) -> None:
         raise InputError(f"{checkpoint}: saved under {then}, it cannot resume under {now}. Launch it as before.")
 
 
-def load(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the constraints' state in a checkpoint, which must have been saved under the same `settings`."""
+def require_settings(checkpoint: Path, settings: dict[str, Any], warnings: RunWarnings) -> None:
+    """Refuse a checkpoint that was saved under other `settings`."""
     saved = read(checkpoint)
-    # Older checkpoints lack these keys, which then count as `None`.
-    before = dict.fromkeys(("penalty", "class_temperature", "generation_kwargs", "packing")) | saved["settings"]
+    before = saved["settings"]
+    if saved["encoding"] != ENCODING:
+        before = with_todays_hashes(before, settings, warnings)
     changed = [
         name if name.startswith("the ") else f"{name} (from {before[name]} to {value})"
         for name, value in settings.items()
@@ -86,4 +116,3 @@ def load(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
             f"{checkpoint}: cannot resume, as these have changed since it was saved: {'; '.join(changed)}. "
             f"Change them back, or {afresh}."
         )
-    return saved["constraints"]

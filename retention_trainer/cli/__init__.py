@@ -50,24 +50,25 @@ def main(argv: list[str] | None = None) -> int:
             tree = read_tree(None if options.command == "init" else recipe, flags)
             require_keys(tree, options.command, vars(options))
             return _run(options, recipe, tree, interruption)
-    except Interrupted as stop:
-        code = _SIGNALLED + stop.signal
-    except InputError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
-        return BAD_INPUT
-    except Exception as error:
-        if not is_out_of_space(error):
+    except (Interrupted, Exception) as error:
+        if isinstance(error, Interrupted):
+            code, message = _SIGNALLED + error.signal, interruption.advice(words)
+        elif isinstance(error, InputError) or is_out_of_space(error):
+            code, message = BAD_INPUT, f"error: {error if isinstance(error, InputError) else f'{_NO_SPACE} ({error})'}"
+        else:
             raise
-        print(printable(f"error: {_NO_SPACE} ({error})"), file=sys.stderr)
-        return BAD_INPUT
-    gc.collect()  # That closes the progress bars, which would otherwise draw over the advice.
-    print(printable(interruption.advice(words)), file=sys.stderr)
+        notes = getattr(error, "__notes__", [])
+    gc.collect()  # That closes the progress bars, which would otherwise draw over the message.
+    print(printable("\n".join([message, *notes])), file=sys.stderr)
     return code
 
 
 def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interruption) -> int:
     with _without_garbage_collection():  # These imports take seconds, which --help and a missing key do not wait for.
+        from ..comparison import checking_run
+        from ..repairing.run import Repair
         from . import cache, commands, init
+        from .dry_run import describe_run
         from .recipes.load import cache_folder_of, recipe_of
         from .stopping import SaveOnSignal
 
@@ -78,6 +79,9 @@ def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interr
         cache.show_cache(cache_folder_of(tree), options.clear)
         return 0
     recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None))
+    if options.command == "check" and options.dry_run:
+        print(describe_run(checking_run(recipe, options.old, options.new)))
+        return 0
     if options.command == "check":
         return CHECK_EXIT_CODES[commands.check(recipe, options.old, options.new, options.report).verdict]
     if options.command == "merge":
@@ -85,7 +89,11 @@ def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interr
     if options.command == "prepare":
         commands.prepare(recipe)
     elif options.command == "repair":
-        commands.repair(recipe, options.old, options.new, set(tree.value), [SaveOnSignal(interruption, recipe)])
+        repair = Repair(recipe, options.old, options.new, set(tree.value))
+        if options.dry_run:
+            print(describe_run(repair.rehearse()))
+        else:
+            commands.repair(repair, [SaveOnSignal(interruption, recipe)])
     elif options.dry_run:
         commands.dry_run(recipe)
     else:

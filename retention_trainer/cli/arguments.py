@@ -50,9 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--new", metavar="PATH", help=f"the fine-tuned model or adapter{default}")
     check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this .json or .html file")
     train = add_command("train", "Fine-tune without forgetting, and report what was kept.", _TRAINING_CODES)
-    train.add_argument(
-        "--dry_run", "--dry-run", action="store_true", help="show the tasks, their rows and the cost; load no weights"
-    )
+    for command in (train, check, repair):
+        summary = "show the tasks, their rows and the cost; load no weights"
+        command.add_argument("--dry_run", "--dry-run", action="store_true", help=summary)
     add_command("init", "Write a commented recipe for a model and a file.", "0 written, 2 bad input", "RECIPE")
     summary = "Have the old model answer and score the protected rows, ahead of training."
     add_command("prepare", summary, "0 finished, 2 bad input")

@@ -6,11 +6,10 @@ from statistics import fmean
 
 import torch
 
-from ..evaluation.benchmarks.suite import Benchmarks
-from ..modeling.loading import ModelSource
 from ..optim.methods.base import StepRows
 from ..reference.scores import WHOLE_ANSWERS
 from ..reference.whole_answers import FOLLOWED_EVERY
+from ..run import Run
 from ..tasks.inputs import Inputs
 from ..tasks.task import ROLES, Item, distinct_prompts
 from ..text import printable
@@ -22,11 +21,9 @@ SHOWN_TASKS = 200
 SHOWN_CHARACTERS = 400
 
 
-def describe_run(
-    inputs: Inputs, benchmarks: Benchmarks | None = None, model: ModelSource | None = None, has_adapter: bool = False
-) -> str:
-    """Return the tasks, their row counts, a row of each, and the expected cost."""
-    args, objective, tasks = inputs.objective.args, inputs.objective, inputs.tasks
+def describe_rows(inputs: Inputs) -> str:
+    """Return the target and the tasks, with their row counts and a row of each."""
+    objective, tasks = inputs.objective, inputs.tasks
 
     def shown(item: Item) -> str:
         text = objective.show(item.row).replace("\n", "\\n")
@@ -35,22 +32,34 @@ def describe_run(
 
     size = len(inputs.target.train) if hasattr(inputs.target.train, "__len__") else None
     lines = [f"Objective: {objective.name}. The loss falls on what is between « and ».", ""]
-    lines += [f"Target: {'streamed' if size is None else size} rows", *map(shown, inputs.target.items[:1])]
+    if inputs.target.train is not None:
+        lines += [f"Target: {'streamed' if size is None else size} rows", *map(shown, inputs.target.items[:1])]
     for task in tasks[:SHOWN_TASKS]:
         counts = zip((len(getattr(task, role)) for role in ROLES), ("repair", "watch", "held-out"), strict=True)
         lines += [f"{task.name}: {', '.join(f'{count} {role}' for count, role in counts)} rows", shown(task.repair[0])]
     if len(tasks) > SHOWN_TASKS:
         lines.append(f"... and {len(tasks) - SHOWN_TASKS} more tasks")
-    lines += benchmarks.describe() if benchmarks else []
+    return printable("\n".join(lines))
 
+
+def describe_run(run: Run, adds_adapter: bool = False) -> str:
+    """Return what `describe_rows` does, the benchmarks, and the expected cost."""
+    inputs, args, objective, tasks, model = run.inputs, run.args, run.objective, run.inputs.tasks, run.new or run.old
+    lines = [describe_rows(inputs), *run.evaluator.benchmarks.describe()]
+    size = len(inputs.target.train) if hasattr(inputs.target.train, "__len__") else 0
     batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil((size or 0) / batch))
-    lines += ["", f"{steps} steps of {batch} rows, with method {args.method}."]
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(size / batch))
+    steps = steps if run.will_train else 0
+    lines += [
+        "",
+        f"{steps} steps of {batch} rows, with method {args.method}." if run.will_train else "Nothing trains.",
+    ]
     if tasks:
-        work = _Work.of(inputs, Draws(args, len(tasks), steps, batch))
-        lines += work.describe(inputs)
-        if model and steps and (pace := Pace.of(model, objective, inputs.target.items[0].row)):
-            lines.append(work.describe_minutes(pace, has_adapter, args.device.type))
+        work = _Work.of(inputs, Draws(args, len(tasks), steps, batch, run.new is None))
+        lines += work.describe(inputs)[: 2 if run.will_train else 1]
+        row = (inputs.target.items or tasks[0].repair)[0].row
+        if model and (steps or not run.will_train) and (pace := Pace.of(model, objective, row)):
+            lines.append(work.describe_minutes(pace, adds_adapter or model.is_adapter, args.device.type))
     return printable("\n".join(lines))
 
 
@@ -97,13 +106,13 @@ class _Work:
             if task.repair[0].is_scored:
                 continue
             items = draws.replay_items(task, plan) + draws.validation_items(task, plan)
-            rows = len(items) if args.method_class.protects else 0
+            rows = len(items) if args.method_class.protects and draws.steps else 0
             drawn.add(rows, length, rows * is_unwritten, written)
             answers = len(task.eval) if is_unwritten else len(distinct_prompts(task.eval, args.compared_answers))
             whole = min(WHOLE_ANSWERS, answers, args.compared_answers) / max(answers, 1) * is_unwritten
             held_out.add(len(task.eval), length + whole * further, answers, args.max_new_tokens + whole * further)
         answers = len(distinct_prompts(target.items, target.answer_count))
-        of_target.add(len(target.items), fmean(len(item.row) for item in target.items), answers, args.max_new_tokens)
+        of_target.add(len(target.items), target.mean_row_length, answers, args.max_new_tokens)
 
         probed = min(args.tasks_per_step, draws.tasks) * draws.rows_per_probe
         budget = Budget(torch.tensor(lengths), draws.batch_size * target.mean_row_length)

@@ -42,7 +42,7 @@ class Interruption:
         is_first, self.signal, self._signalled_at = not self.signal, number, time.monotonic()
         if not (is_first and self.is_deferred):
             raise Interrupted(number)
-        os.write(2, b"\nSaving a checkpoint after this step. Interrupt again to stop at once.\n")
+        os.write(2, b"\nSaving the work so far, and then stopping. Interrupt again to stop at once.\n")
 
     def advice(self, words: list[str]) -> str:
         """Say how to go on with the command that `words` gave."""

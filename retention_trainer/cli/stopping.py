@@ -6,16 +6,20 @@ from typing import Any
 
 import torch
 from accelerate.utils import reduce
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from ..callbacks import RunCallback
 from ..checkpoint.state import STATE_KEY
 from ..errors import Interrupted
 from ..recipe import Recipe
 from .interruption import Interruption
 
 
-class SaveOnSignal(TrainerCallback):
-    """Saves a checkpoint at the end of the step in which any process gets a signal, and then ends the run."""
+class SaveOnSignal(RunCallback):
+    """Saves a checkpoint at the end of the step in which any process gets a signal, and then ends the run.
+
+    A signal that comes after the last step waits until the model is saved.
+    """
 
     def __init__(self, interruption: Interruption, recipe: Recipe) -> None:
         self.interruption, self.is_stopping = interruption, False
@@ -46,10 +50,9 @@ class SaveOnSignal(TrainerCallback):
         if self.is_stopping:
             raise Interrupted(self.interruption.signal or signal.SIGTERM)
 
-    def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_work_saved(self, args: TrainingArguments) -> None:
         self.interruption.is_deferred = False
-        # With no checkpoints, stopping now would lose the whole run just before its model is saved.
-        if self.is_stopping or (args.save_strategy != "no" and self._agree(args)):
+        if self._agree(args):
             self.on_step_begin()
 
     def _agree(self, args: TrainingArguments) -> bool:

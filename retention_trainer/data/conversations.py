@@ -27,22 +27,19 @@ def conversation_or_text(cells: Cells) -> Example:
 
     if "input_ids" in row:
         return cells.example(tokenised=TokenColumns(cells.as_lists()), is_encoded=True)
-    if not cells.legacy:
-        dialects.standardise_columns(row, cells.columns)
+    dialects.standardise_columns(row, cells.columns)
     example = cells.example(
         tools=_tools(row.pop("tools", None)),
         template_kwargs=_template_kwargs(row.get("chat_template_kwargs")),
         is_cut_off=row.get("finish_reason") == "length",
     )
     if "messages" in row or "conversations" in row:
-        example.messages = _messages(cells.first("messages", "conversations"), "messages", cells.legacy)
+        example.messages = _messages(cells.first("messages", "conversations"), "messages")
     elif "prompt" in row and ("completion" in row or "instruction" not in row):
-        _set_exchange(example, row["prompt"], row.get("completion"), cells.legacy)
+        _set_exchange(example, row["prompt"], row.get("completion"))
     elif "instruction" in row:
         parts = (as_text(row.pop(name, None), name) for name in ("instruction", "input"))
-        _set_exchange(
-            example, "\n\n".join(part for part in parts if part.strip()), row.pop("output", None), cells.legacy
-        )
+        _set_exchange(example, "\n\n".join(part for part in parts if part.strip()), row.pop("output", None))
     elif "text" in row:
         example.text = as_text(row["text"], "text")
         if not example.text.strip():
@@ -60,11 +57,10 @@ def conversation_or_text(cells: Cells) -> Example:
             "prompt alone; text; instruction, input and output; conversations. Rename the columns, or map them, as "
             "in columns: {prompt: question, completion: answer}.",
         )
-    if not cells.legacy:
-        if example.messages:
-            dialects.add_context(example, cells)
-            dialects.flag_unusable_answers(example, cells)
-        _refuse_the_rest(example, cells)
+    if example.messages:
+        dialects.add_context(example, cells)
+        dialects.flag_unusable_answers(example, cells)
+    _refuse_the_rest(example, cells)
     if example.is_unanswered:
         cells.lacks = "output" if cells.has_column("instruction") and "prompt" not in row else "completion"
     return example
@@ -96,25 +92,25 @@ def _template_kwargs(value: Any) -> dict[str, Any]:
     return kwargs
 
 
-def _set_exchange(example: Example, prompt: Any, completion: Any, legacy: bool) -> None:
+def _set_exchange(example: Example, prompt: Any, completion: Any) -> None:
     example.from_strings = not isinstance(prompt, list) and not isinstance(completion, list)
     if isinstance(prompt, list):
-        example.messages = _messages(prompt, "prompt", legacy)
+        example.messages = _messages(prompt, "prompt")
     elif (text := as_text(prompt, "prompt")).strip():
         example.messages = [{"role": "user", "content": text}]
     else:
         raise UnusableRow("the prompt is empty. Fill it in, or remove the row.")
     example.first_supervised = len(example.messages)
     if isinstance(completion, list):
-        turns = _messages(completion, "completion", legacy)
+        turns = _messages(completion, "completion")
         # The preferred answer of a pair often repeats its prompt.
-        repeats = not legacy and turns[: len(example.messages)] == example.messages
+        repeats = turns[: len(example.messages)] == example.messages
         example.messages = turns if repeats else example.messages + turns
     elif (text := as_text(completion, "completion")).strip():
         example.messages.append({"role": "assistant", "content": text})
 
 
-def _messages(value: Any, column: str, legacy: bool) -> list[Message]:
+def _messages(value: Any, column: str) -> list[Message]:
     turns = [] if isinstance(value, str) and not value.strip() else parsed(value, column)
     if not is_list_of(turns, dict):
         raise InputError(
@@ -123,8 +119,7 @@ def _messages(value: Any, column: str, legacy: bool) -> list[Message]:
     if not turns:
         raise UnusableRow(f'"{column}" has no turns. Add some, or remove the row.')
     turns = list(map(without_nulls, turns))
-    if not legacy:
-        turns = dialects.standard_turns(turns, is_prompt=column == "prompt")
+    turns = dialects.standard_turns(turns, is_prompt=column == "prompt")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
 
 

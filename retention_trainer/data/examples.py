@@ -166,7 +166,6 @@ class Cells:
         columns: As `ColumnMap`.
         keep: The columns that the example keeps as text.
         folder: Where relative paths in it start.
-        legacy: Whether to read it as `Objective.legacy_encoding` asks: with nothing from `dialects`.
         binary_columns: Returns `Source.binary_columns`, which takes a pass over the source.
 
     Attributes:
@@ -182,10 +181,8 @@ class Cells:
         columns: ColumnMap,
         keep: Iterable[str],
         folder: Path,
-        legacy: bool = False,
         binary_columns: Callable[[], Mapping[str, bool]] = dict,
     ) -> None:
-        self.legacy = legacy
         self.place, self.folder, self.binary_columns = place, folder, binary_columns
         self.columns: dict[str, str] = {}
         self.label_columns: list[str] = []

@@ -7,7 +7,7 @@ import pyarrow as pa
 from ..errors import InputError
 from .conversations import IMAGE_COLUMNS, conversation_or_text
 from .dialects import CALLS, TEXT_PARTS, THOUGHT_PARTS, words_of
-from .examples import Cells, Example, as_text
+from .examples import Cells, Example
 from .nested import parsed
 from .urls import linked_image
 
@@ -31,9 +31,7 @@ def multimodal_conversation(cells: Cells) -> Example:
     parts: list[Any] = []
     for name in filter(cells.values.__contains__, _TURN_COLUMNS):
         turns = parsed(cells.values[name] or [], name) if name in _TURN_COLUMNS[:2] else cells.values.peek(name)
-        cells.values[name] = (
-            [_with_places(turn, parts, cells.legacy) for turn in turns] if isinstance(turns, list) else turns
-        )
+        cells.values[name] = [_with_places(turn, parts) for turn in turns] if isinstance(turns, list) else turns
     example = conversation_or_text(cells)
 
     if listed and not parts:
@@ -62,7 +60,7 @@ def image_files(payload: bytes) -> list[bytes]:
     return pa.ipc.read_record_batch(pa.py_buffer(payload), _FILES)["file"].to_pylist() if payload else []
 
 
-def _with_places(turn: Any, images: list[Any], legacy: bool) -> Any:
+def _with_places(turn: Any, images: list[Any]) -> Any:
     """Return the turn with `IMAGE` for each image part. Append each to `images`, as `None` if a column has it."""
     if not isinstance(turn, dict) or not isinstance(turn.get("content"), list):
         return turn
@@ -73,7 +71,7 @@ def _with_places(turn: Any, images: list[Any], legacy: bool) -> Any:
             images.append(next(filter(None, map(part.get, _IMAGE_KEYS)), None))
             parts.append({"type": "text", "text": IMAGE})
         elif kind in TEXT_PARTS:
-            words = as_text(part.get("text"), "text") if legacy else words_of(part)
+            words = words_of(part)
             parts.append({"type": "text", "text": words.replace(IMAGE, "")})
         elif kind in (*THOUGHT_PARTS, *CALLS):
             parts.append(part)

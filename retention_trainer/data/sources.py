@@ -71,7 +71,6 @@ class Source:
         read_columns: ColumnReader = conversation_or_text,
         keep: Iterable[str] = (),
         tally: Tally | None = None,
-        legacy: bool = False,
         only: Collection[int] | None = None,
         needs_labels: bool = True,
     ) -> Iterator[Example]:
@@ -89,7 +88,7 @@ class Source:
             tally.rows += 1
             example = None
             with tally.dropping(place):
-                cells = Cells(record, place, self.columns or {}, keep, folder, legacy, lambda: self.binary_columns)
+                cells = Cells(record, place, self.columns or {}, keep, folder, lambda: self.binary_columns)
                 example = read_columns(cells)
                 tally.note_unread(cells)
             if example is not None:

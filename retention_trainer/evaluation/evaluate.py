@@ -1,5 +1,6 @@
 """Measuring a model on the held-out rows, and building its report."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,8 +16,10 @@ from ..objectives.rows import Output, ScoredRow
 from ..reference.scorer import Scorer
 from ..reference.scores import HeldOut
 from ..report.results import Diagnostics, Precision, TargetResult, TaskResult
+from ..report.tables import number
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task, distinct_prompts
+from ..text import printable
 from ..training.step import AT_CAP, ProtectedStep
 from .answer_checks import load_checks
 from .benchmarks.suite import Benchmarks
@@ -104,10 +107,10 @@ class Evaluator:
         tasks = [
             replace(
                 result,
-                **_course(step, number),
-                **_examples(result, inputs.tasks[number], outputs[number]) if number in shown else {},
+                **_course(step, index),
+                **_examples(result, inputs.tasks[index], outputs[index]) if index in shown else {},
             )
-            for number, result in enumerate(tasks)
+            for index, result in enumerate(tasks)
         ]
         return Report(
             verdict=run_verdict(tasks + pooled + benchmarks),
@@ -131,6 +134,13 @@ class Evaluator:
             one.answer_count *= writes
         run_held_out(scorer, [[one] for one in outputs], _read_row, "")
         return list(map(judge_task, self._all_evidence(tasks, outputs)))
+
+    def show_finding(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow]) -> None:
+        """Print a task's flips ahead of the report. That takes one pass, and no answer of the new model."""
+        (result,) = self.results(scorer, [task], [rows], writes=False)
+        if scorer.accelerator.is_main_process and result.flips:
+            flips = f"{result.flips.flipped} of {result.flips.rows} answers flipped"
+            print(printable(f"So far, {task.name}: {flips}, and the KL is {number(result.kl)}."), file=sys.stderr)
 
     def _blank_outputs(self, scorer: Scorer, old: dict[str, Any] | None) -> HeldOutOutputs:
         """Return how the new model is to answer, with no rows yet. `old` is the old model's `generation_settings`.
@@ -243,13 +253,13 @@ def _examples(result: TaskResult, task: Task, outputs: HeldOutOutputs) -> dict[s
     return {"worst_rows": worst_rows(outputs), "flips": flips}
 
 
-def _course(step: ProtectedStep | None, number: int) -> dict[str, Any]:
+def _course(step: ProtectedStep | None, index: int) -> dict[str, Any]:
     """Return the fields of a task's result that tell how its training went."""
     if step is None:
         return {}
-    estimates, multipliers = step.history.of_task(number)
+    estimates, multipliers = step.history.of_task(index)
     return {
-        "multiplier": step.method.multipliers[number].item(),
+        "multiplier": step.method.multipliers[index].item(),
         "mean_multiplier": fmean(multipliers) if multipliers else None,
         "estimates": estimates,
         "multipliers": multipliers,

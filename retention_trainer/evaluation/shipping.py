@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from operator import add
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -30,6 +30,9 @@ _DEFAULT_LENGTH = 20
 class Shipment:
     """What a saved model brings besides its weights. The constructor refuses a model that cannot be compared.
 
+    Args:
+        old_generation: The old model's `generation_settings`, if it writes.
+
     Attributes:
         objective: The old model's, with the new model's tokenizer or processor.
         differences: How that differs from the old model's.
@@ -38,7 +41,7 @@ class Shipment:
         source: The new model, in the precision that it is to be read in.
     """
 
-    def __init__(self, inputs: Inputs, old: ModelSource, new: ModelSource) -> None:
+    def __init__(self, inputs: Inputs, new: ModelSource, old_generation: dict[str, Any] | None) -> None:
         self.inputs, self._old = inputs, inputs.objective
         processor = new.processor(self._old.processor_class, **self._old.args.processor_kwargs or {})
         if processor is None or self._old.processor is None:
@@ -56,17 +59,23 @@ class Shipment:
             if self.has_other_rows and not self.differences:
                 self.differences = ["tokenizer or processor: it gives some held-out rows other tokens"]
         writer = self._old.writer
-        before, after = (generation_settings(source.generation_config()) if writer else {} for source in (old, new))
+        before, after = old_generation or {}, generation_settings(new.generation_config()) if writer else {}
         self.answers_alike = writer is None or answers_alike(before, after, writer.end_ids)
         self._has_lost_length = bool(before.keys() & _LENGTHS) and not after.keys() & _LENGTHS
         if self._has_lost_length:
             self.differences.append(f"its generation config has no length, so generate stops at {_DEFAULT_LENGTH}")
         self.source = new
+
+    @classmethod
+    def of_saved_models(cls, inputs: Inputs, old: ModelSource, new: ModelSource) -> Self:
+        """As the constructor, and the new model is read in its own precision if that is lower than the old one's."""
+        self = cls(inputs, new, generation_settings(old.generation_config()) if inputs.objective.writer else None)
         # Half precision can overflow, which float32 would hide.
         if (dtype := new.config.dtype) != old.config.dtype and dtype in (torch.float16, torch.bfloat16):
             self.differences.append(f"dtype: from {old.config.dtype} to {dtype}".replace("torch.", ""))
             if not (asked := self._old.args.model_init_kwargs or {}).keys() & {"dtype", "torch_dtype"}:
                 self.source = ModelSource(new.name, asked | {"dtype": dtype}, new.base)
+        return self
 
     def adapt(self, model: Any) -> None:
         """Have the new model answer as its own `generate` would, where the run's settings would otherwise apply."""
@@ -87,8 +96,12 @@ class Shipment:
                 f"{changes}. Correct or undo that, and check again."
             ) from error
 
-    def held_out(self, old: HeldOut, old_scorer: Scorer) -> HeldOut:
-        """Return the old model's scores on rows as the new model encodes them, and its answers as it ships."""
+    def held_out(self, old: HeldOut, old_scorer: Scorer | None = None) -> HeldOut:
+        """Return the old model's scores on rows as the new model encodes them.
+
+        With `old_scorer`, the old model also answers by its own generation settings, if the new one's differ.
+        """
+        answers_again = old_scorer if not self.answers_alike else None
         tasks, target = self.inputs.tasks, self.inputs.target
         reencoder = Reencoder(self.inputs, self.objective)
         with located(self.source.name):
@@ -97,9 +110,9 @@ class Shipment:
         def prepared(
             task: Task | None, items: list[Item], rows: Sequence[ScoredRow], most: int | None
         ) -> Sequence[ScoredRow]:
-            if not self.answers_alike:
+            if answers_again:
                 count = self._old.args.compared_answers if task else target.answer_count
-                rows = answered_rows(old_scorer, items, rows, count, {AS_SHIPPED: True, "max_new_tokens": most})
+                rows = answered_rows(answers_again, items, rows, count, {AS_SHIPPED: True, "max_new_tokens": most})
             if not self.has_other_rows:
                 return rows
             return list(map(reencoder.scored, rows, reencoder.encoded(task, items)))
@@ -111,9 +124,9 @@ class Shipment:
 
         def cut_given_answers(task: Task, rows: Sequence[ScoredRow], answered: Sequence[ScoredRow]) -> list[Item]:
             """A given answer's flips are read to its end, but what generation settings do shows only in writing."""
-            if self.answers_alike or task.own_answers or (writer := self._old.writer) is None:
+            if not answers_again or task.own_answers or (writer := self._old.writer) is None:
                 return []
-            stops, most = writer.stop_ids(old_scorer.model), self._old.args.whole_answer_tokens
+            stops, most = writer.stop_ids(answers_again.model), self._old.args.whole_answer_tokens
             return [
                 replace(item, row=row)
                 for item, row, one in zip(task.eval, rows, answered, strict=True)
@@ -127,7 +140,7 @@ class Shipment:
         return replace(
             old,
             target=prepared(None, target.items, old.target, None),
-            as_shipped=not self.answers_alike,
+            as_shipped=answers_again is not None,
             tasks=answered,
             whole_answers=list(map(whole, tasks, map(add, old.whole_answers, given))),
         )

@@ -13,7 +13,7 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..errors import InputError
 
@@ -35,6 +35,20 @@ def gather_param(weight: torch.Tensor) -> torch.Tensor:
 
     with zero.GatheredParameters(weight):
         return weight.detach().clone()
+
+
+def set_param(weight: torch.Tensor, values: torch.Tensor) -> None:
+    """Overwrite a weight with all its `values`. If it is sharded, every process has to."""
+    if isinstance(own := weight.detach(), DTensor):
+        own.copy_(distribute_tensor(values.to(own.dtype), own.device_mesh, own.placements))
+    elif hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping"):
+        from deepspeed import utils, zero
+
+        with zero.GatheredParameters(weight, modifier_rank=0):
+            weight.detach().copy_(values)
+        utils.safe_set_full_fp32_param(weight, values)  # DeepSpeed's next step starts from this copy.
+    else:
+        own.copy_(values)
 
 
 def _shape(weight: torch.Tensor) -> torch.Size:

@@ -31,9 +31,6 @@ class Objective(ModelHooks, TargetHooks):
         collator: The user's `data_collator`, if any.
     """
 
-    #: Whether to read rows, and load the model, by the rules of checkpoints that record no encoding version.
-    legacy_encoding: bool = False
-
     #: Its value of `RetentionConfig.objective`.
     name: ClassVar[str]
     #: The values of `config.model_type` that it can load.

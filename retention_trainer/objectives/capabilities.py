@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch.nn import Linear
 
 from ..data.examples import Example
@@ -60,10 +59,6 @@ class WritesAnswers(ABC):
     def can_continue(self, model: Any, decoding: dict[str, Any] | None) -> bool:
         """Whether a prompt that is followed by the start of its answer gets the rest of that answer."""
         return False
-
-    def control_positions(self, row: Row) -> np.ndarray:
-        """Return which of a row's losses are of control tokens: those that open a thought or a call, or end a turn."""
-        return np.zeros(0, dtype=int)
 
     def as_written(self, row: Row, ids: list[int], stops: list[int], question: str | None, tools: Any) -> Answer:
         """Return `ids`, an answer to the row's prompt, in the form that checks read."""

@@ -45,13 +45,8 @@ def make_objective(
     processor: Any = None,
     collator: Callable[..., Any] | None = None,
     row_loss: Callable[..., Any] | None = None,
-    *,
-    legacy_encoding: bool = False,
 ) -> Objective:
-    """Return the objective for a model or a `ModelSource`; or, if `model` is `None`, the one that `args` names.
-
-    With `legacy_encoding`, it reads rows and loads the model as for a checkpoint that records no encoding version.
-    """
+    """Return the objective for a model or a `ModelSource`; or, if `model` is `None`, the one that `args` names."""
     check_objective_name(args.objective)
     config = config_of(model)
     name = args.objective or (Embedding.name if is_sentence_transformer(model) else None)
@@ -67,7 +62,6 @@ def make_objective(
         processor = processor_of(model, kind.processor_class, **args.processor_kwargs or {})
     arguments = processor, config, args, collator
     objective = kind(*arguments) if row_loss is None else Custom(*arguments, row_loss)
-    objective.legacy_encoding = legacy_encoding
     objective.meet(model)
     if isinstance(model, ModelSource):
         objective.model_class = objective.class_for(model)

@@ -50,6 +50,9 @@ class TargetHooks(ABC):
         """Return the size of a batch of the target, in the units of `len(row)`."""
         return batch["input_ids"].numel()
 
+    def prepare_step(self, batches: list[dict[str, Any]]) -> None:  # noqa: B027 (most kinds need nothing)
+        """See an optimizer step's batches before the first pass, for a loss that is divided by a count in them all."""
+
     def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
         """Return the batch's mean loss, and the model's outputs. `model` may be wrapped for DDP."""
         outputs = model(**batch)

@@ -103,28 +103,6 @@ class CutAnswers:
 
 
 @dataclass
-class Opening:
-    """How the first tokens of a task's answers fared."""
-
-    tokens: int
-    #: The change in their mean loss, and its lower bound.
-    change: float
-    lower: float | None
-    #: The share of rows where both models would begin with the same token.
-    same_first_token: float
-
-
-@dataclass
-class Deciding:
-    """How the tokens that open a thought or a call, or end a turn, fared in a task's long answers."""
-
-    rows: int
-    #: The change in their mean loss, and its lower bound.
-    change: float
-    lower: float | None
-
-
-@dataclass
 class CheckResult:
     """How many of each model's answers passed a check."""
 
@@ -197,7 +175,6 @@ class TaskResult:
     multiplier: float | None = None
     #: The pooled group that the task is judged with.
     pool: str | None = None
-    opening: Opening | None = None
     answers: Answers | None = None
     metric: MetricResult | None = None
     worst_rows: list[WorstRow] = field(default_factory=list)
@@ -208,13 +185,15 @@ class TaskResult:
     multipliers: list[float] = field(default_factory=list)
     #: What to do about a task that is not kept.
     advice: list[str] = field(default_factory=list)
-    deciding: Deciding | None = None
     checks: list[CheckResult] = field(default_factory=list)
     flips: Flips | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     distance: Distance | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     cut_answers: CutAnswers | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     #: A benchmark is judged on its `metric` alone, and has no loss.
     is_benchmark: bool = field(default=False, metadata=_OMITTED_BY_DEFAULT)
+    #: Figures that are no longer measured, and that a stored report may hold.
+    opening: dict[str, Any] | None = None
+    deciding: dict[str, Any] | None = None
     #: The figures of criteria that have no field of their own, as JSON values.
     details: dict[str, Any] = field(default_factory=dict, metadata=_OMITTED_BY_DEFAULT)
 

@@ -1,7 +1,6 @@
 """All of a run's data, read, encoded and checked against itself before any weights are needed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
@@ -9,7 +8,7 @@ from ..objectives.base import Objective
 from ..run_warnings import RunWarnings
 from .overlap import Overlap
 from .protected import read_family, read_tasks, starter_names
-from .roles import warn_of_few_rows
+from .roles import Roles, warn_of_few_rows
 from .target import StageTarget, Target
 from .task import Task
 
@@ -21,8 +20,6 @@ class Inputs:
         target: The rows to learn.
         tasks: The protected tasks, with no held-out row that is also trained on.
         learnt: In a run of stages, the tasks that this stage's target becomes for the later ones.
-        digested_tasks: The tasks with the rows that a checkpoint's digests cover. Under the first version of the
-            encoding, those include held-out rows that are near-duplicates of trained ones.
     """
 
     def __init__(
@@ -33,20 +30,18 @@ class Inputs:
         objective: Objective,
         quiet: bool = False,
         will_train: bool = True,
+        roles: Roles | None = None,
     ) -> None:
         if not isinstance(protected, Mapping) or not (protected or isinstance(train, StageTarget)):
             raise InputError('protected_datasets: no tasks. Name each thing to keep, as in {"chat": prompts}.')
         self.objective, args = objective, objective.args
         self.warnings = warnings = RunWarnings(args.process_index == 0 and not quiet)
         self.target = target = Target(train, objective, warnings)
-        self.tasks = read_tasks(protected, objective, warnings)
-        self.learnt = self._learnt(target.stage) if target.stage else []
+        self.tasks = read_tasks(protected, objective, warnings, roles := roles or Roles())
+        self.learnt = self._learnt(target.stage, roles) if target.stage else []
         held_out = target.load_held_out(evaluation, self.learnt)
         overlap = Overlap(self.tasks, self.learnt, held_out, objective, warnings)
         target.load_training_rows(overlap, will_train)
-        self.digested_tasks = self.tasks
-        if objective.legacy_encoding:
-            self.digested_tasks = [replace(task, eval=overlap.unrepeated(task)) for task in self.tasks]
         for task in self.tasks:
             overlap.warn_of_conflicts(task)
         for task in self.tasks + self.learnt:
@@ -57,10 +52,10 @@ class Inputs:
         if args.diagnostics and not args.method_class.protects:
             warnings.warn(f"method {args.method} has no multipliers, so the report has no diagnostics.")
 
-    def _learnt(self, stage: StageTarget) -> list[Task]:
-        tasks = list(read_family(stage.name, stage.spec, self.objective, self.warnings, is_target=True))
+    def _learnt(self, stage: StageTarget, roles: Roles) -> list[Task]:
+        tasks = list(read_family(stage.name, stage.spec, self.objective, self.warnings, roles, is_target=True))
         overlap = Overlap(tasks, [], [], self.objective, self.warnings)
         # Drop held-out rows that repeat trained ones first, or the target would also withhold their trained copies.
         for task in tasks:
-            overlap.leave_out_seen(task, exact_only=self.objective.legacy_encoding)
+            overlap.leave_out_seen(task)
         return tasks

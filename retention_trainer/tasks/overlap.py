@@ -48,14 +48,12 @@ class Overlap:
                 "both; remove them from one of the two.",
             )
 
-    def unrepeated(self, task: Task) -> list[Item]:
-        """Return the held-out rows that share neither their exact input nor their group with a trained row."""
+    def leave_out_seen(self, task: Task) -> None:
+        """Drop the held-out rows that share their input, their group or a near-duplicate with a trained row."""
         groups = {item.group for item in task.repair + task.watch}
-        return [item for item in task.eval if item.input_key not in self._seen_inputs and item.group not in groups]
-
-    def leave_out_seen(self, task: Task, exact_only: bool = False) -> None:
-        kept = self.unrepeated(task)
-        kept = kept if exact_only else self._unseen(kept)
+        kept = self._unseen(
+            [one for one in task.eval if one.input_key not in self._seen_inputs and one.group not in groups]
+        )
         task.eval = kept if task.whole else self._noted(kept, task.eval, f'task "{task.name}"')
 
     def unseen_of_target(self, held_out: list[Item]) -> list[Item]:

@@ -18,16 +18,16 @@ from ..run_warnings import RunWarnings
 from .classes import by_class
 from .duplicates import Clusters
 from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally
-from .roles import MAX_TASKS, ONE_IN, TARGET_ONE_IN, cut, sample
+from .roles import MAX_TASKS, ONE_IN, Roles, sample
 from .task import ROLES, Item, Task
 
 
-def read_tasks(protected: Mapping[str, Any], objective: Objective, warnings: RunWarnings) -> list[Task]:
+def read_tasks(protected: Mapping[str, Any], objective: Objective, warnings: RunWarnings, rule: Roles) -> list[Task]:
     """Read the user's tasks. A value that is a `Task` already comes from an earlier stage."""
     tasks: dict[str, Task] = {}
     for name, given in protected.items():
         spec = given if isinstance(given, ProtectedTask) else ProtectedTask(given)
-        for task in [given] if isinstance(given, Task) else read_family(str(name), spec, objective, warnings):
+        for task in [given] if isinstance(given, Task) else read_family(str(name), spec, objective, warnings, rule):
             if tasks.setdefault(task.name, task) is not task:
                 raise InputError(f'two protected tasks are named "{task.name}". Rename one.')
             if len(tasks) > MAX_TASKS:
@@ -54,7 +54,7 @@ def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, objec
 
 
 def read_family(
-    name: str, spec: ProtectedTask, objective: Objective, warnings: RunWarnings, is_target: bool = False
+    name: str, spec: ProtectedTask, objective: Objective, warnings: RunWarnings, rule: Roles, is_target: bool = False
 ) -> Iterator[Task]:
     """Yield the task that `spec` gives, or each of its `split_by`. A target's rows may be new to the old model."""
     with located(f'task "{name}"'):
@@ -63,14 +63,14 @@ def read_family(
             raise InputError(
                 f"answers: {spec.answers} is for models that write, and this one is {objective.name}. Remove it."
             )
-        if topics := named_topics(spec.path, objective.legacy_encoding):
+        if topics := named_topics(spec.path):
             spec = _starter_set(spec, topics, objective, warnings)
     if (predictor := objective.predictor) and spec.split_by in predictor.class_columns:
         spec = replace(spec, split_by=None, judge=None if spec.judge == "pooled" else spec.judge)
     examples, tallies = _sampled(name, spec, objective, warnings)
     are_classes = spec.split_by is not None and objective.classifier is not None
     are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
-    one_in = TARGET_ONE_IN if is_target and not objective.legacy_encoding else ONE_IN
+    one_in = rule.of_target if is_target else ONE_IN
     for value in list(examples):
         by_role = examples.pop(value)  # A row takes far less memory once it is encoded.
         prompts_alone = all(example.is_unanswered for example in by_role["repair"])
@@ -91,10 +91,10 @@ def read_family(
             )
             items[role] = [Item.of(example, row, spec.group_by) for example, row in pairs]
             # From this file alone, so that a task's roles do not depend on what else a recipe protects.
-            if not spec.group_by and not objective.legacy_encoding:
+            if not spec.group_by:
                 Clusters(items[role], objective).merge_groups(items[role])
         path_items = items.pop("repair")
-        roles = cut([item.group for item in path_items], {r: n for r, n in one_in.items() if r not in items})
+        roles = rule.assign(path_items, {r: n for r, n in one_in.items() if r not in items}, spec, objective)
         for role, item in zip(roles, path_items, strict=True):
             getattr(task, role).append(item)
         for role, given in items.items():

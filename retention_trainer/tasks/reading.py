@@ -29,7 +29,7 @@ def read(
         source.check_columns()
     has_turns = objective.writer and objective.writer.chat and objective.args.apply_chat_template
     needs_labels = objective.predictor is None
-    for example in source.examples(objective.read_columns, keep, tally, objective.legacy_encoding, only, needs_labels):
+    for example in source.examples(objective.read_columns, keep, tally, only, needs_labels):
         if example.from_strings and not has_turns:
             join_prompt(example)
         if example.tools and (writer := objective.writer) and not (writer.chat and writer.chat.reads_tools):
@@ -41,7 +41,7 @@ def given_answers(objective: Objective, example: Example, is_protected: bool = F
     """The `Encoder` of an example whose own answer carries the loss."""
     if example.flaw:
         raise UnusableRow(example.flaw)
-    if objective.writer and not objective.legacy_encoding:
+    if objective.writer:
         return objective.windows(example)
     return one_row(objective.encode_protected if is_protected else objective.encode, example)
 

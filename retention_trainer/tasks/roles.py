@@ -4,11 +4,13 @@ import heapq
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
+from ..config import ProtectedTask
 from ..data.examples import Example
 from ..errors import InputError
+from ..objectives.base import Objective
 from ..run_warnings import RunWarnings
 from .duplicates import WHAT_COUNTS_AS_ONE
-from .task import Task, judged_together
+from .task import Item, Task, judged_together
 
 #: The fewest distinct held-out rows that can show each verdict. Set by simulation; see docs/verdict.md.
 LEAST_ROWS_KEPT = 30
@@ -65,6 +67,17 @@ def cut(groups: list[int], one_in: dict[str, int]) -> list[str]:
             assigned[group] = role
             wanted -= sizes[group]
     return [assigned.get(group, "repair") for group in groups]
+
+
+class Roles:
+    """The rule that gives a task's rows their roles. A checkpoint stores its `version`, so that no role changes."""
+
+    version, of_target = 2, TARGET_ONE_IN
+
+    def assign(
+        self, items: list[Item], one_in: dict[str, int], spec: ProtectedTask, objective: Objective
+    ) -> list[str]:
+        return cut([item.group for item in items], one_in)
 
 
 def warn_of_few_rows(tasks: list[Task], starters: Container[str], warnings: RunWarnings) -> None:

@@ -77,7 +77,7 @@ class Target:
         """Make `eval`, and return the held-out rows. A stage's are those of its `learnt` tasks."""
         aside = [item for task in learnt for item in task.watch + task.eval]
         self._set_aside = {item.group for item in aside}
-        if not self._group_by and not self.objective.legacy_encoding:
+        if not self._group_by:
             self._set_aside |= {key for item in aside for key in (item.input_key, item.text_key) if key is not None}
         self.eval = self.dataset(evaluation, "eval_dataset")
         if self.stage:

@@ -85,7 +85,7 @@ def _rules(encoding: Encoding) -> list[object]:
         [xxhash.xxh3_64_intdigest(path.read_bytes()) for path in sorted(_PACKAGE.rglob("*.py"))],
         transformers.__version__,
         Hasher.hash(objective.processor),
-        [objective.name, objective.max_length, objective.legacy_encoding, encoding.label],
+        [objective.name, objective.max_length, encoding.label],
         [args.apply_chat_template, args.chat_template_kwargs],
         [row.input_ids.tolist() for row in first],
     ]

@@ -6,7 +6,7 @@ What to probe and replay, and at what weight, is decided by the run's `Method`.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import compress
@@ -18,8 +18,8 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerState
 
-from ..checkpoint.migrations import CONSTRAINTS_VERSION, migrate_constraints
 from ..checkpoint.state import STATE_KEY
+from ..migrations import CONSTRAINTS_VERSION, migrate_constraints
 from ..modeling.devices import memory_factor
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
 from ..modeling.modes import eval_mode
@@ -30,6 +30,7 @@ from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scores import Reference
 from ..reference.whole_answers import FOLLOWED_EVERY
+from ..tasks.task import Task
 from .budget import Budget
 from .constraints import Constraint, Draws, task_constraints
 from .history import History
@@ -100,6 +101,10 @@ class ProtectedStep:
         self._last_step: int | None = None
         self._first_state = self._saved = self.state_dict()
         self.load_state_dict(progress)
+
+    @property
+    def validation_rows(self) -> list[tuple[Task, Sequence[ScoredRow]]]:
+        return [(constraint.task, constraint.probe_rows) for constraint in self.constraints]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint stores. Every draw is a function of the seed and of these counters."""

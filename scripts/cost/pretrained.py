@@ -24,13 +24,13 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from retention_trainer import RetentionTrainer
-from retention_trainer.cli.commands import trainer_arguments
 from retention_trainer.cli.recipes.load import load_recipe
 from retention_trainer.objectives.rows import Output, Row
 from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
 from retention_trainer.optim.methods.base import FORWARD_COST
 from retention_trainer.reference.scorer import Scorer
+from retention_trainer.workflow import trainer_arguments
 from scripts import harness
 from scripts.retention.nl2bash import FLAN_T5_SKILLS, LORA, SMOLLM2
 from scripts.rivals.pretrained import resnet
@@ -105,7 +105,6 @@ class BookedScorer(Scorer):
 class BookedTrainer(RetentionTrainer):
     def __init__(self, **parts: Any) -> None:
         super().__init__(**parts)
-        self._run.owns_model = True  # As on the command line.
         #: `SPENT` and `READ` as each step begins.
         self.marks: list[Mark] = []
         forward = self._objective.forward

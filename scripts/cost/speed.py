@@ -106,7 +106,7 @@ class TimedTrainer(RetentionTrainer):
         return super().training_step(*args, **kwargs)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        method = self._run.step and self._run.step.method
+        method = self._protection.step and self._protection.step.method
         assert isinstance(method, TimedAuto)
         self.seconds.append((method.drew_at - self.began_at, now() - method.drew_at))
         return super().compute_loss(*args, **kwargs)

@@ -11,9 +11,9 @@ from typing import Any
 from scipy.stats import binomtest
 
 from retention_trainer import Report, RetentionTrainer
-from retention_trainer.cli.commands import trainer_arguments
 from retention_trainer.cli.recipes.load import load_recipe
 from retention_trainer.report.results import TaskResult
+from retention_trainer.workflow import trainer_arguments
 from scripts import harness
 from scripts.harness import Clock
 from scripts.retention.nl2bash import LORA, SMOLLM2

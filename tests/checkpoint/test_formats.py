@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from retention_trainer import Report
-from retention_trainer.checkpoint.encoding import is_legacy_run
+from retention_trainer.checkpoint.state import stored_run
 from retention_trainer.cli import main
 from retention_trainer.errors import InputError
 
@@ -104,23 +104,39 @@ def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored):
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])
-def test_a_checkpoint_with_no_encoding_version_resumes_on_the_rows_that_it_had(make_trainer, tmp_path, is_elsewhere):
-    # That encoding left out an Alpaca row's system prompt.
+def test_an_earlier_encodings_checkpoint_goes_on_with_its_roles_and_todays_tokens(
+    make_trainer, tmp_path, is_elsewhere
+):
+    # The first release left out an Alpaca row's system prompt.
     bare = [{"instruction": row["prompt"], "output": row["completion"]} for row in tiny.unseen_rows("last", 40)]
     full = {"protected_datasets": {"old": [row | {"system": "owl"} for row in bare]}}
     settings = {"save_strategy": "steps", "save_steps": 2, "compared_answers": 0}
-    unbroken = make_trainer("run", {"protected_datasets": {"old": bare}}, **settings)
-    unbroken.train()
+    first = make_trainer("run", {"protected_datasets": {"old": bare}}, **settings)
+    first.train()
     shutil.rmtree(tmp_path / "run" / "checkpoint-4")
     checkpoint = tmp_path / "run" / "checkpoint-2"
     with pytest.raises(InputError, match='the data of task "old"'):
         make_trainer("run", full, **settings).train(True)
 
     state = json.loads((checkpoint / "trainer_state.json").read_text())
-    del state["stateful_callbacks"]["RetentionTrainer"]["encoding"]
+    for name in ("encoding", "roles", "date"):
+        del state["stateful_callbacks"]["RetentionTrainer"][name]
     (checkpoint / "trainer_state.json").write_text(json.dumps(state, indent=2, sort_keys=True))
     (tmp_path / "run" / "_retention_files.json").unlink()
     resumed = make_trainer("other" if is_elsewhere else "run", full, **settings)
-    resumed.train(str(checkpoint) if is_elsewhere else True)
-    assert torch.equal(tiny.weights(resumed.model), tiny.weights(unbroken.model))
-    assert is_legacy_run(Path(resumed.args.output_dir))
+    assert resumed.train(str(checkpoint) if is_elsewhere else True).global_step == 4
+    (before,), (after,) = first._inputs.tasks, resumed._inputs.tasks
+    for role in ("repair", "watch", "eval"):
+        questions = {f"owl\n\n{item.question}" for item in getattr(before, role)}
+        assert {item.question for item in getattr(after, role)} == questions
+    assert all(resumed.processing_class.decode(item.row.input_ids).startswith("owl") for item in after.eval)
+    assert 'now give other tokens: the data of task "old"' in " ".join(resumed.check().warnings)
+    assert stored_run(Path(resumed.args.output_dir))["roles"] == 1
+
+
+def test_the_optimizers_state_carries_over(tmp_path):
+    stored = Path(shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1-encoding-2", tmp_path / "moved"))
+    assert main(["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint", "--max_steps", "4"]) == 0
+    before, after = (torch.load(stored / "run" / f"checkpoint-{step}" / "optimizer.pt")["state"] for step in (3, 4))
+    for old, new in zip(before.values(), after.values(), strict=True):
+        assert new["step"] == 4 and (new["exp_avg_sq"] >= 0.998 * old["exp_avg_sq"]).all()

@@ -1,6 +1,6 @@
 """The constraints' state of earlier releases, in today's layout."""
 
-from retention_trainer.checkpoint.migrations import migrate_constraints
+from retention_trainer.migrations import migrate_constraints
 
 HISTORY = {"steps": [0], "estimates": [[0.1, 0.2]], "multipliers": [[0.5, 0.75]]}
 TODAY = {

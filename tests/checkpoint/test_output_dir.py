@@ -60,21 +60,20 @@ def command(run, *flags, name="train"):
     return main([name, str(run.parent / "recipe.yaml"), *map(str, flags)])
 
 
-@pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "recognised"])
-def test_all_that_a_run_wrote_goes_and_nothing_else(run, has_record):
+def test_all_that_a_run_wrote_goes_and_nothing_else(run):
     mine = ["train.log", "checkpoint-1/notes.txt", "checkpoint-9/config.json", "stage-1/rows.csv", "vocab.json"]
     put(run, mine := dict.fromkeys(mine, b"mine"))
-    if not has_record:
-        (run / RECORD_NAME).unlink()
     remove_results(run, with_stages=True)
     (run / RECORD_NAME).unlink()
     assert contents(run) == mine
 
 
-def test_a_model_of_another_trainers_is_not_recognised_by_a_report_beside_it(run, old_model, tmp_path):
-    other = Path(shutil.copytree(old_model, tmp_path / "other"))
-    shutil.copy(run / "retention.json", other)
-    assert FileRecord(other).owned() == [other / "retention.json"]
+def test_a_folder_with_no_record_is_the_users(run):
+    (run / RECORD_NAME).unlink()
+    (run / "README.md").unlink()  # The report's section is taken out of anybody's card.
+    before = contents(run)
+    remove_results(run, with_stages=True)
+    assert contents(run) == before and not FileRecord(run).owned()
 
 
 def test_overwriting_keeps_the_users_card_and_nothing_of_the_old_verdict(run):

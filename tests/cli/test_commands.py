@@ -34,7 +34,7 @@ def test_train_then_check(make_recipe, old_model, tmp_path, capsys):
     assert main(["check", recipe, "--new", old_model]) == 0
     assert main(["check", recipe, "--old", str(tmp_path / "run")]) == 0
     assert main(["check", recipe, "--new", old_model, "--protect.last.max_rows", "50"]) == 4
-    assert set(tmp_path.rglob("*")) == files
+    assert {path for path in tmp_path.rglob("*") if not path.is_relative_to(tmp_path / "cache")} == files
 
     path = tmp_path / "reports" / "again.json"
     assert main(["check", recipe, "--report", str(path)]) == 3

@@ -125,8 +125,10 @@ def test_a_loss_that_stops_being_finite_is_named_and_never_kept(make_trainer, to
         return output.masked_fill(marked[..., None], value)
 
     trainer.model.get_input_embeddings().register_forward_hook(spoil)
+    trainer.model.__class__ = type("Spoilt", (type(trainer.model),), {})  # A hook is not saved, and neither is this.
     trainer.train()
     report = trainer.check()
+    assert "judged in memory" in report.loaded[0] and "Spoilt" in report.loaded[0]
     assert tiny.weights(trainer.model).isfinite().all()
     json.dumps(trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["method"], allow_nan=False)
     json.dumps(json.loads((tmp_path / "run" / "retention.json").read_text()), allow_nan=False)

@@ -79,7 +79,8 @@ def test_check_needs_only_an_adapter_and_shows_each_finding_as_it_comes(tuned_mo
             f"So far, {task.name}: {task.flips.flipped} of 12 answers flipped, and the KL is {task.kl:.3f}." in shown
         )
     assert shown.index("So far, first") < shown.index("Old model, held-out rows")
-    assert not Path("cache").exists()
+    assert main(["check", "--new", tuned_model(True), *flags, "--overwrite_output_dir"]) == 3
+    assert "Old model" not in capsys.readouterr().err  # The first check has filled the cache.
 
 
 def test_check_in_python(old_model, tuned_model, make_config):

@@ -6,6 +6,7 @@ from transformers import LlamaConfig
 from retention_trainer.checkpoint import state
 from retention_trainer.data.folding import folded
 from retention_trainer.data.starter import TOPICS, starter_rows
+from retention_trainer.migrations import as_first_release
 from retention_trainer.objectives.generative.causal_lm import CausalLM
 from retention_trainer.tasks.inputs import Inputs
 
@@ -18,9 +19,8 @@ CONVERSATIONS = [row["prompt"] for row in starter_rows(["multi_turn"])]
 
 @pytest.fixture
 def read(make_config):
-    def read(path, tokenizer, legacy=False):
+    def read(path, tokenizer):
         objective = CausalLM(tokenizer, LlamaConfig(), make_config())
-        objective.legacy_encoding = legacy
         return Inputs(tiny.skill_rows("new")[:3], None, {"general": path}, objective)
 
     return read
@@ -50,7 +50,7 @@ def test_every_turn_reaches_the_model_whatever_the_template_does_with_a_system_t
     assert text.count("<|start|>system") == system_turns
 
 
-def test_the_first_encoding_keeps_its_seven_topics_and_their_roles(read):
+def test_the_first_encoding_keeps_its_seven_topics_and_their_roles(make_config):
     # From a checkpoint that a release wrote with this tokenizer. Each covers a task's tokens, role by role.
     released = {
         "general/chat": "2d59a2858f5f7d1a5fde9a32b9ade934",
@@ -61,6 +61,10 @@ def test_the_first_encoding_keeps_its_seven_topics_and_their_roles(read):
         "general/refusals": "26f67840381bbb156c73af57f0c6a28a",
         "general/tools": "cdd39902546f3b33813619dae7c58e59",
     }
-    settings = state.describe(read("starter", tiny_chat.make_tokenizer(), legacy=True), "old", "all")
+    roles, protected = as_first_release({"general": "starter"}, None)
+    objective = CausalLM(tiny_chat.make_tokenizer(), LlamaConfig(), make_config())
+    settings = state.describe(
+        Inputs(tiny.skill_rows("new")[:3], None, protected, objective, roles=roles), "old", "all"
+    )
     assert settings["the list of tasks"] == list(released)
     assert {name: settings[f'the data of task "{name}"'] for name in released} == released

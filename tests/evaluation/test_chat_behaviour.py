@@ -41,7 +41,7 @@ def test_a_lost_call_that_the_mean_loss_misses_is_caught_and_prevented(make, tmp
         reports[method] = trainer.check()
     lost, kept = (report.tasks[0] for report in reports.values())
 
-    assert max(lost.upper, lost.opening.change) < lost.tolerance and lost.answers.collapsed == 0
+    assert lost.upper < lost.tolerance and lost.answers.collapsed == 0
     assert passes(lost) == {"stops": (32, 32), "no_loop": (32, 32), "thinks": (32, 32), "valid_call": (32, 0)}
     assert lost.verdict == "forgot" and lost.flips.flipped == 32 and "valid_call fell" in lost.reason
     assert "</think><tool_call>" in "".join(str(reports["replay"]).split())  # Shown from where the answers part.
@@ -74,8 +74,6 @@ def test_a_rows_tools_reasoning_and_template_arguments_reach_the_template(make):
     tokenizer, row = trainer.processing_class, trainer._inputs.tasks[0].repair[0].row
     expected = tiny_chat.tokenise(tokenizer, CALLS[0])
     assert (row.input_ids.tolist(), row.labels.tolist()) == (expected["input_ids"], expected["labels"])
-    deciding = row.input_ids[row.supervised[trainer._objective.control_positions(row)]]
-    assert tokenizer.convert_ids_to_tokens(deciding) == [*tiny_chat.MARKS, "<|end|>"]
 
     rows = [PROMPTS[0] | {"chat_template_kwargs": {"enable_thinking": thinks}} for thinks in (True, False)]
     task = make(ProtectedTask(rows, eval=PROMPTS[1:2], watch=PROMPTS[2:3]))._inputs.tasks[0]

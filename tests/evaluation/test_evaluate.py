@@ -36,8 +36,7 @@ def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer
 
     (result,) = report.tasks
     assert 0 < result.upper < result.tolerance
-    assert (report.verdict, result.answers.echoed, result.opening.same_first_token) == ("forgot", 40, 0)
-    assert result.opening.change == pytest.approx(result.change * 42 / 4, rel=0.1)
+    assert (report.verdict, result.answers.echoed) == ("forgot", 40)
     assert (result.answers.examples[0].old[:8], result.answers.examples[0].new) == ("red blue", QUESTION)
     assert "[collapsed: echo]" in str(report)
 
@@ -45,7 +44,7 @@ def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer
 def test_plain_text_is_judged_on_its_loss_alone(make_trainer):
     rows = [{"text": row["prompt"] + row["completion"]} for row in tiny.unseen_rows("last", 160)]
     (result,) = make_trainer(trainer={"protected_datasets": {"text": rows}}).check().tasks
-    assert (result.verdict, result.rows, result.opening, result.answers) == ("kept", 32, None, None)
+    assert (result.verdict, result.rows, result.answers) == ("kept", 32, None)
     assert result.kl == pytest.approx(0, abs=1e-6)
 
 

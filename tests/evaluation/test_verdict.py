@@ -20,11 +20,10 @@ NOISE = {
 }
 
 
-def evidence(changes, name="task", opening=None, collapsed=0, groups=None, **settings):
+def evidence(changes, name="task", collapsed=0, groups=None, **settings):
     groups = range(len(changes)) if groups is None else groups
     measured = {
         "loss": [(group, (1.0, 1.0 + change, 0.0)) for group, change in zip(groups, changes, strict=True)],
-        "opening": [(group, (opening, True)) for group in groups if opening is not None],
         "collapse": [AnswerPair("p", "old", "new", "echo" if i < collapsed else None) for i in range(40)],
     }
     return Evidence(Task(name, **settings), len(changes), measured)
@@ -91,7 +90,6 @@ def test_nobody_is_asked_for_hundreds_of_thousands_of_rows():
         (evidence([0.0] * 30, allow=-0.1), "forgot"),
         (evidence([0.0] * 50 + [np.nan]), "forgot"),
         (evidence([0.0] * 50 + [np.inf]), "forgot"),
-        (evidence([0.0] * 30, opening=0.3), "kept"),
         (evidence([0.0] * 30, collapsed=5), "kept"),
         (evidence([0.0] * 30, collapsed=8), "forgot"),
     ],

@@ -49,6 +49,7 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
     text = {"model_name_or_path": old_model, "train": "new.jsonl", "eval": "one_row.jsonl", "protect": protect}
     writing = {"protect": protect | {"last": {"path": "last.jsonl", "answers": "model"}}, "compared_answers": 3}
     accumulated = text | {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+    pictures = {"model_name_or_path": old_classifier("vit"), "protect": {"old": {"path": "old", "split_by": "label"}}}
     recipes = {
         "auto": accumulated | writing,
         "auto-lora": accumulated | writing | {"lora": LORA},
@@ -66,8 +67,8 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
         "seeing": text
         | {"model_name_or_path": seeing_model, "objective": "image_text_to_text"}
         | {"train": "mixed.jsonl", "protect": {"colours": "colours.jsonl", "first": "first.jsonl"}},
-        "vit": {"model_name_or_path": old_classifier("vit"), "train": "new"}
-        | {"protect": {"old": {"path": "old", "split_by": "label"}}},
+        "vit": pictures | {"train": "old"},
+        "grown": pictures | {"train": "new"},
     }
     for name, recipe in recipes.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(SHARED | recipe | {"output_dir": name}))
@@ -98,7 +99,8 @@ def outcome(folder):
 def assert_same(expected, actual):
     one, two = outcome(expected), outcome(actual)
     assert any(multiplier > 0 for task in one[2].tasks for multiplier in task.multipliers)
-    assert_close(two[0], one[0], atol=1e-5, rtol=1e-4)
+    # L-BFGS magnifies rounding, so a fitted head agrees less closely. With no fit it would be off by more than 1.
+    assert_close(two[0], one[0], atol=1e-3 if expected.name == "grown" else 1e-5, rtol=1e-4)
     assert_close(two[1], one[1], atol=1e-4, rtol=2e-2)  # The history is stored to three digits.
     assert_close(two[1]["method"], one[1]["method"], atol=1e-4, rtol=1e-3)
     for old, new in zip(one[2].tasks, two[2].tasks, strict=True):
@@ -178,7 +180,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
         commands |= repair_commands(alone["auto"], tuned_model(True), tmp_path)
-        commands["stage"] = stage_command(alone["vit"], tmp_path)
+        commands["stage"] = stage_command(alone["grown"], tmp_path)
     hosts = ("SFT", "GRPO") if engine == "ddp" and device == "cpu" else ()
     commands |= {name: ["mixin", name, old_model, str(tmp_path / name)] for name in hosts}
     commands["check"] = ["check", *commands["auto"][1:]]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from retention_trainer import InputError, Report
 from retention_trainer.cli import main
+from retention_trainer.migrations import as_first_release
 from retention_trainer.modeling.loading import ModelSource
 from retention_trainer.modeling.weights import fingerprint
 from retention_trainer.objectives.registry import make_objective
@@ -119,10 +120,11 @@ def test_what_was_saved_under_the_text_only_class_keeps_that_class(judge, make_t
     assert train(make_trainer, {"model": tmp_path / "adapter"})[1].before == expected
 
 
-def test_legacy_encoding_loads_the_text_only_class(make_config, tokenizer, tmp_path):
+def test_a_run_of_the_first_release_loads_the_text_only_class(make_config, tokenizer, tmp_path):
     source = ModelSource(save("qwen3_5", tmp_path / "base", tokenizer))
-    objective = make_objective(source, make_config(), legacy_encoding=True)
-    assert objective.legacy_encoding and type(objective.load(source)) is hf.Qwen3_5ForCausalLM
+    objective = make_objective(source, make_config())
+    as_first_release({}, source)
+    assert type(objective.load(source)) is hf.Qwen3_5ForCausalLM
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_lora_on_the_experts_own_parameters(make_trainer, tokenizer, tmp_path):
     base = save("gpt_oss", tmp_path / "base", tokenizer)
     experts = lora(target_modules=[], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
     trainer, task = train(make_trainer, {"model": base, "peft_config": experts})
-    assert trainer._run.settings["the old model"] == fingerprint(as_trl_loads(base))
+    assert trainer._protection.settings["the old model"] == fingerprint(as_trl_loads(base))
     assert task.after == loss(PeftModel.from_pretrained(as_trl_loads(base), tmp_path / "run"), tokenizer)
     assert abs(task.change) > 0.005
 

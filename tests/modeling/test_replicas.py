@@ -47,6 +47,7 @@ def test_a_layer_with_two_names_gets_its_own_weights_back(tokenizer):
     ("kind", "adapter", "checkpointing"),
     [("causal_lm", False, True), ("causal_lm", True, False), ("image_classification", False, False)],
 )
+@pytest.mark.usefixtures("steps_alone")
 def test_a_run_takes_the_same_steps(kind, adapter, checkpointing, trained_once, make_config, monkeypatch):
     name, teach, target, protected = KINDS[kind]()
     # Passes of a row or two, as when the target's batch is cut into each device's share.
@@ -65,7 +66,7 @@ def test_a_run_takes_the_same_steps(kind, adapter, checkpointing, trained_once, 
         )
         trainer.train()
         assert on_copies == ({True, False} if devices else set()), "both repairs and probes"
-        return tiny.weights(trainer.model), trainer._run.step.method.estimates
+        return tiny.weights(trainer.model), trainer._protection.step.method.estimates
 
     assert_close(trained([CPU, CPU]), trained([]), atol=1e-6, rtol=1e-4)
 

@@ -134,7 +134,7 @@ def test_answers_followed_for_training_obey_generation_kwargs_and_the_verdicts_a
     settings = {"max_new_tokens": 2, "max_whole_answer_tokens": 3, "generation_kwargs": sampling}
     trainer = make_trainer(trainer={"protected_datasets": {"last": ProtectedTask(rows, answers="model")}}, **settings)
     trainer.train()
-    (constraint,), (judged,) = trainer._run.step.constraints, trainer._run.held_out(None).whole_answers
+    (constraint,), (judged,) = trainer._protection.step.constraints, trainer._run._held_out.whole_answers
     followed = [row.answer_ids for row in constraint.replay_rows if len(row.answer_ids) == 3]
     greedy = tokenizer.encode(rows[0]["completion"])[:3]  # Every answer of this skill begins alike.
     assert followed and greedy not in followed
@@ -152,7 +152,7 @@ def test_many_small_tasks_share_their_batches_and_a_few_files(make_trainer, old_
     report = trainer.check()
     assert len(passes) < 30 and len(list((tmp_path / "cache").iterdir())) == 3
     model = AutoModelForCausalLM.from_pretrained(old_model)
-    for result, constraint in zip(report.tasks, trainer._run.step.constraints, strict=True):
+    for result, constraint in zip(report.tasks, trainer._protection.step.constraints, strict=True):
         expected = [tiny.full_loss(model, tokenizer, [row]).item() for row in parts[result.name]]
         stored = [constraint.replay_rows[0].loss, constraint.probe_rows[0].loss, result.before]
         assert stored == pytest.approx(expected, abs=1e-5) and result.change == 0

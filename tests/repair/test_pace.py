@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerState
 
-from retention_trainer.repair import pace
+from retention_trainer.repairing import pace
 
 
 def layer(value):
@@ -34,5 +34,7 @@ def test_the_rate_is_a_thirtieth_of_the_change(tuned, old, change):
 @pytest.mark.parametrize(("step", "expected"), [(0, 100), (20, 97), (40, 98.5)])
 def test_the_pull_fades(step, expected):
     weight = torch.tensor(100.0)
-    pace.Pull([(weight, torch.tensor(0.0))]).on_optimizer_step(None, TrainerState(global_step=step))
+    callback = pace.Pace(None, chooses_rate=False)
+    callback.pulled = [(weight, torch.tensor(0.0))]
+    callback.on_optimizer_step(None, TrainerState(global_step=step))
     assert weight.item() == pytest.approx(expected)

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 from retention_trainer import Report
 from retention_trainer.cli import main
-from retention_trainer.stages import regression
-from retention_trainer.stages.regression import Features, Weights, logistic_regression
+from retention_trainer.training import regression
+from retention_trainer.training.regression import Features, Weights, logistic_regression
 
 from .. import tiny
 from .. import tiny_classifiers as toy

@@ -271,8 +271,8 @@ def test_a_stage_that_was_cut_off_resumes_as_itself_alone(staged, tmp_path, monk
     assert tasks(tmp_path / "run") == tasks(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("then", "now"), [(0, 8), (8, 0)])
-def test_a_stage_resumes_with_answers_as_long_as_it_began_with(staged, tmp_path, monkeypatch, then, now):
+@pytest.mark.parametrize(("then", "now"), [(0, 0), (8, 8), (0, 8), (8, 0)])
+def test_a_stage_resumes_with_answers_as_long_as_its_settings_say(staged, tmp_path, monkeypatch, then, now):
     keys = {"save_strategy": "steps", "save_steps": 2, "max_new_tokens": 2}
     keys["protect"] = {"first": {"path": "few.jsonl", "answers": "model"}}
     interrupt(monkeypatch, "_report")
@@ -282,7 +282,7 @@ def test_a_stage_resumes_with_answers_as_long_as_it_began_with(staged, tmp_path,
     unbroken = tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "stage-1" / "checkpoint-4"))
     shutil.rmtree(tmp_path / "run" / "stage-1" / "checkpoint-4")
     assert main(["train", staged("new", max_whole_answer_tokens=now, **keys)]) == 0
-    assert torch.equal(tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken)
+    assert torch.equal(tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken) == (then == now)
 
 
 def test_a_finished_stages_task_follows_the_recipes_settings(staged, tmp_path):

@@ -8,16 +8,16 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import BertConfig, LlamaConfig, PreTrainedTokenizerFast
 
 from retention_trainer import ProtectedTask, Report
-from retention_trainer.checkpoint import state
 from retention_trainer.cli import main
 from retention_trainer.data.examples import digest
 from retention_trainer.data.folding import folded
 from retention_trainer.data.sources import STREAM_ROWS
+from retention_trainer.migrations import as_first_release
 from retention_trainer.objectives.classification.text import TextClassification
 from retention_trainer.objectives.generative.causal_lm import CausalLM
 from retention_trainer.tasks.inputs import Inputs
 from retention_trainer.tasks.target import HostTarget, StageTarget
-from retention_trainer.tasks.task import ROLES, rows_digest
+from retention_trainer.tasks.task import ROLES
 
 from .. import tiny
 
@@ -55,10 +55,9 @@ def chat():
 
 @pytest.fixture
 def read(make_config, chat):
-    def read(task, train=TARGET, evaluation=None, others=None, legacy=False, tokenizer=chat, **settings):
+    def read(task, train=TARGET, evaluation=None, others=None, roles=None, tokenizer=chat, **settings):
         objective = CausalLM(tokenizer, LlamaConfig(), make_config(**settings))
-        objective.legacy_encoding = legacy
-        return Inputs(train, evaluation, {"t": task} | (others or {}), objective)
+        return Inputs(train, evaluation, {"t": task} | (others or {}), objective, roles=roles)
 
     return read
 
@@ -238,19 +237,18 @@ def test_the_search_does_not_tokenise_a_large_target_again(make_config, tokenize
     )  # And its one near-duplicate.
 
 
-def test_the_first_encoding_keeps_its_roles_and_digest_and_judges_unseen_rows_alone(read):
-    rows = rewritten(ROWS[:40], str, str.upper)
+@pytest.mark.parametrize("context", [{}, {"system": "Be brief.", "history": [["q", "a"]]}])
+def test_the_first_releases_roles_carry_over_and_only_unseen_rows_are_judged(read, context):
+    rows = [row | context for row in rewritten(ROWS[:40], str, str.upper)]
+    # That release went by the exact prompt, and read no system or history column.
     ranked = sorted(
         (row["prompt"] for row in rows), key=lambda text: digest([[{"role": "user", "content": text}], None])
     )
-    inputs = read(rows, legacy=True)
-    (task,), (digested,) = inputs.tasks, inputs.digested_tasks
-    assert [{item.question for item in items} for items in (digested.eval, task.watch)] == [
-        {*ranked[:16]},
+    (task,) = read(rows, roles=as_first_release({}, None)[0]).tasks
+    assert [{item.question for item in items} for items in (task.watch, task.repair)] == [
         {*ranked[16:32]},
+        {*ranked[32:]},
     ]
-    stored = state.describe(inputs, "old", "all")['the data of task "t"']
-    assert stored == rows_digest(task.repair + task.watch + digested.eval)
     unseen = {text for text in ranked[:16] if text.swapcase() in ranked[:16]}
     assert unseen and {item.question for item in task.eval} == unseen and groups(task.eval) == len(unseen) / 2
 

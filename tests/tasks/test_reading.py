@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer, BertConfig, LlamaConfig
 
 from retention_trainer import InputError, ProtectedTask
-from retention_trainer.cli.dry_run import describe_run
+from retention_trainer.cli.dry_run import describe_rows
 from retention_trainer.objectives.classification.text import TextClassification
 from retention_trainer.objectives.generative.causal_lm import CausalLM
 from retention_trainer.tasks.inputs import Inputs
@@ -31,13 +31,6 @@ STABLE = {
     },
     2844931468268924360: {"prompt": "Q", "chosen": "A", "rejected": "B"},
 }
-#: And those that it misread.
-MISREAD = {
-    5426195927221470177: {"instruction": "Q", "output": "A", "system": "S", "history": [["q", "a"]]},
-    6483046698212185265: {"messages": [Q, A | {"train": False}], "label": False},
-    17976806940970202171: {"messages": [Q, A | {"content": [{"type": "text", "value": "A"}]}]},
-    2408210684899261295: {"messages": [Q, A | {"function_call": CALL}], "functions": [{"name": "f"}]},
-}
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +40,8 @@ def chat_tokenizer():
 
 @pytest.fixture
 def read(make_config, chat_tokenizer):
-    def read(train=OTHERS, task=OTHERS, legacy=False, kind=CausalLM, **settings):
+    def read(train=OTHERS, task=OTHERS, kind=CausalLM, **settings):
         objective = kind(chat_tokenizer, LlamaConfig(), make_config(**settings))
-        objective.legacy_encoding = legacy
         return Inputs(train, None, {"t": task}, objective)
 
     return read
@@ -149,21 +141,16 @@ def test_a_long_text_is_learnt_whole_and_its_windows_share_a_role(read, chat_tok
     (task,) = inputs.tasks
     assert len(items(inputs)) >= 7 * 5
     assert sum(len({item.group for item in role}) for role in (task.repair, task.watch, task.eval)) == 7
-    assert len(read(texts[:1], texts[1:], max_length=8, legacy=True).target.train) == 1
 
 
 def test_without_a_template_system_and_history_join_the_prompt(read):
     row = {"instruction": "Q", "output": " A", "system": "S", "history": [["q", "a"]]}
-    assert r"S\n\nq\n\na\n\nQ« A<|end|>»" in describe_run(read([row], apply_chat_template=False))
+    assert r"S\n\nq\n\na\n\nQ« A<|end|>»" in describe_rows(read([row], apply_chat_template=False))
 
 
-def test_a_checkpoint_of_the_first_release_gets_the_rows_that_it_had(read):
+def test_rows_keep_the_keys_that_the_first_release_gave_them(read):
     for key, row in STABLE.items():
-        assert [item.row_key for legacy in (False, True) for item in items(read(task=[row], legacy=legacy))] == [
-            key
-        ] * 2
-    inputs = read(list(MISREAD.values()), list(MISREAD.values()), legacy=True)
-    assert (len(inputs.target.train), {item.row_key for item in items(inputs)}) == (4, MISREAD.keys())
+        assert [item.row_key for item in items(read(task=[row]))] == [key]
 
 
 def test_a_users_text_cannot_drive_the_terminal(read, caplog):
@@ -173,7 +160,7 @@ def test_a_users_text_cannot_drive_the_terminal(read, caplog):
     inputs.warnings.say(text)
     with pytest.raises(InputError, match="no known column") as error:
         read([{text: "a"}])
-    for shown in (describe_run(inputs), "".join(caplog.messages), str(error.value)):
+    for shown in (describe_rows(inputs), "".join(caplog.messages), str(error.value)):
         assert "[2J" in shown
         assert not set(shown) & set("\x1b\r\x9b\u202e\u2066")
 

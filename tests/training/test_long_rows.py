@@ -57,7 +57,7 @@ def test_chunks_give_the_weights_and_the_report_of_whole_logits(
         run |= {"reference_cache_dir": str(tmp_path / f"cache{most}"), "max_steps": 3}
         trainer = make_trainer(str(most), {"model": model, "processing_class": tokenizer}, **run)
         trainer.train()
-        figures = [[task.before, task.after, task.kl, task.opening.change] for task in trainer.check().tasks]
+        figures = [[task.before, task.after, task.kl] for task in trainer.check().tasks]
         outcomes.append((tiny.weights(model), figures))
     assert max(positions for positions, width in widest if width == 400) <= 4
     assert_close(*outcomes, atol=1e-5, rtol=1e-4)

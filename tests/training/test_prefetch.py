@@ -11,6 +11,7 @@ from ..tiny_classifiers import NEW_CLASSES, OLD_CLASSES
 
 
 @pytest.mark.parametrize("method", ["auto", "sonex"])
+@pytest.mark.usefixtures("steps_alone")
 def test_workers_decode_protected_images_ahead_and_change_nothing(old_classifier, make_config, monkeypatch, method):
     open_image, in_training_thread = image_processing.open_image, []
 

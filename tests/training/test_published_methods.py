@@ -46,7 +46,7 @@ def test_the_trainer_takes_the_solvers_steps(make_trainer, old_model, tokenizer,
     start = tiny.weights(trainer.model)
     trainer.train()
     assert (tiny.weights(trainer.model) - tiny.weights(model)).norm() < 0.02 * (tiny.weights(model) - start).norm()
-    assert_close(trainer._run.step.method.estimates.float(), solver.estimates, atol=1e-4, rtol=0.01)
+    assert_close(trainer._protection.step.method.estimates.float(), solver.estimates, atol=1e-4, rtol=0.01)
 
 
 @pytest.mark.outcome

@@ -279,7 +279,7 @@ def test_only_own_answers_are_drawn_thinly_and_short_ones_less_so(make_trainer, 
     protected = {"t": ProtectedTask(tiny.unseen_rows("last", 20), answers=answers)}
     settings = {"per_device_train_batch_size": 8, "max_new_tokens": tokens, "max_steps": 1, "compared_answers": 0}
     (trainer := make_trainer("run", {"protected_datasets": protected}, **settings)).train()
-    method = trainer._run.step.method
+    method = trainer._protection.step.method
     aim = 0.5 if answers == "model" else 0.2
     method.load_state_dict({"rho": [1], "estimates": [aim * 0.05]})  # A multiplier of 1.
     assert len(method.draws(0, 8)[0]) == rows

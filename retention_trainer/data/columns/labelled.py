@@ -15,7 +15,7 @@ from ..urls import linked_image
 from .flags import Flag, read_flags
 
 LABEL = ("label", "labels")
-IMAGE = ("image", "img", "file_name")
+IMAGE = ("image", "img", "file_name", "image_file_name")
 _TEXT: tuple[str, ...] = ("text", "sentence", "sentence1", "premise")
 _PAIR: tuple[str, ...] = ("text_pair", "sentence2", "hypothesis")
 #: Other names of a pair's two texts, as in GLUE and SuperGLUE.

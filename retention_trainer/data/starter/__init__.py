@@ -11,12 +11,10 @@ from ...errors import InputError, suggest
 from ..examples import Message
 from ..files.lines import Record
 
-#: What plain `starter` stands for in a checkpoint with the first version of the encoding.
-LEGACY_TOPICS = ("chat", "instructions", "reasoning", "code", "tools", "languages", "refusals")
-TOPICS = (*LEGACY_TOPICS, "multi_turn", "long_answers")
+TOPICS = ("chat", "instructions", "reasoning", "code", "tools", "languages", "refusals", "multi_turn", "long_answers")
 
 
-def named_topics(path: Any, legacy: bool = False) -> list[str]:
+def named_topics(path: Any) -> list[str]:
     """Return the topics that `starter` or `starter:code,tools` names. Any other path, or one on disk, names none."""
     if isinstance(path, list | tuple) and any(isinstance(one, str) and named_topics(one) for one in path):
         raise InputError("the starter set cannot be one of a list of paths. Give it a task of its own.")
@@ -26,7 +24,7 @@ def named_topics(path: Any, legacy: bool = False) -> list[str]:
     for topic in topics:
         if topic not in TOPICS:
             raise InputError(f'the starter set has no topic "{topic}". {suggest(topic, TOPICS)}')
-    return list(dict.fromkeys(topics or (LEGACY_TOPICS if legacy else TOPICS)))
+    return list(dict.fromkeys(topics or TOPICS))
 
 
 def starter_rows(topics: list[str]) -> list[Record]:

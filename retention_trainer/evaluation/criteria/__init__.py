@@ -10,7 +10,6 @@ from .flips import FlippedRows
 from .loss import MeanLoss
 from .metric import TaskMetric
 from .sampling import SampledAnswers
-from .token_losses import ControlTokens, Openings
 
 CRITERIA: list[Criterion] = [
     FlippedRows(),
@@ -22,6 +21,4 @@ CRITERIA: list[Criterion] = [
     SampledAnswers(),
     MeanLoss(),
     DistanceMoved(),
-    Openings(),
-    ControlTokens(),
 ]

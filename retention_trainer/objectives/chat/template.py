@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from copy import copy
+from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ PLACEHOLDER_TURN = {"role": "assistant", "content": PLACEHOLDER}
 _CALL_KEYS = ("tool_calls", "function_call", "tool_call_id", "name")
 OTHER_TEMPLATE = "give another template with chat_template_kwargs: {chat_template: ...}"
 _NEXT, _THOUGHT = "\ue000next\ue000", "\ue000thought\ue000"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL = {"name": "placeholder_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
 _ARGUMENTS = {"placeholder_key": "placeholder_value"}
@@ -45,6 +47,18 @@ class ChatTemplate:
         #: Whether the turns and the rendered text are left just as they are.
         self.is_verbatim = False
         self._frames: dict[tuple[str, ...], list[str]] = {}
+        #: What the template gets as the time, if it is fixed.
+        self.date: datetime | None = None
+
+    @property
+    def prints_date(self) -> bool:
+        # A tokenizer with several templates has a dict of them.
+        return not isinstance(self.owner.chat_template, dict) and _NOW.search(self.source) is not None
+
+    def set_date(self, date: datetime) -> None:
+        """Stop the template's clock, so that a row has the same tokens all through a run, and when it is resumed."""
+        source = _NOW.sub(lambda call: json.dumps(date.strftime(call["format"])), self.source)
+        self.date, self.kwargs, self._frames = date, self.kwargs | {"chat_template": source}, {}
 
     def render(self, messages: list[Message], inputs: dict[str, Any] | None = None, *, open_turn: bool = False) -> str:
         """Return the conversation as text. A last answer always gets a stop token.
@@ -58,10 +72,9 @@ class ChatTemplate:
             {key: value for key, value in turn.items() if key not in _CALL_KEYS or is_filled(value)}
             for turn in messages
         ]
+        kwargs = self.kwargs | (inputs or {})
         try:
-            text = self.owner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_turn, **self.kwargs | (inputs or {})
-            )
+            text = self.owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn, **kwargs)
         except (TemplateError, TypeError, ValueError) as error:
             has_system = any(message["role"] == "system" for message in messages)
             fix = "Move the system prompt into the first user turn" if has_system else "Mend the row's turns"
@@ -178,18 +191,13 @@ class ChatTemplate:
         return closing[: min((closing.index(token) + len(token) for token in specials), default=len(closing))]
 
     @cached_property
-    def marks(self) -> dict[str, int]:
-        """The added tokens that the template writes, such as those that open a thought or a call, or end a turn."""
-        source = f"{self.source} {self.turn_end}"
-        return {token: id_ for token, id_ in self._added.items() if token in source}
-
-    @cached_property
     def call_marks(self) -> list[str]:
         """The added tokens that the template writes only in a turn with a tool call, before its stop token."""
         plain, calling = self._trial(PLACEHOLDER_TURN), self._trial(self.forms.adapt(_calling({})))
         if (stop := self.call_ending.token) and stop not in plain:
             calling = calling.partition(stop)[0]
-        return [token for token in self.marks if token in calling and token not in plain]
+        source = f"{self.source} {self.turn_end}"
+        return [token for token in self._added if token in source and token in calling and token not in plain]
 
     @cached_property
     def reads_tools(self) -> bool:

@@ -105,7 +105,7 @@ class Classification(GrowingHead, HasClasses):
         labels, messages = LabelSurvey(self.classes), []
         for example in target:
             labels.add(example)
-        if self.problem is None and (found := labels.problem_type(self.legacy_encoding)):
+        if self.problem is None and (found := labels.problem_type()):
             has_fitting_head = found == MULTI_LABEL and self._stated_type != SINGLE_LABEL
             if self.classes.names and not has_fitting_head:
                 raise labels.refusal(found)

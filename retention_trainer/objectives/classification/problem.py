@@ -45,17 +45,17 @@ class LabelSurvey:
             self.counts[label] += 1
             self.places.setdefault(label, example.place)
 
-    def problem_type(self, texts_are_classes: bool) -> str | None:
+    def problem_type(self) -> str | None:
         """A class may be named "Speed limit, 30" or "1.5", so a label is judged by the others beside it."""
         if self.has_preferences:
             return REGRESSION
         new = [label for label in self.counts if isinstance(label, tuple) or self._classes.find(label) is None]
         for label in new:
-            if isinstance(label, tuple) or (not texts_are_classes and self._names_several(label)):
+            if isinstance(label, tuple) or self._names_several(label):
                 self._sign = label
                 return MULTI_LABEL
         fractions = [name for name in new if not name.lstrip("-").isdigit()]
-        if not texts_are_classes and len(fractions) > 1 and all(map(_NUMBER.fullmatch, new)):
+        if len(fractions) > 1 and all(map(_NUMBER.fullmatch, new)):
             self._sign, seen_once = fractions[0], sum(self.counts[name] == 1 for name in fractions)
             if len(fractions) > MAX_FRACTION_CLASSES or 2 * seen_once >= len(fractions):
                 return REGRESSION

@@ -118,7 +118,7 @@ class Contrastive(ReadsImages, HasClasses):
                 captions.add(example.caption)
                 if len(captions) > 2 * RIVALS:
                     captions = set(sorted(captions, key=digest)[:RIVALS])
-        if found := labels.problem_type(self.legacy_encoding):
+        if found := labels.problem_type():
             raise labels.refusal(found)
         for name in sorted(places := labels.places):
             with located(places[name]):

@@ -68,6 +68,7 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
             places = {name: example.place for name, *_ in _listed(example)} | places
         messages = self.add_classes(places.items(), least=1)
         self._target_classes = {self.classes.number(name, old_only=False) for name in places}
+        self.names_old_classes = self._target_classes >= set(range(self.classes.old_count))
         return messages
 
     def encode(self, example: Example, old_only: bool = False) -> Row:
@@ -154,7 +155,28 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         return {"payload": row.payload, "labels": row.labels.tolist()}
 
     def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:
-        return None if self._target_classes >= set(range(self.classes.old_count)) else map(_row_of, target)
+        return map(_row_of, target) if self.classes.old_count else None
+
+    def _left_out(self, row: Row, old: np.ndarray, spoken_of: Collection[str] = ()) -> np.ndarray:
+        """Return the objects that the old model adds to the row's."""
+        numbers = {number for number, name in enumerate(self.classes.names) if name in spoken_of}
+        return with_found(objects := _objects(row), self._queries(old), numbers)[len(objects) :]
+
+    def missed_in(self, row: Row, old: np.ndarray) -> Collection[str]:
+        return {self.classes.names[int(number)] for number in self._left_out(row, old)[:, 0]}
+
+    def batch_rows(self, labels: Any, old: Any) -> list[tuple[Row, np.ndarray]]:
+        values = torch.cat([old["pred_boxes"], old["logits"]], -1).float().cpu().numpy()
+        objects = (torch.column_stack([own["class_labels"], own["boxes"].float()]).cpu() for own in labels)
+        return [(Row.of(labels=as_labels(own)), found) for own, found in zip(objects, values, strict=True)]
+
+    def batch_labels(self, labels: Any, old: Any, spoken_of: Collection[str]) -> Any:
+        filled = []
+        for own, (row, values) in zip(labels, self.batch_rows(labels, old), strict=True):
+            found = torch.from_numpy(self._left_out(row, values, spoken_of))
+            added = {"class_labels": found[:, 0], "boxes": found[:, 1:]}
+            filled.append({**own} | {name: torch.cat([own[name], more.to(own[name])]) for name, more in added.items()})
+        return filled
 
     def collate(self, records: list[Record]) -> dict[str, Any]:
         rows = list(map(_row_of, records))
@@ -169,7 +191,8 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         for row, size in zip(rows, sizes, strict=True):
             objects = _objects(row)
             if (old := self.old_target_values(row)) is not None:
-                objects = with_found(objects, self._queries(old), self._target_classes)
+                stray = set(map(self.classes.find, self.stray_classes))
+                objects = with_found(objects, self._queries(old), self._target_classes - stray)
             # A model that is not told of the padding takes it for part of the image.
             shares = (
                 1

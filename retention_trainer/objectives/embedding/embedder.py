@@ -66,7 +66,8 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         else:
             self._use_files(self.sentence_files)
         self._old_similarity = self._new_similarity = self._settings.similarity_fn_name
-        self._modules_key = digest(_described(self._later or list(model)[1:]))
+        self._modules = self._later or list(model)[1:]
+        self._modules_key = digest(_described(self._modules))
 
     def meet_host(self, trainer: Any) -> None:
         give_prompts(trainer, self._settings)
@@ -86,11 +87,11 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         super().compare_with(new, old_name)
         self._new_files = stored_files(new, self.args.model_init_kwargs)
         shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
-        if _size(shipped._later) != _size(self._later):
+        if _size(shipped._later) != _size(self._modules):
             raise incomparable(new, "vectors' size is not that", old_name)
         self._new_similarity = shipped._settings.similarity_fn_name
         changed = self._settings.differences(shipped._settings)
-        if _described(self._later) != _described(shipped._later):
+        if _described(self._modules) != _described(shipped._later):
             changed.append("another pooling, Dense or Normalize")
         self.new_differences = [f"sentence-transformers: {change}" for change in changed]
 

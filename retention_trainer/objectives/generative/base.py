@@ -93,7 +93,7 @@ class Generative(Objective, WritesAnswers):
 
     def class_for(self, source: ModelSource) -> Any:
         auto_class = type(self).model_class
-        return source.causal_class() if auto_class is AutoModelForCausalLM and not self.legacy_encoding else auto_class
+        return source.causal_class() if auto_class is AutoModelForCausalLM else auto_class
 
     def load(self, source: ModelSource) -> Any:
         model = super().load(source)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import chain
 from math import ceil
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from ...config import RetentionConfig
 from ...data.examples import Example
 from ...errors import InputError
-from ..chat import legacy
 from ..chat.spans import supervised_spans
 from ..chat.template import ChatTemplate
 from ..rows import CUT, IGNORED, Row
@@ -20,8 +19,6 @@ from .base import Generative, require_answer
 
 #: TRL's names for the columns that mark the supervised tokens of a tokenised row.
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")
-#: An answer of up to this many tokens gets no figure for its control tokens: each token shows in the mean loss.
-SHORT_ANSWER = 32
 
 
 class CausalEncoding(Generative):
@@ -33,7 +30,7 @@ class CausalEncoding(Generative):
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
     ) -> None:
         super().__init__(processor, model_config, args, collator)
-        self.chat, self._is_legacy = self._chat_template(), False
+        self.chat = self._chat_template()
         #: Whether a prompt keeps the EOS that the tokenizer puts after any text.
         self._closes_prompts = False
 
@@ -45,20 +42,11 @@ class CausalEncoding(Generative):
     def with_processor(self, processor: Any) -> Self:
         other = super().with_processor(processor)
         other.chat = other._chat_template()
-        other.legacy_encoding = self.legacy_encoding
+        if other.chat and self.chat and self.chat.date:
+            other.chat.set_date(self.chat.date)
         # If only the new tokenizer appends EOS, prompts keep it: code written for the old model does not strip it.
         other._closes_prompts = _appends_eos(other.tokenizer) and not _appends_eos(self.tokenizer)
         return other
-
-    @property
-    def legacy_encoding(self) -> bool:
-        return self._is_legacy
-
-    @legacy_encoding.setter
-    def legacy_encoding(self, value: bool) -> None:
-        self._is_legacy = value
-        if self.chat is not None:
-            self.chat.is_verbatim = value
 
     def encode(self, example: Example) -> Row | None:
         """Return the row with its answers supervised, or `None` if `max_length` leaves none of them."""
@@ -78,7 +66,7 @@ class CausalEncoding(Generative):
 
     def windows(self, example: Example) -> list[Row]:
         rows = super().windows(example)
-        if not rows or example.text is None or CUT not in example.remarks or self.legacy_encoding:
+        if not rows or example.text is None or CUT not in example.remarks:
             return rows
         example.remarks.remove(CUT)
         ids = self._join("", example.text).input_ids
@@ -150,12 +138,8 @@ class CausalEncoding(Generative):
         # Finding a turn may render the whole conversation again, so those past the cut are not looked for.
         starts, ends = np.fromiter(chain.from_iterable(offsets), int).reshape(-1, 2).T
         cut = int(ends.max(initial=0))
-        if self.legacy_encoding:
-            spans = list(takewhile(lambda span: span[0] < cut, legacy.assistant_spans(chat, text, example)))
-        else:
-            spans = supervised_spans(chat, text, example, cut)
         supervised = np.zeros(len(ids), dtype=bool)
-        for start, end in spans:
+        for start, end in supervised_spans(chat, text, example, cut):
             supervised |= (starts < end) & (ends > start)
         return Row.from_mask(ids, supervised)
 
@@ -197,18 +181,11 @@ class CausalEncoding(Generative):
         real = np.array(columns.get("attention_mask", [True] * len(ids)), dtype=bool)
         return Row(np.array(ids, dtype=np.int32)[real], labels[real])
 
-    def control_positions(self, row: Row) -> np.ndarray:
-        positions = row.supervised
-        if self.chat is None or len(positions) <= SHORT_ANSWER:
-            return super().control_positions(row)
-        return np.flatnonzero(np.isin(row.input_ids[positions], list(self.chat.marks.values())))
-
     @property
     def end_ids(self) -> list[int]:
         if self.chat is None:
             return super().end_ids
-        stops = legacy.end_ids(self.chat) if self.legacy_encoding else self.chat.stops.values()
-        return [*stops, *super().end_ids]
+        return [*self.chat.stops.values(), *super().end_ids]
 
 
 def _appends_eos(tokenizer: Any) -> bool:

@@ -36,8 +36,7 @@ class Seq2Seq(Generative):
                 raise InputError('the row has no "labels". Tokenise its answer with text_target.')
         else:
             require_answer(example)
-            if not self.legacy_encoding:
-                _require_text_answer(example)
+            _require_text_answer(example)
             answer = self._tokenise(example, text_target=example.messages[-1]["content"])
         if len(answer) > self.max_length:
             example.remarks.add(CUT)

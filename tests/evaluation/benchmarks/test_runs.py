@@ -89,7 +89,7 @@ def test_commands(make_recipe, old_model, tmp_path, capsys):
     prepared = cached()
     assert main(["train", recipe]) == 0
     assert main(["check", recipe, *pick, "--new", old_model, "--report", str(tmp_path / "same.json")]) == 4
-    assert cached() == prepared and len(prepared) == 1
+    assert cached().items() > prepared.items() and (len(prepared), len(cached())) == (1, 2)  # Only "pick" was new.
     _, write, same = Report.load(tmp_path / "same.json").tasks
     assert (write.verdict, write.flips.lost, same.verdict) == ("kept", 0, "kept")
 

@@ -155,24 +155,6 @@ def test_windows_supervise_each_token_of_a_long_text_once(make, has_bos):
     assert max(map(len, rows)) <= 8 and not example.remarks
     assert all(row.input_ids[0] == 2 for row in rows) is has_bos
 
-    objective.legacy_encoding = True
-    assert [row.input_ids.tolist() for row in objective.windows(example)] == [ids[:8]]
-
-
-@pytest.mark.parametrize(
-    ("template", "messages", "expected"),
-    [
-        (PLAIN, [ASK, RED | {"weight": 0}, ASK, OBJECT], ["red<|end|>", "<|end|>"]),
-        (AS_JSON, [ASK, STRING], ['stock"{\\"a\\": \\"é\\"}"<|end|>']),
-        (NEXT_ROLE, [ASK, RED, ASK, CAT], ["red", "cat"]),
-    ],
-)
-def test_legacy_encoding_keeps_the_labels_that_old_checkpoints_had(make, template, messages, expected):
-    objective = make(template)
-    objective.legacy_encoding = True
-    assert supervised(objective, Example("row", messages)) == expected
-    assert set(objective.end_ids) == {0}
-
 
 def test_an_encoder_decoder_heeds_weights_and_remarks_on_a_cut(make):
     objective, long = make(kind=Seq2Seq, max_length=4), Example("row", [ASK, said("assistant", "cat " * 9)])

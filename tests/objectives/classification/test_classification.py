@@ -101,6 +101,7 @@ def test_batch_norm_statistics_do_not_drift(make, old_classifier, adapter):
     assert before
 
 
+@pytest.mark.usefixtures("steps_alone")
 def test_accumulation_gives_the_same_update(make):
     def weights(size, steps):
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": steps}
@@ -115,6 +116,7 @@ def test_accumulation_gives_the_same_update(make):
     ("target_classes", "anchor_weight", "label"),
     [(NEW_CLASSES[:1], 0.5, 0.25), (NEW_CLASSES, 0.5, 0.25), (OLD_CLASSES, 0.5, 0.25), (NEW_CLASSES, 1, 0.125)],
 )
+@pytest.mark.usefixtures("steps_alone")
 def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(
     make, old_classifier, target_classes, anchor_weight, label
 ):

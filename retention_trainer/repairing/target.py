@@ -1,4 +1,4 @@
-"""What a repair goes on learning: the user's rows, the tuned model's answers to their prompts, or nothing."""
+"""What a repair goes on learning: the user's rows, or the tuned model's answers to their prompts."""
 
 import gc
 from itertools import islice
@@ -6,17 +6,16 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from ..data.files.lines import Record
 from ..data.sources import Source
 from ..data.tally import Tally
 from ..errors import InputError
 from ..modeling.loading import ModelSource
+from ..modeling.placement import placed
 from ..objectives.base import Objective
 from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
 from ..tasks.reading import encoded, one_row, read, report_tally
 from ..tasks.roles import sample
-from ..tasks.task import Task
 
 #: The most prompts that the tuned model answers. A repair seldom takes enough steps to use more.
 MOST_PROMPTS = 1000
@@ -24,12 +23,16 @@ MOST_PROMPTS = 1000
 _SAMPLE = 100
 
 
-def with_answers(source: Source | None, tuned: ModelSource, objective: Objective, warnings: RunWarnings) -> Any:
-    """Return `source` or, if it has prompts alone, token rows with the tuned model's answers to them."""
-    if source is None or (writer := objective.writer) is None:
-        return source
-    if not all(example.is_unanswered for example in islice(read(source, objective), _SAMPLE)):
-        return source
+def has_prompts_alone(source: Source | None, objective: Objective) -> bool:
+    if source is None or objective.writer is None:
+        return False
+    return all(example.is_unanswered for example in islice(read(source, objective), _SAMPLE))
+
+
+def with_answers(source: Source, tuned: ModelSource, objective: Objective, warnings: RunWarnings) -> Any:
+    """Return token rows of a source's prompts, with the tuned model's answers to them."""
+    writer = objective.writer
+    assert writer is not None
     examples = sample(read(source, objective, tally=(tally := Tally(source.label))), MOST_PROMPTS)[""]
     if tally.rows > MOST_PROMPTS:
         warnings.say(f"{source.label}: the tuned model answers {MOST_PROMPTS:,} of its {tally.rows:,} prompts.")
@@ -42,17 +45,9 @@ def with_answers(source: Source | None, tuned: ModelSource, objective: Objective
         )
     accelerator = Accelerator(cpu=args.use_cpu, mixed_precision=args.mixed_precision)
     model = objective.load(tuned)
-    scorer = Scorer(model if hasattr(model, "hf_device_map") else model.to(accelerator.device), objective, accelerator)
+    scorer = Scorer(placed(model, accelerator.device), objective, accelerator)
     with scorer.progress("Tuned model, the target's answers", len(prompts)) as bar:
         answers = scorer.answer(prompts, bar)
     del model, scorer
     gc.collect()
     return [objective.record(row.with_answer(ids), training=True) for row, ids in zip(prompts, answers, strict=True)]
-
-
-def placeholder_rows(tasks: list[Task], objective: Objective, count: int) -> list[Record]:
-    """Return rows for `Trainer` to iterate over where there is no target. They give no gradient."""
-    row = tasks[0].repair[0].row
-    if tasks[0].own_answers and objective.writer:
-        row = row.with_answer(row.prompt_ids[-1:] * objective.writer.answer_room(row))
-    return [objective.record(row, training=False)] * count

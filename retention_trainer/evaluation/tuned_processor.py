@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..evaluation.reencoding import Reencoder
 from ..modeling.differences import only_extends, tokenizer_differences
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
 from ..tasks.inputs import Inputs
+from .reencoding import Reencoder
 
 
 class TunedProcessor:

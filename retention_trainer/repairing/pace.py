@@ -1,0 +1,132 @@
+"""How fast a repair moves, how it stays near the tuned weights, and when it ends."""
+
+import math
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import SchedulerType, TrainerControl, TrainerState, TrainingArguments
+
+from ..callbacks import RunCallback
+from ..checkpoint.best import over_tolerance
+from ..checkpoint.state import STATE_KEY, read
+from ..errors import InputError
+from ..optim.methods.base import Method, TrackingMethod
+from ..reference.scores import Reference
+from ..trainer import RetentionTrainer
+
+#: The validation rows have to be within this share of each tolerance, so that the verdict's bounds can be within it.
+MARGIN = 0.5
+#: An estimate is taken as fresh if its task is probed once in this many steps.
+FRESH_WITHIN = 3
+#: The rate is such that Adam would need this many steps to cover the distance between the old and the tuned weights.
+STEPS_TO_UNDO = 30
+#: The settings of a repair, where the user gives none. The rate is constant, since the run may end at any step.
+DEFAULTS = {"max_steps": 300, "lr_scheduler_type": SchedulerType.CONSTANT_WITH_WARMUP, "warmup_steps": 3}
+#: A model that writes has costly steps, and soon uses up its protected prompts. A falling rate then settles it.
+WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": SchedulerType.LINEAR}
+#: The watch rows are read after the first step, which has a rate of 0, and then after this many at a time. A
+#: reading that needs a fit of the head costs more, and is rarer.
+CHECK_INTERVAL, FIT_INTERVAL = 10, 30
+#: The share of the way that the weights are pulled at first. It halves in `PULL_HALF_LIFE` steps, so that the
+#: gradients have the last word.
+PULL, PULL_HALF_LIFE = 0.06, 20
+#: Where a checkpoint records what `Pace` has seen.
+PROGRESS_KEY = "repair"
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+def beside_old_weights(tuned: Any, old: Any) -> Pairs:
+    """Return each weight that will train and has a value in the old model, with that value on the host."""
+    before, pairs = dict(old.named_parameters()), []
+    # Plain LoRA starts with one factor at 0. PiSSA and its like start elsewhere.
+    start = getattr(getattr(tuned, "active_peft_config", None), "init_lora_weights", None)
+    zeroed = ("lora_B", "lora_embedding_A") if start in (True, "gaussian", "eva") else ()
+    for name, weight in tuned.named_parameters():
+        if weight.requires_grad and name in before and before[name].shape == weight.shape:
+            pairs.append((weight, before[name].detach().cpu()))
+        elif weight.requires_grad and any(factor in name for factor in zeroed):
+            pairs.append((weight, torch.zeros_like(weight, device="cpu")))
+    return pairs
+
+
+@torch.no_grad()
+def learning_rate(pairs: Pairs) -> float:
+    """Return a rate that suits how far the weights have moved from their old values."""
+    if not pairs:
+        raise InputError("the tuned weights cannot be matched with the old ones, to choose a rate. Set learning_rate.")
+    squares = sum((weight.cpu().float() - old).square().sum().item() for weight, old in pairs)
+    return math.sqrt(squares / sum(weight.numel() for weight, _ in pairs)) / STEPS_TO_UNDO
+
+
+class Pace(RunCallback):
+    """Sets a repair's rate, pulls its weights, and ends it once the validation rows hold.
+
+    They have to hold at the first step, or at two readings in a row, since one may be their luck.
+    """
+
+    def __init__(self, trainer: RetentionTrainer, chooses_rate: bool) -> None:
+        self.trainer, self.chooses_rate = trainer, chooses_rate
+        self.has_held, self.held_last_time = False, True
+        #: Each weight that is pulled, with the value that it is pulled towards.
+        self.pulled: Pairs = []
+
+    def on_old_model(self, reference: Reference, checkpoint: Path | None) -> None:
+        trainer = self.trainer
+        pairs = beside_old_weights(trainer.model, reference.scorer.model)
+        if self.chooses_rate:
+            trainer.args.learning_rate = learning_rate(pairs)
+            trainer._inputs.warnings.say(f"the repair's learning rate is {trainer.args.learning_rate:.1e}.")
+        if (
+            trainer._head
+        ):  # Pulling towards the old weights also hurts the new classes; refitting the head restores them.
+            of_head = set(trainer._head.layer.parameters())
+            self.pulled = [(weight, old) for weight, old in pairs if weight not in of_head]
+        elif not trainer._has_target:  # With no rows of the new skill, only staying near the tuned weights keeps it.
+            self.pulled = [(one, one.detach().clone()) for one in trainer.model.parameters() if one.requires_grad]
+        if checkpoint:
+            saved = read(checkpoint)[PROGRESS_KEY]
+            self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
+        if self.has_held:
+            trainer._output.resumed_at = trainer._draws().steps  # So that no further step is taken.
+
+    @torch.no_grad()
+    def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        """Decay each pulled weight towards its value, as AdamW decays it towards 0. The first step changes nothing."""
+        for weight, value in self.pulled if state.global_step else ():
+            weight.lerp_(value.to(weight), PULL * 0.5 ** (state.global_step / PULL_HALF_LIFE))
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        interval = FIT_INTERVAL if self.trainer._head else CHECK_INTERVAL
+        if state.global_step in (1, state.max_steps) or state.global_step % interval == 0:
+            holds = self._holds()
+            self.has_held, self.held_last_time = holds and self.held_last_time, holds
+        saved = state.stateful_callbacks[STATE_KEY]
+        saved[PROGRESS_KEY] = {"has_held": self.has_held, "held_last_time": self.held_last_time}
+        if self.has_held:
+            control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if not self.held_last_time:
+            self.trainer._inputs.warnings.warn(
+                f"the validation rows did not show every task held after {state.global_step} steps. Raise max_steps, "
+                "or the tolerance."
+            )
+
+    def _holds(self) -> bool:
+        trainer, step = self.trainer, self.trainer._protection.step
+        assert step is not None
+        head = trainer._head if trainer.state.global_step > 1 else None
+        if not head and _is_plainly_over(step.method):
+            return False  # Reading all the validation rows would only confirm it.
+        with head.tried() if head else nullcontext():
+            return not over_tolerance(step.validation_rows, trainer._scorer, MARGIN, counts_flips=True)
+
+
+def _is_plainly_over(method: Method) -> bool:
+    """Whether the tasks' estimates are over their tolerances on average, and are fresh enough to go by."""
+    if not isinstance(method, TrackingMethod) or len(method.estimates) > FRESH_WITHIN * method.block_size:
+        return False
+    return bool((method.estimates / method.width).mean() > 1)

@@ -1,0 +1,248 @@
+"""`Run`: the one set-up behind every command and trainer."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from peft import PeftConfig
+
+from .checkpoint import state
+from .checkpoint.scratch import scratch_for_read_only_cache
+from .config import RetentionConfig, benchmark_settings
+from .evaluation.evaluate import Evaluator
+from .evaluation.report import Report
+from .evaluation.shipping import Shipment
+from .evaluation.tuned_processor import TunedProcessor
+from .migrations import as_first_release
+from .modeling.distributed import is_sharded
+from .modeling.loading import ModelSource
+from .modeling.placement import fits_beside_a_copy, placed, set_aside
+from .modeling.weights import fingerprint, keep_trainable, trains_only_fresh_lora
+from .objectives.adapters import check_adapter, warn_of_adapter
+from .objectives.base import Objective
+from .objectives.registry import make_objective
+from .reference.scorer import Scorer
+from .reference.scores import HeldOut, Reference
+from .report.results import Diagnostics
+from .tasks.inputs import Inputs
+from .tasks.roles import Roles
+from .training.engine_support import check_engine
+from .training.step import ProtectedStep
+
+
+@dataclass
+class RunData:
+    """A run's rows, in any form that the user may give them."""
+
+    train: Any
+    eval: Any
+    protected: Mapping[str, Any] | None
+    benchmarks: Any = None
+
+
+class Run:
+    """The old model, the objective, the rows, the old model's scores and the judge.
+
+    The constructor reads and checks all the data, and loads no weights.
+
+    Args:
+        old: The old model, or its `ModelSource`, hub id or folder. `None` is for a trainer with `model_init`.
+        new: A model that was fine-tuned from it: the one to judge or, if `will_train`, to start from.
+        processor, collator, row_loss, peft_config: The trainer's arguments.
+        earlier: The objective of the stage before this one, if that stage has yet to be trained.
+        stored: What a checkpoint stores of the run that this one goes on with or judges.
+
+    Attributes:
+        inputs: The target and the protected tasks.
+        evaluator: Their metrics, checks and benchmarks.
+    """
+
+    def __init__(
+        self,
+        old: Any,
+        args: RetentionConfig,
+        data: RunData,
+        *,
+        new: ModelSource | None = None,
+        will_train: bool = True,
+        processor: Any = None,
+        collator: Callable[..., Any] | None = None,
+        row_loss: Callable[..., Any] | None = None,
+        peft_config: PeftConfig | None = None,
+        earlier: Objective | None = None,
+        stored: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(old, str | os.PathLike):
+            old = ModelSource(str(old), args.model_init_kwargs)
+        self.args, self.new, self.will_train, self.is_rehearsal = args, new, will_train, earlier is not None
+        self.data = replace(data, benchmarks=benchmark_settings(data.benchmarks))
+        #: The old model, if it can be loaded again.
+        self.old = old if isinstance(old, ModelSource) else None
+        self._tuned_processor = None
+        if new and will_train and self.old:
+            self._tuned_processor = TunedProcessor(new, make_objective(old, args, row_loss=row_loss), self.old.name)
+            processor = processor or self._tuned_processor.own
+        self.objective = make_objective(old, args, processor, collator, row_loss)
+        if new and self.old:
+            self.objective.compare_with(new, self.old.name)
+        if earlier is not None:
+            self.objective.continue_from(earlier)
+        if will_train:
+            check_engine(args, self.objective, new or old)
+            check_adapter(new or old, peft_config, self.objective)
+        self._old_fingerprint: str | None = None
+        #: Whether the old model is the one that trains, with its adapter switched off.
+        self._hides_adapter = False
+        self.read_rows(stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None))
+
+    def read_rows(self, stored: Mapping[str, Any]) -> None:
+        """Read the data as the `stored` run did: by its rule for roles, and on its date if a template prints one."""
+        chat = (writer := self.objective.writer) and writer.chat
+        if chat and chat.prints_date:
+            chat.set_date(datetime.fromisoformat(stored["date"]) if stored.get("date") else datetime.now())
+        self.reading = {
+            "roles": stored.get("roles", Roles.version),
+            "date": chat.date.isoformat() if chat and chat.date else None,
+        }
+        data, roles, protected = self.data, Roles(), self.data.protected
+        if self.reading["roles"] != roles.version:
+            roles, protected = as_first_release(protected, self.old)
+        self.inputs = Inputs(
+            data.train, data.eval, protected, self.objective, self.is_rehearsal, self.will_train, roles
+        )
+        if self._tuned_processor:
+            self._tuned_processor.require_same_rows(self.inputs)
+        self.evaluator = Evaluator(self.inputs, data.benchmarks)
+        self._held_out: HeldOut | None = None
+
+    def reads_like(self, stored: Mapping[str, Any]) -> bool:
+        return all(stored.get(name) in (None, value) or value is None for name, value in self.reading.items())
+
+    def adapted(self, model: Any) -> Any:
+        """Return a model, loaded if it is a `ModelSource`, with what the target needs, such as a larger head."""
+        model = self.objective.load(model) if isinstance(model, ModelSource) else model
+        self.objective.adapt(model)
+        keep_trainable(model)
+        return model
+
+    @cached_property
+    def accelerator(self) -> Accelerator:
+        """A trainer sets its own."""
+        return Accelerator(cpu=self.args.use_cpu, mixed_precision=self.args.mixed_precision)
+
+    @cached_property
+    def scratch(self) -> Path | None:
+        """Where scores go that a read-only cache lacks."""
+        return scratch_for_read_only_cache(self.args)
+
+    def scorer(self, model: Any) -> Scorer:
+        return Scorer(model, self.objective, self.accelerator)
+
+    @contextmanager
+    def loading(self, source: ModelSource, trained: Any = None) -> Iterator[Scorer]:
+        """Have `source` on the device for the length of a block, while the `trained` model waits on the host."""
+        with set_aside(trained):
+            with torch.random.fork_rng(devices=[]):  # Loading draws random numbers, which training may still need.
+                scorer = self.scorer(placed(self.adapted(source), self.accelerator.device))
+            yield scorer
+            scorer.model = trained  # Whatever keeps the scorer must not keep the loaded model.
+            gc.collect()
+
+    @contextmanager
+    def reference(self, model: Any = None, has_trained: bool = False) -> Iterator[Reference]:
+        """Yield the source of the old model's scores.
+
+        `model` is the one that trains. It serves as the old model, unless it started from other weights or
+        `has_trained`. The old model is then loaded in its place.
+        """
+        if self.old and (model is None or self.new or has_trained):
+            with self.loading(self.old, model) as scorer:
+                self._old_fingerprint = self._old_fingerprint or fingerprint(scorer.model)
+                yield Reference(scorer, self.inputs, self._old_fingerprint, self.scratch)
+            return
+        if self._old_fingerprint is None:
+            self._old_fingerprint = fingerprint(model)
+            can_hide = self.objective.writer is not None and not is_sharded(self.accelerator)
+            self._hides_adapter = can_hide and self.args.method_class.protects and trains_only_fresh_lora(model)
+        yield Reference(self.scorer(model), self.inputs, self._old_fingerprint, self.scratch, self._hides_adapter)
+
+    def can_wait(self, reference: Reference) -> bool:
+        """Whether rows that training does not draw may be scored after it, so that the first step comes sooner."""
+        return reference.hides_adapter and self.old is not None and fits_beside_a_copy(reference.scorer.model)
+
+    def held_out(self, reference: Reference, reviews: bool = True) -> HeldOut:
+        """Return the old model's scores of the held-out rows, which are computed once."""
+        if self._held_out is None:
+            self._held_out = reference.held_out(reviews)
+        return self._held_out
+
+    def old_results(self, model: Any, has_trained: bool) -> HeldOut:
+        """As `held_out`, for a trainer whose `model` may no longer be the old one."""
+        if self._held_out is not None:
+            return self._held_out
+        with self.reference(model, has_trained) as reference:
+            self.evaluator.benchmarks.run_old(reference)
+            return self.held_out(reference, reviews=not has_trained)
+
+    def judge(
+        self,
+        new: ModelSource | None = None,
+        trained: Any = None,
+        step: ProtectedStep | None = None,
+        diagnostics: Diagnostics | None = None,
+    ) -> Report:
+        """Judge a saved model as it loads, with its own tokenizer, template, processor and generation settings.
+
+        Args:
+            new: By default, the run's own.
+            trained: The model in memory that it was saved from. Call `old_results` first, if there is one.
+            step, diagnostics: How its training went, for the report.
+        """
+        new = new or self.new
+        assert new is not None
+        if new is not self.new:
+            self.objective.compare_with(new, self.old.name if self.old else "the old model")
+        if trained is None:
+            assert self.old is not None
+            shipment = Shipment.of_saved_models(self.inputs, self.old, new)
+            slow = [] if shipment.has_other_rows else [task for task in self.inputs.tasks if task.own_answers]
+            if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.
+                with self.reference() as reference:
+                    (rows,) = reference.scores([reference.held_out_request(slow[0])], "Old model, the first task")
+                with self._shipped(shipment) as scorer:
+                    self.evaluator.show_finding(scorer, slow[0], rows)
+            with self.reference() as reference:
+                held_out = shipment.held_out(reference.held_out(), reference.scorer)
+                self.evaluator.benchmarks.run_old(reference, as_shipped=not shipment.answers_alike)
+        else:
+            assert self._held_out is not None
+            shipment, slow = Shipment(self.inputs, new, self._held_out.generation), []
+            held_out = shipment.held_out(self._held_out)
+        with self._shipped(shipment, trained) as scorer:
+            if trained is None:
+                warn_of_adapter(scorer.model, self.objective, self.inputs.warnings)
+            for task, rows in zip(self.inputs.tasks, held_out.tasks, strict=True):
+                if any(task is one for one in slow[1:]):
+                    self.evaluator.show_finding(scorer, task, rows)
+            report = self.evaluator.report(scorer, held_out, step, diagnostics, shipment.differences)
+        return replace(report, loaded=self.notes(new))
+
+    @contextmanager
+    def _shipped(self, shipment: Shipment, trained: Any = None) -> Iterator[Scorer]:
+        with self.loading(shipment.source, trained) as scorer, shipment.running():
+            scorer.objective = shipment.objective
+            shipment.adapt(scorer.model)
+            yield scorer
+
+    def notes(self, judged: ModelSource | None = None) -> list[str]:
+        """Return what a report has to say of how its models were loaded."""
+        sources = (source for source in (self.old, self.new, judged) if source)
+        return list(dict.fromkeys(note for source in sources for note in source.notes))
