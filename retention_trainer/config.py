@@ -181,7 +181,7 @@ class RetentionConfig(TrainingArguments):
     )
     anchor_weight: float = _setting(
         0.5,
-        "auto: share of a repair row's loss that is KL(old || new) rather than its label's. Classes and a model's own "
+        "auto: share of a replay row's loss that is KL(old || new) rather than its label's. Classes and a model's own "
         "answers get more. 0 turns it off.",
     )
     replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
@@ -289,7 +289,7 @@ class RetentionConfig(TrainingArguments):
         return METHODS[self.method]
 
     @property
-    def uses_anchor(self) -> bool:
+    def uses_kl(self) -> bool:
         return "anchor_weight" in self.method_class.settings and self.anchor_weight > 0
 
     @property

@@ -164,7 +164,7 @@ class RetentionMixin(SavesAndJudges):
                 protection.review_validation_rows(run.held_out(reference))
             run.evaluator.benchmarks.run_old(reference)
         has_classes = (predictor := run.objective.predictor) and predictor.unlabelled_rows(()) is not None
-        if has_classes and run.inputs.target.is_hosts and run.args.uses_anchor and not self._host_labels:
+        if has_classes and run.inputs.target.is_hosts and run.args.uses_kl and not self._host_labels:
             self._host_labels = HostLabels(self._scorer, run.inputs, self.get_train_dataloader())
 
     def _draws(self) -> Draws:
@@ -235,7 +235,7 @@ class RetentionMixin(SavesAndJudges):
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """During training, add each protected task's change on its watch rows to the metrics."""
+        """During training, add each protected task's change on its validation rows to the metrics."""
         output = super().evaluation_loop(*args, **kwargs)
         if self.is_in_train:
             output.metrics.update(self._protection.evaluation_logs(self._scorer))

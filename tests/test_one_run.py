@@ -122,7 +122,7 @@ def test_under_a_fresh_adapter_rows_are_scored_as_they_are_needed(
         report = trainer.check() if door == "mixin" else trainer._run.old_results(trainer.model, has_trained=True)
     assert counts[0] < counts[-1]
     if door == "python":
-        old, item = hf.AutoModelForCausalLM.from_pretrained(old_model), trainer._inputs.tasks[0].eval[0]
+        old, item = hf.AutoModelForCausalLM.from_pretrained(old_model), trainer._inputs.tasks[0].held_out[0]
         ids, labels = (torch.tensor(values).long()[None] for values in (item.row.input_ids, item.row.labels))
         assert report.tasks[0][0].loss == pytest.approx(old(ids, labels=labels).loss.item(), abs=1e-5)
     else:

@@ -197,4 +197,5 @@ def test_the_package_relies_on_no_other_private_name():
     overridden = own & vars(Trainer).keys()
     private = {name for name in (used - own) | overridden if re.fullmatch(r"_(?!retention)[a-z]\w{2,}", name)}
     assert {"_load_scaler", "_prepare_for_training", "_hf_hook", "_checkpoint_conversion_mapping"} <= private
-    assert (private | borrowed) - TESTED == {"_token_id", "_task_hash"}  # Settings' ending, and a Prodigy column.
+    # The ending of some public settings, and of audiofolder's columns; and a column of Prodigy's.
+    assert (private | borrowed) - TESTED == {"_token_id", "_file_name", "_task_hash"}

@@ -34,7 +34,7 @@ def read_validation(probed: ProbeRows, scorer: Scorer) -> list[np.ndarray]:
 
     def measure(number: int, output: Output) -> tuple[float, float, bool]:
         task, row = rows[number]
-        kl = row_change(row, output, as_kl=True).item() if task.are_own_words and row.has_anchor else 0
+        kl = row_change(row, output, as_kl=True).item() if task.are_own_words and row.has_distribution else 0
         losses = output.losses.float().cpu().numpy()
         may_have_flipped = (row.token_losses <= -np.log(SURE)) & (losses > np.log(2))
         return row_change(row, output, as_kl=False).item(), kl, bool(may_have_flipped.any())

@@ -35,10 +35,10 @@ def describe(inputs: Inputs, old_model: str, trainable: str, target: object = No
         settings["the target's rows"] = target
     settings["the list of tasks"] = [task.name for task in tasks]
     for task in tasks:
-        settings[f'the data of task "{task.name}"'] = rows_digest(task.repair + task.watch + task.eval)
+        settings[f'the data of task "{task.name}"'] = rows_digest(task.replay + task.validation + task.held_out)
         settings[f'tolerance and allow of task "{task.name}"'] = [task.tolerance, task.allow]
     if inputs.learnt:  # A stage resumes automatically, so it must not take another stage's checkpoint.
-        rows = [item for task in inputs.learnt for item in task.repair + task.watch]
+        rows = [item for task in inputs.learnt for item in task.replay + task.validation]
         settings[_STAGE] = [inputs.learnt[0].family, rows_digest(rows)]
     if any(task.own_answers for task in tasks):
         settings |= {"max_new_tokens": args.max_new_tokens, "generation_kwargs": args.generation_kwargs or None}

@@ -35,8 +35,8 @@ def describe_rows(inputs: Inputs) -> str:
     if inputs.target.train is not None:
         lines += [f"Target: {'streamed' if size is None else size} rows", *map(shown, inputs.target.items[:1])]
     for task in tasks[:SHOWN_TASKS]:
-        counts = zip((len(getattr(task, role)) for role in ROLES), ("repair", "watch", "held-out"), strict=True)
-        lines += [f"{task.name}: {', '.join(f'{count} {role}' for count, role in counts)} rows", shown(task.repair[0])]
+        counts = zip((len(getattr(task, role)) for role in ROLES), ("replay", "validation", "held-out"), strict=True)
+        lines += [f"{task.name}: {', '.join(f'{count} {role}' for count, role in counts)} rows", shown(task.replay[0])]
     if len(tasks) > SHOWN_TASKS:
         lines.append(f"... and {len(tasks) - SHOWN_TASKS} more tasks")
     return printable("\n".join(lines))
@@ -57,7 +57,7 @@ def describe_run(run: Run, adds_adapter: bool = False) -> str:
     if tasks:
         work = _Work.of(inputs, Draws(args, len(tasks), steps, batch, run.new is None))
         lines += work.describe(inputs)[: 2 if run.will_train else 1]
-        row = (inputs.target.items or tasks[0].repair)[0].row
+        row = (inputs.target.items or tasks[0].replay)[0].row
         if model and (steps or not run.will_train) and (pace := Pace.of(model, objective, row)):
             lines.append(work.describe_minutes(pace, adds_adapter or model.is_adapter, args.device.type))
     return printable("\n".join(lines))
@@ -85,7 +85,7 @@ class _Passes:
 class _Work:
     """What a run has to do, if every answer is cut at `max_new_tokens`, and those that are followed end halfway."""
 
-    #: The old model's passes over repair and watch rows, and either model's over held-out ones.
+    #: The old model's passes over replay and validation rows, and either model's over held-out ones.
     drawn: _Passes
     held_out: _Passes
     of_target: _Passes
@@ -99,18 +99,20 @@ class _Work:
         drawn, held_out, of_target, lengths = _Passes(), _Passes(), _Passes(), []
         further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
         for task, plan in zip(inputs.tasks, plans := draws.plans(inputs), strict=True):
-            is_unwritten = task.own_answers and not task.repair[0].is_scored
+            is_unwritten = task.own_answers and not task.replay[0].is_scored
             followed = bool(args.method_class.whole_answer_tokens(args)) / FOLLOWED_EVERY
             written = (args.max_new_tokens + followed * further) * is_unwritten
-            lengths.append(length := fmean(len(item.row) for item in task.repair) + written)
-            if task.repair[0].is_scored:
+            lengths.append(length := fmean(len(item.row) for item in task.replay) + written)
+            if task.replay[0].is_scored:
                 continue
             items = draws.replay_items(task, plan) + draws.validation_items(task, plan)
             rows = len(items) if args.method_class.protects and draws.steps else 0
             drawn.add(rows, length, rows * is_unwritten, written)
-            answers = len(task.eval) if is_unwritten else len(distinct_prompts(task.eval, args.compared_answers))
+            answers = (
+                len(task.held_out) if is_unwritten else len(distinct_prompts(task.held_out, args.compared_answers))
+            )
             whole = min(WHOLE_ANSWERS, answers, args.compared_answers) / max(answers, 1) * is_unwritten
-            held_out.add(len(task.eval), length + whole * further, answers, args.max_new_tokens + whole * further)
+            held_out.add(len(task.held_out), length + whole * further, answers, args.max_new_tokens + whole * further)
         answers = len(distinct_prompts(target.items, target.answer_count))
         of_target.add(len(target.items), target.mean_row_length, answers, args.max_new_tokens)
 

@@ -50,7 +50,7 @@ class Evaluator:
         self._metrics: dict[int | str, Metric] = {}
         for task in inputs.tasks + inputs.learnt:
             with located(f'task "{task.family}"'):
-                self._metric(task.metric, task.repair)
+                self._metric(task.metric, task.replay)
                 self._check_settings(task)
         self.target_metric = self._metric(inputs.target.metric, inputs.target.items)
         self.benchmarks = Benchmarks(benchmarks, inputs)
@@ -162,9 +162,11 @@ class Evaluator:
     ) -> HeldOutOutputs:
         args, count = self.objective.args, self.objective.args.compared_answers
         if not task.own_answers:  # An earlier stage may have stored fewer of the old model's answers than that.
-            answered = {item.group for item, row in zip(task.eval, rows, strict=True) if row.old_answer is not None}
+            answered = {
+                item.group for item, row in zip(task.held_out, rows, strict=True) if row.old_answer is not None
+            }
             count = min(count, len(answered))
-        outputs = replace(blank.on(task.eval, rows, count), class_name=task.class_name)
+        outputs = replace(blank.on(task.held_out, rows, count), class_name=task.class_name)
         if whole_rows := [item.row for item in whole if isinstance(item.row, ScoredRow)]:
             outputs.whole = blank.on(whole, whole_rows, count, max_new_tokens=args.whole_answer_tokens)
         return outputs
@@ -180,8 +182,10 @@ class Evaluator:
 
     def _evidence(self, task: Task, outputs: HeldOutOutputs) -> Evidence:
         measured = {criterion.name: criterion.measure(task, outputs) for criterion in CRITERIA}
-        identical_rows = len({item.group for item in task.eval}) if _are_identical(outputs) else None
-        is_capped = self.objective.writer and len(outputs.asked) < len(distinct_prompts(task.eval, len(task.eval)))
+        identical_rows = len({item.group for item in task.held_out}) if _are_identical(outputs) else None
+        is_capped = self.objective.writer and len(outputs.asked) < len(
+            distinct_prompts(task.held_out, len(task.held_out))
+        )
         cap = self.objective.args.compared_answers if is_capped else None
         return Evidence(task, len(outputs.rows), measured, self._metric(task.metric), identical_rows, cap)
 

@@ -46,7 +46,7 @@ class Reencoder:
 
     def check(self) -> bool:
         """Return whether the new model gives any held-out row other tokens than the old one does."""
-        parts = [*((task, task.eval) for task in self.inputs.tasks), (None, self.inputs.target.items)]
+        parts = [*((task, task.held_out) for task in self.inputs.tasks), (None, self.inputs.target.items)]
         changes = tokenizer_differences(self._old.processor, self._new.processor)
         if changes and any(item.example is None for _, items in parts for item in items):
             raise InputError(
@@ -77,7 +77,7 @@ class Reencoder:
             or self._old.processor.chat_template == self._new.processor.chat_template
         )
         for task in self.inputs.tasks:
-            for item in task.eval:
+            for item in task.held_out:
                 if len(item.row.input_ids) and (item.example is None or item.example.tokenised is not None):
                     text = old.decode(item.row.input_ids.tolist())
                     if not keeps_template or old.encode(text, verbose=False) != new.encode(text, verbose=False):

@@ -52,7 +52,7 @@ class Shipment:
         else:
             with located(new.name):
                 self.objective = self._old.with_processor(processor)
-                rows = (item.row for task in inputs.tasks for item in task.eval)
+                rows = (item.row for task in inputs.tasks for item in task.held_out)
                 self.objective.longest_row = max((len(row.input_ids) for row in rows), default=0)
                 self.differences = [*processor_differences(self._old.processor, processor), *self._old.new_differences]
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
@@ -129,13 +129,13 @@ class Shipment:
             stops, most = writer.stop_ids(answers_again.model), self._old.args.whole_answer_tokens
             return [
                 replace(item, row=row)
-                for item, row, one in zip(task.eval, rows, answered, strict=True)
+                for item, row, one in zip(task.held_out, rows, answered, strict=True)
                 if one.old_answer is not None
                 and is_cut(one.old_answer.tolist(), writer.answer_room(row), stops, old.generation or {})
                 and writer.answer_room(row, most or 1) > len(one.old_answer)
             ][:WHOLE_ANSWERS]
 
-        answered = [prepared(task, task.eval, rows, None) for task, rows in zip(tasks, old.tasks, strict=True)]
+        answered = [prepared(task, task.held_out, rows, None) for task, rows in zip(tasks, old.tasks, strict=True)]
         given = map(cut_given_answers, tasks, old.tasks, answered)
         return replace(
             old,

@@ -31,7 +31,7 @@ class TunedProcessor:
     def require_same_rows(self, inputs: Inputs) -> None:
         """Refuse if a protected row, as `own` has encoded it, is not what the old model would read."""
         for task in inputs.tasks if self.own is not None else ():
-            items = task.repair + task.watch + task.eval
+            items = task.replay + task.validation + task.held_out
             for item, row in zip(items, Reencoder(inputs, self._old).encoded(task, items), strict=True):
                 if not np.array_equal(row.input_ids, item.row.input_ids) or row.payload != item.row.payload:
                     place = item.example.place if item.example else task.name

@@ -56,7 +56,7 @@ class Objective(ModelHooks, TargetHooks):
     can_decode_ahead: ClassVar[bool] = False
     #: Softens the anchor, `KL(old || new)`. A classifier is so sure of most rows that at 1 the anchor has no gradient
     #: until a row is already lost.
-    anchor_temperature: ClassVar[float] = 2.0
+    kl_temperature: ClassVar[float] = 2.0
 
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
@@ -143,7 +143,7 @@ class Objective(ModelHooks, TargetHooks):
 
     def temperature(self, log_probs: Tensor) -> float:
         """Return the anchor's temperature for a row with these predictions."""
-        return self.anchor_temperature
+        return self.kl_temperature
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:
         """Return what the cache's key needs besides the rows and the weights, such as a processor's settings."""

@@ -83,7 +83,7 @@ class Custom(KeepsSentenceFiles):
 
     def temperature(self, log_probs: Tensor) -> float:
         # Only a row with one prediction is softened. On a token classifier, softening holds back the target.
-        return self.anchor_temperature if len(log_probs) == 1 else 1.0
+        return self.kl_temperature if len(log_probs) == 1 else 1.0
 
     def target_loss(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
         losses, logits = self._call(model, batch)

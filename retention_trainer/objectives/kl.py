@@ -24,8 +24,8 @@ def divergences(
     With `class_count`, the new model is read as if it had only that many classes. A `ValueOutput` has one position,
     and its own measure in place of the KL.
     """
-    if distances := [output.distance for output in outputs if isinstance(output, ValueOutput)]:
-        return torch.stack(distances)
+    if kls := [output.kl for output in outputs if isinstance(output, ValueOutput)]:
+        return torch.stack(kls)
     log_probs = torch.cat([output.log_probs for output in outputs if output.log_probs is not None])
     if class_count is not None:
         is_new = torch.arange(log_probs.shape[1], device=log_probs.device) >= class_count

@@ -83,7 +83,7 @@ class Row:
         return self.input_ids[self.supervised[self.supervised >= self.answer_start]].tolist()
 
     @property
-    def anchored_classes(self) -> np.ndarray | None:
+    def kl_classes(self) -> np.ndarray | None:
         """The old model's likeliest classes at each supervised position, or `None` if they are not stored."""
         return None
 
@@ -109,7 +109,7 @@ class ScoredRow(Row):
     old_values: np.ndarray | None = None
 
     @property
-    def has_anchor(self) -> bool:
+    def has_distribution(self) -> bool:
         return bool(len(self.top_classes)) or self.old_values is not None
 
     @property
@@ -126,7 +126,7 @@ class ScoredRow(Row):
         return classes, np.exp(log_probs)
 
     @property
-    def anchored_classes(self) -> np.ndarray | None:
+    def kl_classes(self) -> np.ndarray | None:
         return self.top_classes.reshape(len(self.token_losses), -1) if len(self.top_classes) else None
 
     def only(self, chosen: np.ndarray) -> "ScoredRow":

@@ -30,11 +30,11 @@ class ValueOutput(Output):
 
     values: Tensor
     #: How far `values` are from the old model's: the anchor. It is 0 for a row that has none stored.
-    distance: Tensor
+    kl: Tensor
 
     @classmethod
-    def of_row(cls, loss: Tensor, values: Tensor, distance: Tensor) -> "ValueOutput":
-        return cls(loss[None], None, values.flatten(), distance)
+    def of_row(cls, loss: Tensor, values: Tensor, kl: Tensor) -> "ValueOutput":
+        return cls(loss[None], None, values.flatten(), kl)
 
 
 @dataclass
@@ -84,8 +84,8 @@ class PredictsValues(ABC):
 
     #: Functions of `predictions` and `references`, by name. The first is the default.
     metrics: ClassVar[dict[str, Callable[..., float]]]
-    #: Whether training holds a task's distance, since its loss would miss too much.
-    probes_distance: ClassVar[bool] = False
+    #: Whether training holds a task's kl, since its loss would miss too much.
+    probes_kl: ClassVar[bool] = False
     #: The columns of a row's classes. To split a task by one of them is the default.
     class_columns: ClassVar[tuple[str, ...]] = ()
     #: Whether the target has a label of each of the old model's classes.

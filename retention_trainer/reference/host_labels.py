@@ -42,7 +42,7 @@ class HostLabels:
             pair for batch in _sample(loader) for pair in self._predictor.batch_rows(batch["labels"], self._old(batch))
         )
         # The head may already have rows for new classes, which find anything at random. Those are not protected.
-        items = (item for task in inputs.tasks for item in task.repair + task.watch + task.eval)
+        items = (item for task in inputs.tasks for item in task.replay + task.validation + task.held_out)
         protected = {name for item in items for name in self._predictor.classes_in(item.row)}
         warn_of_strays(counts, counts.stray & protected, inputs.warnings)
         self._spoken_of = set(counts.given) - (counts.stray & protected)

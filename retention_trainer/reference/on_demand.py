@@ -1,4 +1,4 @@
-"""Scoring repair and watch rows only when training comes to them, where the old model stays at hand."""
+"""Scoring replay and validation rows only when training comes to them, where the old model stays at hand."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

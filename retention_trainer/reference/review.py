@@ -17,11 +17,11 @@ from .scorer import Scorer
 #: A model's loss on text that it could have written is about its entropy. This much more, in nats a token, is not.
 FAR_FROM_MODEL = 0.5
 REVIEWED_ANSWERS = 32
-#: Watch rows look memorised if the old model's loss on them is under this share of its held-out loss.
+#: Validation rows look memorised if the old model's loss on them is under this share of its held-out loss.
 MEMORISED_SHARE = 0.8
 _MEMORISED = (
-    "the old model's loss is far lower on the watch rows than on the held-out rows, as if it had been trained on "
-    "them. They can overstate forgetting, or miss it. Give watch rows that it has not seen."
+    "the old model's loss is far lower on the validation rows than on the held-out rows, as if it had been trained on "
+    "them. They can overstate forgetting, or miss it. Give validation rows that it has not seen."
 )
 
 

@@ -74,7 +74,7 @@ class Reference:
         of_target = Request(self.inputs.target.items, False, True, self.inputs.target.answer_count, as_old=False)
         (target,) = self.scores([of_target], "Old model, the target's rows")
         if reviews:
-            review_answers(tasks, [task.eval for task in tasks], scores, self.scorer, self.inputs.warnings)
+            review_answers(tasks, [task.held_out for task in tasks], scores, self.scorer, self.inputs.warnings)
         generation = self.scorer.objective.writer and generation_settings(self.scorer.model.generation_config)
         return HeldOut(target, scores, self.scorer.precision, self.whole_answers(tasks, scores), generation or None)
 
@@ -82,7 +82,7 @@ class Reference:
         """Have the old model finish a few of each task's held-out answers that `max_new_tokens` cut short."""
         waiting = []
         for task, rows in zip(tasks, held_out, strict=True):
-            pairs = zip(task.eval, rows, strict=True) if task.own_answers else ()
+            pairs = zip(task.held_out, rows, strict=True) if task.own_answers else ()
             cut = [item for item, row in pairs if self.can_go_on(item, row, self.args.whole_answer_tokens)]
             waiting.append([cut[index] for index in distinct_prompts(cut, self.args.compared_answers)])
         first = self._finished([items[:WHOLE_ANSWERS] for items in waiting])
@@ -110,7 +110,7 @@ class Reference:
     def held_out_request(self, task: Task) -> Request:
         # Sampled answers would differ from the new model's by chance.
         are_greedy = task.own_answers and not self.args.generation_kwargs
-        return Request(task.eval, task.own_answers, True, 0 if are_greedy else self.args.compared_answers)
+        return Request(task.held_out, task.own_answers, True, 0 if are_greedy else self.args.compared_answers)
 
     def scores(self, requests: list[Request], description: str) -> list[Sequence[ScoredRow]]:
         """Return each request's scores. The old model runs on the rows that some process finds in no cache."""
@@ -167,7 +167,7 @@ class Reference:
         return self._caches[key]
 
     def _sample_losses(self) -> list[float]:
-        rows = [item.row for item in self.inputs.target.items[:4] + [task.repair[0] for task in self.inputs.tasks[:4]]]
+        rows = [item.row for item in self.inputs.target.items[:4] + [task.replay[0] for task in self.inputs.tasks[:4]]]
         return self.scorer.score(rows, lambda _, output: output.losses.mean().item(), self.scorer.progress("", 0))
 
     @property

@@ -14,7 +14,7 @@ ROUNDING, HALF_ROUNDING = 1e-3, 5e-2
 
 
 def require_steady_loss(scorer: Scorer, tasks: list[Task]) -> None:
-    by_turns = chain.from_iterable(zip_longest(*(task.repair for task in tasks[:TRIED_ROWS])))
+    by_turns = chain.from_iterable(zip_longest(*(task.replay for task in tasks[:TRIED_ROWS])))
     rows = [item.row for item in islice(filter(None, by_turns), TRIED_ROWS)]
 
     def losses(batches: list[list[int]]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Following some repair and watch rows past `max_new_tokens`, since a model can break where nothing holds it."""
+"""Following some replay and validation rows past `max_new_tokens`, since a model can break where nothing holds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,9 +26,9 @@ class _Lengthened(Sequence[ScoredRow]):
 
 
 def training_scores(reference: Reference, requests: list[Request], most: int) -> list[Sequence[ScoredRow]]:
-    """Return the scores of repair and watch rows, with some answers followed to at most `most` tokens."""
+    """Return the scores of replay and validation rows, with some answers followed to at most `most` tokens."""
     return with_whole_answers(
-        reference, requests, reference.scores(requests, "Old model, repair and watch rows"), most
+        reference, requests, reference.scores(requests, "Old model, replay and validation rows"), most
     )
 
 

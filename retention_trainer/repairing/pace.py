@@ -27,7 +27,7 @@ STEPS_TO_UNDO = 30
 DEFAULTS = {"max_steps": 300, "lr_scheduler_type": SchedulerType.CONSTANT_WITH_WARMUP, "warmup_steps": 3}
 #: A model that writes has costly steps, and soon uses up its protected prompts. A falling rate then settles it.
 WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": SchedulerType.LINEAR}
-#: The watch rows are read after the first step, which has a rate of 0, and then after this many at a time. A
+#: The validation rows are read after the first step, which has a rate of 0, and then after this many at a time. A
 #: reading that needs a fit of the head costs more, and is rarer.
 CHECK_INTERVAL, FIT_INTERVAL = 10, 30
 #: The share of the way that the weights are pulled at first. It halves in `PULL_HALF_LIFE` steps, so that the

@@ -80,7 +80,7 @@ class Flips:
 
 
 @dataclass
-class Distance:
+class KlBounds:
     """Bounds on a task's `kl`, for a model's own answers. They are compared with `limit`."""
 
     lower: float | None
@@ -187,7 +187,7 @@ class TaskResult:
     advice: list[str] = field(default_factory=list)
     checks: list[CheckResult] = field(default_factory=list)
     flips: Flips | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
-    distance: Distance | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    distance: KlBounds | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     cut_answers: CutAnswers | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     #: A benchmark is judged on its `metric` alone, and has no loss.
     is_benchmark: bool = field(default=False, metadata=_OMITTED_BY_DEFAULT)

@@ -21,9 +21,9 @@ from ..tasks.task import ROLES, Item, Task
 from .table import Reading
 
 FORMAT_VERSION = 1
-#: The fields of a task that hold rows. Older stage states lack `whole_answers`.
-_ROW_FIELDS = (*ROLES, "whole_answers")
-#: What is stored of an item besides its row. Older stage states lack the fields after `tools`.
+#: The fields of a task that hold rows, with their keys in `tasks.json`. The last is optional.
+_ROW_FIELDS = {"replay": "repair", "validation": "watch", "held_out": "eval", "whole_answers": "whole_answers"}
+#: What is stored of an item besides its row. The fields after `tools` are optional.
 _ITEM_FIELDS = ("input_key", "row_key", "group", "question", "tools", "given_answer", "text_key")
 
 
@@ -44,8 +44,8 @@ def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> 
         request
         for task in tasks
         for request in (
-            Request(task.repair, task.own_answers, distributions=True),
-            Request(task.watch, task.own_answers, distributions=task.are_own_words),
+            Request(task.replay, task.own_answers, distributions=True),
+            Request(task.validation, task.own_answers, distributions=task.are_own_words),
             reference.held_out_request(task),
         )
     ]
@@ -129,12 +129,12 @@ def _unscored(item: Item) -> Item:
 
 def _entry(task: Task) -> dict[str, Any]:
     entry = {item.name: getattr(task, item.name) for item in fields(task)}
-    for role in _ROW_FIELDS:
-        entry[role] = [[getattr(item, name) for name in _ITEM_FIELDS] for item in entry[role]]
+    for role, key in _ROW_FIELDS.items():
+        entry[key] = [[getattr(item, name) for name in _ITEM_FIELDS] for item in entry.pop(role)]
     return entry
 
 
 def _task(entry: dict[str, Any], rows: Iterator[ScoredRow]) -> Task:
-    for role in _ROW_FIELDS:
-        entry[role] = [Item(next(rows), *keys) for keys in entry.get(role, ())]
+    for role, key in _ROW_FIELDS.items():
+        entry[role] = [Item(next(rows), *keys) for keys in entry.pop(key, ())]
     return Task(**entry)

@@ -17,12 +17,12 @@ def by_class(task: Task, predictor: PredictsValues, is_pooled: bool, warnings: R
             for name in predictor.classes_in(item.row):
                 items[name][role].append(replace(item))
     for role, rows in (
-        ("repair", "rows to repair with, and so no constraint"),
-        ("eval", "held-out rows, and so no verdict"),
+        ("replay", "rows to replay, and so no constraint"),
+        ("held_out", "held-out rows, and so no verdict"),
     ):
         if lacking := sorted(name for name, own in items.items() if not own[role]):
             warnings.warn(f"{task.name}: these classes have no {rows} of their own: {listed(lacking)}. Add rows.")
-    if not (names := sorted(name for name, own in items.items() if own["repair"])):
+    if not (names := sorted(name for name, own in items.items() if own["replay"])):
         return [task]
     suffix = "all classes" if "all" in names else "all"
     whole = replace(task, name=f"{task.name}/{suffix}", pool=task.name if is_pooled else None)

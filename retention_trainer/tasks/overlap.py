@@ -13,7 +13,7 @@ class Overlap:
     """Which held-out rows training sees. The target's rows are shown to it one by one, and are not kept.
 
     Args:
-        tasks: Their repair and watch rows are trained on.
+        tasks: Their replay and validation rows are trained on.
         learnt: The same goes for these, which a stage's target becomes.
         held_out: The target's held-out rows.
     """
@@ -21,11 +21,11 @@ class Overlap:
     def __init__(
         self, tasks: list[Task], learnt: list[Task], held_out: list[Item], objective: Objective, warnings: RunWarnings
     ) -> None:
-        trained = [item for task in tasks + learnt for item in task.repair + task.watch]
-        items = [*trained, *held_out, *chain.from_iterable(task.eval for task in tasks + learnt)]
+        trained = [item for task in tasks + learnt for item in task.replay + task.validation]
+        items = [*trained, *held_out, *chain.from_iterable(task.held_out for task in tasks + learnt)]
         self.warnings, self.clusters = warnings, Clusters(items, objective)
         self._inputs = {item.input_key for item in items}
-        self._seen_inputs = {item.input_key for task in tasks for item in task.repair + task.watch}
+        self._seen_inputs = {item.input_key for task in tasks for item in task.replay + task.validation}
         self._seen_clusters = set(map(self.clusters.of, trained))
         #: For each protected `input_key` that is also in the target, the `row_key`s of the target's rows with it.
         self._taught: dict[int, set[int]] = defaultdict(set)
@@ -39,7 +39,7 @@ class Overlap:
     def warn_of_conflicts(self, task: Task) -> None:
         conflicts = sum(
             item.input_key in self._taught and (task.own_answers or item.row_key not in self._taught[item.input_key])
-            for item in task.repair + task.watch + task.eval
+            for item in task.replay + task.validation + task.held_out
         )
         if conflicts and not task.whole:
             self.warnings.advise(
@@ -50,11 +50,11 @@ class Overlap:
 
     def leave_out_seen(self, task: Task) -> None:
         """Drop the held-out rows that share their input, their group or a near-duplicate with a trained row."""
-        groups = {item.group for item in task.repair + task.watch}
+        groups = {item.group for item in task.replay + task.validation}
         kept = self._unseen(
-            [one for one in task.eval if one.input_key not in self._seen_inputs and one.group not in groups]
+            [one for one in task.held_out if one.input_key not in self._seen_inputs and one.group not in groups]
         )
-        task.eval = kept if task.whole else self._noted(kept, task.eval, f'task "{task.name}"')
+        task.held_out = kept if task.whole else self._noted(kept, task.held_out, f'task "{task.name}"')
 
     def unseen_of_target(self, held_out: list[Item]) -> list[Item]:
         self.clusters.merge_groups(kept := self._noted(self._unseen(held_out), held_out, "the target"))

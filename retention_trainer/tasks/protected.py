@@ -50,7 +50,7 @@ def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, objec
     task.flip_tolerance = args.flip_tolerance if spec.flip_tolerance is None else spec.flip_tolerance
     # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
     has_metric = spec.metric or spec.metric_tolerance or task.has_given_answers or not task.are_own_words
-    task.metric = chosen_metric(spec.metric, args, objective, task.repair) if has_metric else None
+    task.metric = chosen_metric(spec.metric, args, objective, task.replay) if has_metric else None
 
 
 def read_family(
@@ -69,11 +69,11 @@ def read_family(
         spec = replace(spec, split_by=None, judge=None if spec.judge == "pooled" else spec.judge)
     examples, tallies = _sampled(name, spec, objective, warnings)
     are_classes = spec.split_by is not None and objective.classifier is not None
-    are_classes = are_classes and all(len({row.label for row in rows["repair"]}) == 1 for rows in examples.values())
+    are_classes = are_classes and all(len({row.label for row in rows["replay"]}) == 1 for rows in examples.values())
     one_in = rule.of_target if is_target else ONE_IN
     for value in list(examples):
         by_role = examples.pop(value)  # A row takes far less memory once it is encoded.
-        prompts_alone = all(example.is_unanswered for example in by_role["repair"])
+        prompts_alone = all(example.is_unanswered for example in by_role["replay"])
         task = Task(
             name=f"{name}/{value}" if spec.split_by else name,
             own_answers=spec.answers == "model" or (spec.answers is None and prompts_alone),
@@ -82,7 +82,7 @@ def read_family(
             was_learnt=is_target,
             is_imported=spec.answers == "imported",
         )
-        held_out = by_role.get("eval", by_role["repair"])
+        held_out = by_role.get("held_out", by_role["replay"])
         task.has_given_answers = task.own_answers and any(map(_given_answer, held_out))
         items = {}
         for role, chosen in by_role.items():
@@ -93,7 +93,7 @@ def read_family(
             # From this file alone, so that a task's roles do not depend on what else a recipe protects.
             if not spec.group_by:
                 Clusters(items[role], objective).merge_groups(items[role])
-        path_items = items.pop("repair")
+        path_items = items.pop("replay")
         roles = rule.assign(path_items, {r: n for r, n in one_in.items() if r not in items}, spec, objective)
         for role, item in zip(roles, path_items, strict=True):
             getattr(task, role).append(item)
@@ -103,9 +103,9 @@ def read_family(
         for role in ROLES:
             put_in_context(getattr(task, role), source, task_encoder(task, objective), objective)
         apply_settings(task, spec, objective.args, objective)
-        for item in task.eval if task.has_given_answers else ():
+        for item in task.held_out if task.has_given_answers else ():
             item.given_answer = _given_answer(item.example) if item.example else None
-        for item in task.repair + task.watch:
+        for item in task.replay + task.validation:
             item.example = None  # Only held-out rows are encoded again.
         if predictor and not spec.split_by:
             yield from by_class(task, predictor, spec.judge != "each", warnings)
@@ -122,17 +122,17 @@ def _sampled(
     keep = [column for column in (spec.split_by, spec.group_by) if column]
     examples: dict[str, dict[str, list[Example]]] = defaultdict(dict)
     tallies: dict[str, Tally] = {}
-    for role, rows in zip(ROLES, (spec.path, spec.watch, spec.eval), strict=True):
-        if rows is None and role != "repair":
+    for role, key in zip(ROLES, ("path", "watch", "eval"), strict=True):
+        if (rows := getattr(spec, key)) is None and role != "replay":
             continue
-        source = Source(rows, f'protected task "{name}"' + ("" if role == "repair" else f" ({role})"), spec.columns)
+        source = Source(rows, f'protected task "{name}"' + ("" if role == "replay" else f" ({key})"), spec.columns)
         tallies[role] = tally = Tally(source.label, wants_answers=spec.answers is None)
         sampled = sample(read(source, objective, keep, tally), spec.max_rows, spec.split_by)
         if (taken := sum(map(len, sampled.values()))) < tally.rows - tally.dropped:
             report_tally(tally, warnings)
             tallies[role] = Tally(f"the sample of {source.label}", taken)  # Only these are encoded.
         for value, chosen in sampled.items():
-            if role != "repair" and value not in examples:
+            if role != "replay" and value not in examples:
                 raise InputError(
                     f'{chosen[0].place}: {spec.split_by} is "{value}", which no row of the task\'s path has. '
                     "Add such rows there, or remove these."

@@ -16,13 +16,13 @@ from .task import Item, Task, judged_together
 LEAST_ROWS_KEPT = 30
 LEAST_ROWS_FORGOT = 10
 #: One row in this many gets each role. A stage's target is still to be learnt, so it gives up fewer.
-ONE_IN = {"eval": 5, "watch": 5}
-TARGET_ONE_IN = {"eval": 5, "watch": 10}
+ONE_IN = {"held_out": 5, "validation": 5}
+TARGET_ONE_IN = {"held_out": 5, "validation": 10}
 MOST_ROWS_CUT = 300
 MAX_TASKS = 50_000
-FEW_REPAIR_ROWS = 8
+FEW_REPLAY_ROWS = 8
 _FEW_ROWS = (
-    f"fewer than {FEW_REPAIR_ROWS} rows to repair with, so training can hold those rows and lose the task. Add rows."
+    f"fewer than {FEW_REPLAY_ROWS} rows to replay, so training can hold those rows and lose the task. Add rows."
 )
 _MORE_ROWS = f"Give at least {5 * LEAST_ROWS_KEPT} rows, or an eval file."
 _FEWER_REPEATS = (
@@ -51,9 +51,9 @@ def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = No
 
 
 def cut(groups: list[int], one_in: dict[str, int]) -> list[str]:
-    """Return a role for each row: about one in `one_in[role]` get each of those roles, and the rest "repair".
+    """Return a role for each row: about one in `one_in[role]` get each of those roles, and the rest "replay".
 
-    Rows with the same value in `groups` stay together, and one group is always left to repair.
+    Rows with the same value in `groups` stay together, and one group is always left to replay.
     """
     sizes: dict[int, int] = defaultdict(int)
     for group in groups:
@@ -66,7 +66,7 @@ def cut(groups: list[int], one_in: dict[str, int]) -> list[str]:
             group = remaining.pop()
             assigned[group] = role
             wanted -= sizes[group]
-    return [assigned.get(group, "repair") for group in groups]
+    return [assigned.get(group, "replay") for group in groups]
 
 
 class Roles:
@@ -82,7 +82,7 @@ class Roles:
 
 def warn_of_few_rows(tasks: list[Task], starters: Container[str], warnings: RunWarnings) -> None:
     """`starters` has the names that the user gave to parts of the starter set."""
-    warnings.advise([task.name for task in tasks if len(task.repair) < FEW_REPAIR_ROWS], _FEW_ROWS)
+    warnings.advise([task.name for task in tasks if len(task.replay) < FEW_REPLAY_ROWS], _FEW_ROWS)
     of_starter = {task.pool or task.name for task in tasks if task.family in starters}
     names_by_fix = defaultdict(list)
     for name, items in judged_together(tasks).items():

@@ -32,7 +32,7 @@ TARGET_TRAINING_ROWS = 100
 
 @dataclass
 class StageTarget:
-    """A target that later stages will protect. Its watch and held-out rows are set aside before it trains."""
+    """A target that later stages will protect. Its validation and held-out rows are set aside before it trains."""
 
     name: str
     spec: ProtectedTask
@@ -62,7 +62,7 @@ class Target:
         self._searched = _source(given.rows if self.is_hosts else given, "train_dataset")
         self._train = None if self.is_hosts else self._searched
         self._group_by = self.stage.spec.group_by if self.stage else None
-        #: The groups and text keys of a stage's watch and held-out rows.
+        #: The groups and text keys of a stage's validation and held-out rows.
         self._set_aside: set[int] = set()
         #: The training rows that `_sample` takes, once they are known, so that it need not read them all again.
         self._sampled: list[Example] | None = None
@@ -75,13 +75,13 @@ class Target:
 
     def load_held_out(self, evaluation: Any, learnt: list[Task]) -> list[Item]:
         """Make `eval`, and return the held-out rows. A stage's are those of its `learnt` tasks."""
-        aside = [item for task in learnt for item in task.watch + task.eval]
+        aside = [item for task in learnt for item in task.validation + task.held_out]
         self._set_aside = {item.group for item in aside}
         if not self._group_by:
             self._set_aside |= {key for item in aside for key in (item.input_key, item.text_key) if key is not None}
         self.eval = self.dataset(evaluation, "eval_dataset")
         if self.stage:
-            items = (item for task in learnt if not task.whole for item in task.eval)
+            items = (item for task in learnt if not task.whole for item in task.held_out)
             return sorted(items, key=lambda item: item.row_key)[:TARGET_ROWS]
         parts = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
         return [item for rows in parts for item in self._sample(_source(rows, "eval_dataset"), TARGET_ROWS)]

@@ -31,7 +31,7 @@ def left_as_given(source: Source, encoding: Encoding) -> Any:
     """Return a dataset of rows that the user has encoded and that are not to be encoded again, or else `None`."""
     objective = encoding.objective
     if (first := next(encoding.examples(Tally(source.label), None), None)) is None:
-        raise InputError(f"{source.label}: every row is also a watch or held-out row. Give those in other files.")
+        raise InputError(f"{source.label}: every row is also a validation or held-out row. Give those in other files.")
     if first.is_encoded and not source.is_path:
         if objective.user_collator:
             return source.rows

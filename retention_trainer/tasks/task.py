@@ -9,7 +9,7 @@ from ..config import RetentionConfig
 from ..data.examples import AUDIO, Example, digest
 from ..objectives.rows import Row, ScoredRow
 
-ROLES = ("repair", "watch", "eval")
+ROLES = ("replay", "validation", "held_out")
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Item:
 
 @dataclass
 class Task:
-    """Something to keep. Its rows give gradients (`repair`), steer training (`watch`), or are held out (`eval`)."""
+    """Something to keep. Its rows give gradients (`replay`), steer training (`validation`), or are `held_out`."""
 
     name: str
     tolerance: float = RetentionConfig.tolerance
@@ -75,9 +75,9 @@ class Task:
     flip_tolerance: float = RetentionConfig.flip_tolerance
     #: Whether the old model's own answers are protected, although the rows have answers to score them against.
     has_given_answers: bool = False
-    repair: list[Item] = field(default_factory=list)
-    watch: list[Item] = field(default_factory=list)
-    eval: list[Item] = field(default_factory=list)
+    replay: list[Item] = field(default_factory=list)
+    validation: list[Item] = field(default_factory=list)
+    held_out: list[Item] = field(default_factory=list)
     #: In a run of stages, what `Reference.whole_answers` gave when the task was first scored.
     whole_answers: list[Item] = field(default_factory=list)
     #: In a run of stages, the method's numbers for this task at the end of the last stage, such as its penalty.
@@ -96,7 +96,7 @@ def judged_together(tasks: list[Task]) -> dict[str, list[Item]]:
     items: dict[str, list[Item]] = {}
     for task in tasks:
         if not (task.pool and task.whole):  # Its rows are there already.
-            items.setdefault(task.pool or task.name, []).extend(task.eval)
+            items.setdefault(task.pool or task.name, []).extend(task.held_out)
     return items
 
 

@@ -40,13 +40,13 @@ class Draws:
 
     def replay_items(self, task: Task, plan: Plan) -> list[Item]:
         """Return the rows of a task that may give gradients."""
-        items = task.repair if plan.validates else task.repair + task.watch
+        items = task.replay if plan.validates else task.replay + task.validation
         return items[: math.ceil(self.steps * self.batch_size * min(1, DRAW_HEADROOM / self.tasks))]
 
     def validation_items(self, task: Task, plan: Plan) -> list[Item]:
         """Return the rows of a task that are only ever probed."""
         share = min(1, DRAW_HEADROOM * self.args.tasks_per_step / self.tasks)
-        return task.watch[: math.ceil((self.steps + 1) * self.rows_per_probe * share)] if plan.validates else []
+        return task.validation[: math.ceil((self.steps + 1) * self.rows_per_probe * share)] if plan.validates else []
 
     def plans(self, inputs: Inputs) -> list[Plan]:
         """Return the method's plan for each task."""
@@ -63,12 +63,12 @@ class Draws:
         return TaskInfo(
             allow=task.allow,
             tolerance=task.tolerance,
-            validation_rows=len({item.group for item in task.watch}),
+            validation_rows=len({item.group for item in task.validation}),
             own_answers=task.are_own_words,
             is_classifier=objective.classifier is not None,
             is_writer=objective.writer is not None,
             is_predictor=objective.predictor is not None,
-            needs_kl=objective.predictor is not None and objective.predictor.probes_distance,
+            needs_kl=objective.predictor is not None and objective.predictor.probes_kl,
             starts_from_old_model=self.starts_from_old_model,
         )
 
@@ -102,7 +102,7 @@ def task_constraints(reference: Reference, draws: Draws) -> list[Constraint]:
     for (task, plan), replayed in zip(planned, scores, strict=False):
         probed = (next(validation_scores) if plan.validates else None) or replayed
         # A `row_loss` need not give a distribution, and an earlier stage may have stored its rows without one.
-        plan = replace(plan, probes_kl=plan.probes_kl and probed[0].has_anchor)
-        sample = islice(replayed, FIRST_ROWS) if task.own_answers else (item.row for item in task.repair)
+        plan = replace(plan, probes_kl=plan.probes_kl and probed[0].has_distribution)
+        sample = islice(replayed, FIRST_ROWS) if task.own_answers else (item.row for item in task.replay)
         constraints.append(Constraint(task, plan, replayed, probed, fmean(map(len, sample))))
     return constraints

@@ -55,9 +55,9 @@ class HeadFit:
             return None
         learnt, layer = inputs.learnt or [_sample_of_target(inputs)], classifier.trainable_output_layer(scorer.model)
         # The logits may not be one layer's: distilled DeiT, for one, takes the mean of two.
-        if layer is None or _features(scorer, layer, [learnt[0].repair[0].row]) is None:
+        if layer is None or _features(scorer, layer, [learnt[0].replay[0].row]) is None:
             return None
-        have_rows = {int(item.row.labels[0]) for task in inputs.tasks + learnt for item in task.repair}
+        have_rows = {int(item.row.labels[0]) for task in inputs.tasks + learnt for item in task.replay}
         # A fit leaves the weights of a class with no rows alone, and may still give its inputs to another class.
         if names := [name for number, name in enumerate(classifier.class_names) if number not in have_rows]:
             inputs.warnings.warn(
@@ -97,8 +97,8 @@ class HeadFit:
         layer, tasks = self.layer, self.inputs.tasks + self.learnt
         names = {task.name for group in guarded for task in group}
         groups = [*guarded, [task for task in tasks if task.name not in names]]
-        parts = [_some_of_each_class(tasks, "repair", rows_per_class)]
-        parts += [_some_of_each_class(group, "watch", rows_per_class) for group in groups]
+        parts = [_some_of_each_class(tasks, "replay", rows_per_class)]
+        parts += [_some_of_each_class(group, "validation", rows_per_class) for group in groups]
         if not any(parts[1:]) or (features := _features(self.scorer, layer, list(chain(*parts)))) is None:
             return
         replay, *validation = (features[start:end] for start, end in pairwise(accumulate(map(len, parts), initial=0)))
@@ -126,7 +126,7 @@ def _sample_of_target(inputs: Inputs) -> Task:
     task, seen = Task(""), Counter[int]()
     for item in inputs.target.training_items(TARGET_ROWS):
         seen[label := int(item.row.labels[0])] += 1
-        (task.repair if seen[label] % ONE_IN["watch"] else task.watch).append(item)
+        (task.replay if seen[label] % ONE_IN["validation"] else task.validation).append(item)
     return task
 
 

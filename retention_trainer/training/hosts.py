@@ -40,6 +40,6 @@ def batch_tokens(batch: Any, inputs: Inputs) -> int:
         except KeyError as error:
             logger.debug("The target's batch has no column %s, so protected rows set the size of a pass.", error)
     # Another trainer's batch may have other columns, or be prompts that it has yet to answer.
-    rows = [task.repair[0].row for task in inputs.tasks[: args.tasks_per_step]]
+    rows = [task.replay[0].row for task in inputs.tasks[: args.tasks_per_step]]
     answer = args.max_new_tokens if inputs.objective.writer else 0
     return args.per_device_train_batch_size * (max(map(len, rows), default=1) + answer)

@@ -26,7 +26,7 @@ def try_longest_row(
     for constraint in constraints:
         task = constraint.task
         unwritten = longest_answer if task.own_answers else 0
-        if max(len(item.row) for item in task.repair + task.watch) + unwritten > tokens:
+        if max(len(item.row) for item in task.replay + task.validation) + unwritten > tokens:
             row = _longest_row(constraint, scorer.objective.writer, longest_answer)
             if len(row) > tokens:
                 longest, name, tokens = row, task.name, len(row)
@@ -56,7 +56,7 @@ def _longest_row(constraint: Constraint, writer: WritesAnswers | None, longest_a
     task = constraint.task
     if writer is None or not isinstance(constraint.replay_rows, RowsOnDemand):
         return max(chain(constraint.replay_rows, constraint.probe_rows), key=len)
-    row = max((item.row for item in task.repair + task.watch), key=len)
+    row = max((item.row for item in task.replay + task.validation), key=len)
     if task.own_answers:
         row = row.with_answer(row.prompt_ids[-1:] * writer.answer_room(row, longest_answer))
     return ScoredRow(row.input_ids, row.labels, np.zeros(len(row.supervised)), 0.0, payload=row.payload)

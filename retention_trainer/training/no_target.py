@@ -14,7 +14,7 @@ STEPS_PER_EPOCH = 10
 
 def placeholder_rows(tasks: list[Task], objective: Objective, batch_size: int) -> list[Record]:
     """Return copies of a protected row, whose length sets the size of the protected passes."""
-    row = tasks[0].repair[0].row
+    row = tasks[0].replay[0].row
     if tasks[0].own_answers and objective.writer:
         row = row.with_answer(row.prompt_ids[-1:] * objective.writer.answer_room(row))
     return [objective.record(row, training=False)] * batch_size * STEPS_PER_EPOCH

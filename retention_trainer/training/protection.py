@@ -38,14 +38,14 @@ class Protection:
             self.settings, self.step = settings, None
         if self.step is None and draws.args.method_class.protects and inputs.tasks:
             self.step = ProtectedStep(reference, draws, progress)
-            if draws.args.uses_anchor:
+            if draws.args.uses_kl:
                 label_target(reference)
 
     def review_replay_rows(self, reference: Reference) -> None:
         """Warn of what the old model's scores show about the tasks, where the held-out rows have none yet."""
         if self.step:
             tasks, scored = reference.inputs.tasks, [at_hand(one.replay_rows) for one in self.step.constraints]
-            review_answers(tasks, [task.repair for task in tasks], scored, reference.scorer, self.step.warnings)
+            review_answers(tasks, [task.replay for task in tasks], scored, reference.scorer, self.step.warnings)
 
     def review_validation_rows(self, held_out: HeldOut) -> None:
         """Warn of validation rows that the old model seems to have been trained on."""

@@ -263,7 +263,7 @@ class ProtectedStep:
                     self._warn_not_finite(constraint)
                     continue
             for row in rows:
-                loss = constraint.plan.loss.for_draw(is_repeat, row.has_anchor)
+                loss = constraint.plan.loss.for_draw(is_repeat, row.has_distribution)
                 loss = replace(loss, worst_token=self._worst_token_weight(constraint, row))
                 replayed.append(Replayed(row, loss, weight / len(rows)))
         return replayed

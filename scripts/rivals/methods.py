@@ -43,7 +43,7 @@ class Rival(RetentionTrainer):
     def __init__(self, knob: float, **parts: Any) -> None:
         super().__init__(**parts)
         self.knob, self.random = knob, random.Random(self.args.seed)
-        self.rows = [item.row for task in self._inputs.tasks for item in task.repair + task.watch]
+        self.rows = [item.row for task in self._inputs.tasks for item in task.replay + task.validation]
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.old_weights = [weight.detach().clone() for weight in self.weights]
 
@@ -287,7 +287,7 @@ UNTUNED = {"none": Variant({"method": Plain.name}), "auto": Variant()}
 DEFAULTS = {method: Variant({"method": method}) for method in ("sox", "sonx", "alexr2")}
 READ_NO_PROTECTED_ROWS = ("none", "lower rate", "interpolation", "OSF")
 ABLATIONS = {
-    "no watch rows": _auto(NoWatchRows),
+    "no validation rows": _auto(NoWatchRows),
     "no anchor": Variant({"anchor_weight": 0}),
     "no MSVR correction": Variant({"gamma_prime": 0}),
     "fixed penalties": _auto(FixedPenalties),

@@ -126,10 +126,10 @@ def test_an_earlier_encodings_checkpoint_goes_on_with_its_roles_and_todays_token
     resumed = make_trainer("other" if is_elsewhere else "run", full, **settings)
     assert resumed.train(str(checkpoint) if is_elsewhere else True).global_step == 4
     (before,), (after,) = first._inputs.tasks, resumed._inputs.tasks
-    for role in ("repair", "watch", "eval"):
+    for role in ("replay", "validation", "held_out"):
         questions = {f"owl\n\n{item.question}" for item in getattr(before, role)}
         assert {item.question for item in getattr(after, role)} == questions
-    assert all(resumed.processing_class.decode(item.row.input_ids).startswith("owl") for item in after.eval)
+    assert all(resumed.processing_class.decode(item.row.input_ids).startswith("owl") for item in after.held_out)
     assert 'now give other tokens: the data of task "old"' in " ".join(resumed.check().warnings)
     assert stored_run(Path(resumed.args.output_dir))["roles"] == 1
 

@@ -117,7 +117,7 @@ def test_a_dry_run_loads_no_weights_and_writes_nothing(make_recipe, weightless, 
     output = capsys.readouterr().out
     assert "Target: 256 rows" in output
     assert re.search(
-        r"last: 96 repair, 32 watch, 32 held-out rows\n +last \w+ \w+ (\w+)\\n«the end is \1<\|end\|>»", output
+        r"last: 96 replay, 32 validation, 32 held-out rows\n +last \w+ \w+ (\w+)\\n«the end is \1<\|end\|>»", output
     )
     assert "4 steps of 8 rows" in output
     assert "scores 162 protected rows" in output  # Of each task, 32 held out and twice its third of 32 draws.

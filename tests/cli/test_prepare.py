@@ -49,7 +49,7 @@ def test_training_finds_all_that_it_needs(recipe, generated, tmp_path, capsys):
     assert main(["prepare", recipe]) == 0
     printed = capsys.readouterr()
     assert "first: 40 answers, 0 cut off, 0 of those looping" in printed.out
-    assert "Old model, repair and watch rows" in printed.err and "<00:00" in printed.err  # The time left.
+    assert "Old model, replay and validation rows" in printed.err and "<00:00" in printed.err  # The time left.
     prepared = stored(tmp_path / "cache")
     generated.clear()
     assert main(["train", recipe]) == 0
@@ -89,7 +89,7 @@ def test_cut_off_and_looping_answers_are_counted(make_recipe, old_model, tokeniz
     tokenizer.save_pretrained(tmp_path / "loops")
     protect = {"first": {"path": "first.jsonl", "answers": "model", "max_rows": 10}}
     for keys, counts in [
-        ({"max_new_tokens": 2}, "8 cut off, 0"),  # A repair row and a watch row are followed to their end.
+        ({"max_new_tokens": 2}, "8 cut off, 0"),  # A replay row and a validation row are followed to their end.
         ({"max_new_tokens": 20, "model_name_or_path": "loops"}, "10 cut off, 10"),
     ]:
         assert main(["prepare", str(make_recipe(protect=protect, **keys))]) == 0
@@ -119,7 +119,7 @@ def test_answers_made_elsewhere_train_as_the_models_own(make_trainer, generated,
         [rows[0] | {"finish_reason": "length"}, rows[1] | {"finish_reason": "stop"}], answers="imported"
     )
     cut.watch, cut.eval = rows[2:3], rows[3:4]
-    items = make_trainer(trainer={"protected_datasets": {"a": cut}})._inputs.tasks[0].repair
+    items = make_trainer(trainer={"protected_datasets": {"a": cut}})._inputs.tasks[0].replay
     assert {item.question: item.row.input_ids[-1] == 0 for item in items} == {
         rows[0]["prompt"]: False,
         rows[1]["prompt"]: True,

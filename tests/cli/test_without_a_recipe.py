@@ -95,7 +95,7 @@ def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_mod
     flags = ["--train", "new.jsonl", "--output_dir", "run", "--dry_run"]
     assert main(["train", "--model_name_or_path", chat_model, *flags]) == 0
     printed = capsys.readouterr()
-    assert "the starter set is used" in printed.err and "starter/reasoning: 96 repair" in printed.out
+    assert "the starter set is used" in printed.err and "starter/reasoning: 96 replay" in printed.out
     assert "for the old model" in printed.out and " min: " in printed.out
     assert main(["train", "--model_name_or_path", old_model, *flags]) == 2
     assert "only a chat model has a default" in capsys.readouterr().err

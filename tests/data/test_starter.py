@@ -44,8 +44,10 @@ def test_conversations_alternate_and_end_with_the_user():
 def test_every_turn_reaches_the_model_whatever_the_template_does_with_a_system_turn(read, template, system_turns):
     inputs = read("starter:multi_turn", tokenizer := tiny.make_tokenizer(template))
     (task,) = inputs.tasks
-    assert task.own_answers and len(task.eval) == 32 and not inputs.warnings.messages
-    text = "".join(tokenizer.decode(item.row.input_ids.tolist()) for item in task.repair + task.watch + task.eval)
+    assert task.own_answers and len(task.held_out) == 32 and not inputs.warnings.messages
+    text = "".join(
+        tokenizer.decode(item.row.input_ids.tolist()) for item in task.replay + task.validation + task.held_out
+    )
     assert all(turn["content"] in text for turns in CONVERSATIONS for turn in turns)
     assert text.count("<|start|>system") == system_turns
 

@@ -71,13 +71,13 @@ def test_checks_fail_a_model_that_neither_thinks_nor_stops(make, thinker):
 
 def test_a_rows_tools_reasoning_and_template_arguments_reach_the_template(make):
     trainer = make(CALLS[:1])
-    tokenizer, row = trainer.processing_class, trainer._inputs.tasks[0].repair[0].row
+    tokenizer, row = trainer.processing_class, trainer._inputs.tasks[0].replay[0].row
     expected = tiny_chat.tokenise(tokenizer, CALLS[0])
     assert (row.input_ids.tolist(), row.labels.tolist()) == (expected["input_ids"], expected["labels"])
 
     rows = [PROMPTS[0] | {"chat_template_kwargs": {"enable_thinking": thinks}} for thinks in (True, False)]
     task = make(ProtectedTask(rows, eval=PROMPTS[1:2], watch=PROMPTS[2:3]))._inputs.tasks[0]
-    endings = {tokenizer.decode(item.row.input_ids).rpartition("assistant\n")[2] for item in task.repair}
+    endings = {tokenizer.decode(item.row.input_ids).rpartition("assistant\n")[2] for item in task.replay}
     assert endings == {"", "<think></think>"}
 
 

@@ -59,7 +59,7 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
         "sonx": text | {"method": "sonx", "rho": 1, "diagnostics": True},
         # Adam's first step is the gradient's sign, which rounding can flip. So that step is made small.
         "alexr2": text | {"method": "alexr2", "lora": LORA, "learning_rate": 1e-6},
-        # One held-out row and one repair row a step, so that a process often has nothing of its own to do.
+        # One held-out row and one replay row a step, so that a process often has nothing of its own to do.
         "starved": text
         | {"protect": {"first": {"path": "first.jsonl", "eval": "one_row.jsonl"}}, "method": "sonex"}
         | {"per_device_train_batch_size": 1, "learning_rate": 0.03},

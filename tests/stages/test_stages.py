@@ -138,7 +138,7 @@ def test_a_stage_never_trains_on_its_watch_or_held_out_rows(staged, capsys):
     )
     output = capsys.readouterr().out
     assert "Target: 175 rows" in output
-    assert "new: 175 repair, 25 watch, 50 held-out rows" in output
+    assert "new: 175 replay, 25 validation, 50 held-out rows" in output
 
 
 @pytest.mark.outcome
@@ -177,7 +177,10 @@ def test_a_backbone_learns_its_classes_in_stages(old_classifier, tmp_path, lora,
     ("stages", "message"),
     [
         (["new", stage("back", retire="frist")], 'retire names "frist", which no earlier stage protects. Did you'),
-        ([stage("new", train={"path": "stage_new.jsonl", "watch": "stage_new.jsonl"})], "every row is also a watch"),
+        (
+            [stage("new", train={"path": "stage_new.jsonl", "watch": "stage_new.jsonl"})],
+            "every row is also a validation",
+        ),
         (["new", stage("back", max_new_tokens=4)], 'unknown key "max_new_tokens" in a stage'),
         (["new", "new"], 'the name "new" is already that of a task or a stage'),
         (["new", {"name": "back"}], 'stage "back": it has not been trained in output_dir, and has no train'),

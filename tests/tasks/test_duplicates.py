@@ -118,9 +118,12 @@ def test_without_near_duplicates_the_smallest_hashes_of_the_prompts_are_held_out
         (row["prompt"] for row in rows), key=lambda text: digest([[{"role": "user", "content": text}], None])
     )
     (task,) = read(rows, tokenizer=tokenizer).tasks
-    assert len({tuple(item.row.prompt_ids) for item in task.repair + task.watch + task.eval}) < 20
-    assert [{item.question for item in items} for items in (task.eval, task.watch)] == [{*ranked[:4]}, {*ranked[4:8]}]
-    assert groups(task.repair) == 12
+    assert len({tuple(item.row.prompt_ids) for item in task.replay + task.validation + task.held_out}) < 20
+    assert [{item.question for item in items} for items in (task.held_out, task.validation)] == [
+        {*ranked[:4]},
+        {*ranked[4:8]},
+    ]
+    assert groups(task.replay) == 12
 
 
 def test_a_chain_through_the_text_and_the_tokens_is_one_cluster(make_config):
@@ -132,13 +135,13 @@ def test_a_chain_through_the_text_and_the_tokens_is_one_cluster(make_config):
     objective = TextClassification(word_tokenizer(), config, make_config(max_length=4))
     task = ProtectedTask([{"text": "green", "label": "a"}], eval=[{"text": text, "label": "a"} for text in texts])
     (task,) = Inputs([{"text": "sun", "label": "b"}], None, {"t": task}, objective).tasks
-    found = {frozenset(one.question for one in task.eval if one.group == item.group) for item in task.eval}
+    found = {frozenset(one.question for one in task.held_out if one.group == item.group) for item in task.held_out}
     assert found == set(map(frozenset, [chain, long, ["red dog"], ["blue cat"]]))
 
 
 def test_plain_texts_do_not_share_their_opening_tokens_as_a_prompt(read):
     (task,) = read([{"text": word} for word in tiny.WORDS], tokenizer=word_tokenizer("[CLS] [CLS]")).tasks
-    assert groups(task.repair + task.watch + task.eval) == 8
+    assert groups(task.replay + task.validation + task.held_out) == 8
 
 
 def test_earlier_turns_and_tools_tell_rows_apart(read):
@@ -148,8 +151,8 @@ def test_earlier_turns_and_tools_tell_rows_apart(read):
 
     rows = [row("cat"), row("Cat!"), row("dog"), row("cat", tools=[{"name": "f"}])]
     shows_tools = tiny.make_tokenizer("{{ tools | tojson if tools }}" + tiny.CHATML)
-    assert groups(read(ProtectedTask(ROWS[:2], eval=rows), tokenizer=shows_tools).tasks[0].eval) == 3
-    assert groups(read(ProtectedTask(ROWS[:2], eval=rows)).tasks[0].eval) == 2
+    assert groups(read(ProtectedTask(ROWS[:2], eval=rows), tokenizer=shows_tools).tasks[0].held_out) == 3
+    assert groups(read(ProtectedTask(ROWS[:2], eval=rows)).tasks[0].held_out) == 2
 
 
 @pytest.mark.parametrize("where", ["path", "watch", "task", "target", "stream", "host"])
@@ -169,7 +172,7 @@ def test_a_held_out_row_is_left_out_wherever_its_near_duplicate_trains(read, tok
     )
     train = {"target": seen, "stream": stream, "host": HostTarget(seen)}.get(where, TARGET)
     inputs = read(task, train, ROWS[:2], {"other": seen} if where == "task" else None)
-    assert {item.question for item in inputs.tasks[0].eval} == {row["prompt"] for row in ROWS[1:3]}
+    assert {item.question for item in inputs.tasks[0].held_out} == {row["prompt"] for row in ROWS[1:3]}
     assert [item.question for item in inputs.target.items] == [ROWS[1]["prompt"]]
     assert any('task "t": 1 of 3 held-out rows' in one and "letter case" in one for one in inputs.warnings.messages)
 
@@ -178,13 +181,13 @@ def test_tokenised_rows_are_compared_by_what_they_decode_to(read, tokenise):
     (task,) = read(list(map(tokenise, rewritten(ROWS[:10], *REWRITES)))).tasks
     assert [groups(getattr(task, role)) for role in ROLES] == [6, 2, 2]
     held_out = ProtectedTask(ROWS[10:12], eval=list(map(tokenise, ROWS[:3])))
-    assert len(read(held_out, rewritten(ROWS[:2])).tasks[0].eval) == 1
+    assert len(read(held_out, rewritten(ROWS[:2])).tasks[0].held_out) == 1
 
 
 def test_tokens_that_decode_to_no_text_are_not_alike(read, chat):
     halves = chat.encode("\u00e9\u00f1")
     rows = [{"input_ids": [5, id_]} for id_ in (halves[1], halves[3], len(chat) + 1, len(chat) + 2)]
-    assert groups(read(ProtectedTask(ROWS[:2], eval=rows)).tasks[0].eval) == 4
+    assert groups(read(ProtectedTask(ROWS[:2], eval=rows)).tasks[0].held_out) == 4
 
 
 def test_a_pool_and_the_target_count_held_out_near_duplicates_once(read):
@@ -195,16 +198,16 @@ def test_a_pool_and_the_target_count_held_out_near_duplicates_once(read):
     inputs = read(
         ProtectedTask(kinds(ROWS[30:70]), eval=kinds(held_out), split_by="kind", judge="pooled"), TARGET, held_out
     )
-    assert groups(item for task in inputs.tasks for item in task.eval) == groups(inputs.target.items) == 20
+    assert groups(item for task in inputs.tasks for item in task.held_out) == groups(inputs.target.items) == 20
     assert inputs.warnings.messages[0].startswith("t: fewer than 30 distinct")
 
 
 def test_group_by_decides_the_roles_and_near_duplicates_still_count_once(read):
     rows = [row | {"user": number} for number, row in enumerate(rewritten(ROWS[:100], str, str.upper))]
     (task,) = read(ProtectedTask(rows, group_by="user")).tasks
-    assert (len(task.repair), len(task.watch)) == (120, 40)
-    assert task.eval and not asked(task.eval) & asked(task.repair + task.watch)
-    assert groups(task.eval) == len(asked(task.eval)) == len(task.eval) / 2
+    assert (len(task.replay), len(task.validation)) == (120, 40)
+    assert task.held_out and not asked(task.held_out) & asked(task.replay + task.validation)
+    assert groups(task.held_out) == len(asked(task.held_out)) == len(task.held_out) / 2
 
 
 def test_a_stage_does_not_train_on_near_duplicates_of_the_rows_that_it_sets_aside(read, chat):
@@ -214,8 +217,8 @@ def test_a_stage_does_not_train_on_near_duplicates_of_the_rows_that_it_sets_asid
         "".join(filter(str.isalpha, chat.decode(ids).split("user")[1].split("<")[0])).lower()
         for ids in inputs.target.train["input_ids"]
     }
-    assert len(task.eval) >= 8 and len(trained) == 30 - len(asked(task.eval + task.watch))
-    assert not trained & asked(task.eval + task.watch)
+    assert len(task.held_out) >= 8 and len(trained) == 30 - len(asked(task.held_out + task.validation))
+    assert not trained & asked(task.held_out + task.validation)
 
 
 @pytest.mark.parametrize("is_hosts", [False, True])
@@ -231,7 +234,7 @@ def test_the_search_does_not_tokenise_a_large_target_again(make_config, tokenize
     task = ProtectedTask(ROWS[:2], eval=[ROWS[2], rows[-1] | {"prompt": rows[-1]["prompt"].upper()}])
     objective = Counting(tokenizer, LlamaConfig(), make_config())
     inputs = Inputs(HostTarget(rows) if is_hosts else rows, ROWS[3:4], {"t": task}, objective)
-    assert len(inputs.tasks[0].eval) == 1
+    assert len(inputs.tasks[0].held_out) == 1
     assert sum(text.startswith("say") for text in encoded) == (
         STREAM_ROWS if is_hosts else len(rows) + 1
     )  # And its one near-duplicate.
@@ -245,12 +248,12 @@ def test_the_first_releases_roles_carry_over_and_only_unseen_rows_are_judged(rea
         (row["prompt"] for row in rows), key=lambda text: digest([[{"role": "user", "content": text}], None])
     )
     (task,) = read(rows, roles=as_first_release({}, None)[0]).tasks
-    assert [{item.question for item in items} for items in (task.watch, task.repair)] == [
+    assert [{item.question for item in items} for items in (task.validation, task.replay)] == [
         {*ranked[16:32]},
         {*ranked[32:]},
     ]
     unseen = {text for text in ranked[:16] if text.swapcase() in ranked[:16]}
-    assert unseen and {item.question for item in task.eval} == unseen and groups(task.eval) == len(unseen) / 2
+    assert unseen and {item.question for item in task.held_out} == unseen and groups(task.held_out) == len(unseen) / 2
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, IN_WORDS, None], ids=["special", "words", "none"])
@@ -261,10 +264,10 @@ def test_a_task_stored_without_text_keys_loses_its_seen_rows(read, template):
     (other,) = read(
         ProtectedTask(rows[:1], eval=rewritten(rows[1:2] + rows[6:7], REWRITES[2])), tokenizer=tokenizer
     ).tasks
-    task.eval += other.eval
+    task.held_out += other.held_out
     stored = replace(task, **{role: [replace(one, text_key=None) for one in getattr(task, role)] for role in ROLES})
     (task,) = read(stored, rewritten(ROWS[4:5], lambda text: text.upper() + "?\n"), tokenizer=tokenizer).tasks
-    assert (len(task.eval), groups(task.eval)) == (4, 3)
+    assert (len(task.held_out), groups(task.held_out)) == (4, 3)
 
 
 def test_check_does_not_call_a_task_kept_on_copies_of_eight_prompts(make_recipe, old_model, tmp_path):

@@ -36,7 +36,7 @@ def read(make_config, tokenizer):
 
 
 def questions(task):
-    return [[item.question for item in items] for items in (task.repair, task.watch, task.eval)]
+    return [[item.question for item in items] for items in (task.replay, task.validation, task.held_out)]
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,14 @@ def questions(task):
 )
 def test_a_fifth_each_up_to_300_rows(rows, counts):
     roles = Counter(cut(list(range(rows)), ONE_IN))
-    assert (roles["repair"], roles["watch"], roles["eval"]) == counts
+    assert (roles["replay"], roles["validation"], roles["held_out"]) == counts
 
 
 @given(st.lists(st.integers(0, 12), min_size=1))
 def test_a_group_has_one_role_and_some_rows_repair(groups):
     roles = cut(groups, ONE_IN)
     assert len(set(zip(groups, roles, strict=True))) == len(set(groups))
-    assert "repair" in roles
+    assert "replay" in roles
 
 
 def test_the_sample_and_its_roles_do_not_depend_on_order(read):
@@ -71,7 +71,10 @@ def test_repeats_and_groups_fall_together(read):
 def test_split_by_makes_a_task_of_each_value(read):
     rows = [row | {"Skill": skill} for skill in ("last", "first") for row in tiny.skill_rows(skill)[:20]]
     tasks = read(ProtectedTask(rows, eval=[ROWS[30] | {"Skill": "first"}], split_by="skill", tolerance=0.2)).tasks
-    assert [(task.name, task.tolerance, len(task.eval)) for task in tasks] == [("t/first", 0.2, 1), ("t/last", 0.2, 4)]
+    assert [(task.name, task.tolerance, len(task.held_out)) for task in tasks] == [
+        ("t/first", 0.2, 1),
+        ("t/last", 0.2, 4),
+    ]
     assert all(question.startswith(task.name[2:]) for task in tasks for role in questions(task) for question in role)
 
 
@@ -133,7 +136,7 @@ def test_a_large_file_is_sampled_and_never_held(tmp_path, suffix):
 
 def test_held_out_rows_that_are_trained_on_are_counted_and_left_out(read):
     inputs = read(ProtectedTask(ROWS[:50], eval=ROWS[47:60]), evaluation=tiny.skill_rows("new")[18:25])
-    assert (len(inputs.tasks[0].eval), len(inputs.target.items)) == (10, 5)
+    assert (len(inputs.tasks[0].held_out), len(inputs.target.items)) == (10, 5)
     warnings = " ".join(inputs.warnings.messages)
     assert 'task "t": 3 of 13 held-out rows' in warnings
     assert "the target: 2 of 7 held-out rows" in warnings
@@ -176,14 +179,14 @@ def test_bad_tasks(read, task, message):
 def test_tokenised_rows_with_one_prompt_get_one_role(read, tokenizer):
     rows = [tiny.tokenise(tokenizer, row | {"completion": word}) for row in ROWS[:50] for word in tiny.WORDS[:4]]
     (task,) = read(ProtectedTask(rows, answers="model")).tasks
-    repair, held_out = ({tuple(item.row.prompt_ids) for item in items} for items in (task.repair, task.eval))
+    repair, held_out = ({tuple(item.row.prompt_ids) for item in items} for items in (task.replay, task.held_out))
     assert (len(repair), len(held_out), repair & held_out) == (30, 10, set())
 
 
 def test_tokenised_held_out_prompts_are_found_in_the_target(read, tokenizer):
     rows = [tiny.tokenise(tokenizer, row) for row in ROWS[:50]]
     train = [tiny.tokenise(tokenizer, ROWS[49] | {"completion": "owl"})]
-    assert len(read(ProtectedTask(rows[:40], eval=rows[40:]), train).tasks[0].eval) == 9
+    assert len(read(ProtectedTask(rows[:40], eval=rows[40:]), train).tasks[0].held_out) == 9
 
 
 def test_columns_that_look_meant_for_the_model_are_not_ignored_silently(read):

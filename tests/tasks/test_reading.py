@@ -49,7 +49,7 @@ def read(make_config, chat_tokenizer):
 
 def items(inputs):
     (task,) = inputs.tasks
-    return task.repair + task.watch + task.eval
+    return task.replay + task.validation + task.held_out
 
 
 def told(inputs, word):
@@ -113,7 +113,7 @@ def test_answers_that_are_not_learnt_need_not_be_good(read):
     rows = [{"prompt": row["prompt"], "completion": "A", "label": False} for row in ROWS[:10]]
     assert len(items(read(task=ProtectedTask(rows, answers="model")))) == 10
     hosted = read(HostTarget(rows), ProtectedTask(OTHERS, eval=ROWS[8:12]))
-    assert (len(hosted.tasks[0].eval), told(hosted, "dropped"), told(hosted, "not searched")) == (2, [], [])
+    assert (len(hosted.tasks[0].held_out), told(hosted, "dropped"), told(hosted, "not searched")) == (2, [], [])
 
 
 @pytest.mark.parametrize("empty", [[], None, "", " ", "[]", "null", {}])
@@ -140,7 +140,7 @@ def test_a_long_text_is_learnt_whole_and_its_windows_share_a_role(read, chat_tok
     assert learnt == [*chat_tokenizer.encode(texts[0]["text"])[1:], chat_tokenizer.eos_token_id]
     (task,) = inputs.tasks
     assert len(items(inputs)) >= 7 * 5
-    assert sum(len({item.group for item in role}) for role in (task.repair, task.watch, task.eval)) == 7
+    assert sum(len({item.group for item in role}) for role in (task.replay, task.validation, task.held_out)) == 7
 
 
 def test_without_a_template_system_and_history_join_the_prompt(read):

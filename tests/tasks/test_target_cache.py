@@ -34,7 +34,12 @@ def read(make_config, tokenizer, tmp_path, monkeypatch):
 
 def outcome(inputs):
     sample = [item.row.input_ids.tolist() for item in inputs.target.items]
-    return list(inputs.target.train), inputs.warnings.messages, sample, [one.row_key for one in inputs.tasks[0].eval]
+    return (
+        list(inputs.target.train),
+        inputs.warnings.messages,
+        sample,
+        [one.row_key for one in inputs.tasks[0].held_out],
+    )
 
 
 def test_several_processes_and_the_cache_give_what_one_pass_gives(read, tokenizer, tmp_path, monkeypatch):
@@ -67,7 +72,7 @@ def test_a_small_target_is_not_kept(read, tmp_path):
 def test_a_check_searches_a_large_target_and_stores_nothing(read, tmp_path):
     searched = read(will_train=False)
     assert searched.target.train is None and not (tmp_path / "cache").exists()
-    assert [item.row_key for item in searched.tasks[0].eval] == outcome(read())[3]
+    assert [item.row_key for item in searched.tasks[0].held_out] == outcome(read())[3]
 
 
 @pytest.mark.parametrize(

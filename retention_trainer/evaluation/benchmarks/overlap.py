@@ -49,7 +49,7 @@ def _pieces(text: str) -> tuple[str, ...]:
 
 def _training_rows(inputs: Inputs) -> Iterator[tuple[Item, list[str]]]:
     writer = inputs.objective.writer
-    for item in (item for task in inputs.tasks for item in task.repair + task.watch):
+    for item in (item for task in inputs.tasks for item in task.replay + task.validation):
         yield item, [item.question or "", *([writer.decode(item.row.input_ids.tolist())] if writer else [])]
     try:
         for example, item in inputs.target.trained_examples():

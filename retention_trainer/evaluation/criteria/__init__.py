@@ -4,9 +4,9 @@ from .base import Criterion
 from .checks import Checks
 from .collapse import CollapsedAnswers
 from .cut_answers import WholeAnswers
-from .distance import DistanceMoved
 from .drift import VectorDrift
 from .flips import FlippedRows
+from .kl import KlDivergence
 from .loss import MeanLoss
 from .metric import TaskMetric
 from .sampling import SampledAnswers
@@ -20,5 +20,5 @@ CRITERIA: list[Criterion] = [
     WholeAnswers(),
     SampledAnswers(),
     MeanLoss(),
-    DistanceMoved(),
+    KlDivergence(),
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...report.results import Column, Distance, Results
+from ...report.results import Column, KlBounds, Results
 from ...report.tables import number
 from ...tasks.task import Task
 from ..outputs import HeldOutOutputs
@@ -12,7 +12,7 @@ from .base import Criterion, Evidence, Finding, unzip
 from .loss import MeanLoss, as_a_move, judge_mean
 
 
-class DistanceMoved(Criterion):
+class KlDivergence(Criterion):
     name = "distance"
 
     def measure(self, task: Task, outputs: HeldOutOutputs) -> list[tuple[int, float]]:
@@ -21,14 +21,12 @@ class DistanceMoved(Criterion):
         return [(item.group, reading[MeanLoss.name][2]) for item, reading in rows]
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
-        groups, distances = unzip(measured)
-        if not measured or not np.isfinite(distances).all():
+        groups, kls = unzip(measured)
+        if not measured or not np.isfinite(kls).all():
             return Finding()
         limit = max(evidence.task.allow, 0) + evidence.task.tolerance
-        finding, lower, upper = judge_mean(
-            distances, groups, limit, alpha, evidence, "its distance from the old model (KL)"
-        )
-        return Finding.worst([as_a_move(finding, evidence)], distance=Distance(lower, upper, limit))
+        finding, lower, upper = judge_mean(kls, groups, limit, alpha, evidence, "its KL from the old model")
+        return Finding.worst([as_a_move(finding, evidence)], distance=KlBounds(lower, upper, limit))
 
     def columns(self, results: Results) -> list[Column]:
         return [Column("KL", lambda task: number(task.kl))]

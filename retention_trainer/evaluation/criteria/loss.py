@@ -18,8 +18,8 @@ from .metric import TaskMetric
 
 MOST_ROWS_SUGGESTED = 100_000
 _MISSED = (
-    "the watch rows held during training and the held-out rows did not. Give more watch rows, or rows more like "
-    "the held-out ones."
+    "the validation rows held during training and the held-out rows did not. Give more validation rows, or rows "
+    "more like the held-out ones."
 )
 _NOT_FINITE = "read the model in float32, or remove the rows that it cannot score."
 _MOVED = (
@@ -33,7 +33,7 @@ class MeanLoss(Criterion):
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float, float]:
         """Return the old and the new loss, and `KL(old || new)`."""
-        kl = row_change(row, output, as_kl=True).item() if row.has_anchor else np.nan
+        kl = row_change(row, output, as_kl=True).item() if row.has_distribution else np.nan
         return row.loss, float(output.losses.cpu().numpy().mean()), kl
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:

@@ -166,7 +166,7 @@ class MultiLabel(Problem):
     def target_labels(self, rows: list[Row]) -> Tensor:
         """A class that the target leaves out gets the old model's probability; or, in plain fine-tuning, 0."""
         labels = pad([row.labels for row in rows], UNKNOWN, width=len(self.classes.names)).float().numpy()
-        if not self.objective.args.uses_anchor:
+        if not self.objective.args.uses_kl:
             return torch.from_numpy(labels.clip(min=0))
         labels[(labels == 0) & [name in self.stray_classes for name in self.classes.names]] = UNKNOWN
         for own, row in zip(labels, rows, strict=True):

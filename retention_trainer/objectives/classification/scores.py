@@ -123,8 +123,8 @@ class Scores(Problem):
             return ValueOutput.of_row(-logsigmoid(margin), logits, binary_divergence(old[0] - old[1], margin))
         labels = real_labels(row)
         scores, variance = to_device(labels[:-1], logits.device), float(labels[-1])
-        loss, distance = ((logits - aim).square().mean() / variance for aim in (scores, old))
-        return ValueOutput.of_row(loss, logits, distance)
+        loss, kl = ((logits - aim).square().mean() / variance for aim in (scores, old))
+        return ValueOutput.of_row(loss, logits, kl)
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         rows = list(rows)

@@ -163,10 +163,10 @@ class TokenClassification(GrowingHead, PredictsValues):
             allowed = to_device(fitting[:, : log_probs.shape[1]], device)
             losses = _loss_of_any(log_probs, self._with_iob1_starts(row, old.argmax(-1), allowed))
         in_entity = is_word if outside is None else is_word & (tags != outside)
-        distances = (old.exp() * (old - log_probs[:, :count])).sum(-1)
-        loss, distance = _mean(losses, is_word, in_entity), _mean(distances, torch.ones_like(is_word), in_entity)
+        kls = (old.exp() * (old - log_probs[:, :count])).sum(-1)
+        loss, kl = _mean(losses, is_word, in_entity), _mean(kls, torch.ones_like(is_word), in_entity)
         # The report needs the new classes too, to tell where they have taken a word.
-        return ValueOutput.of_row(loss, log_probs, distance)
+        return ValueOutput.of_row(loss, log_probs, kl)
 
     def _with_iob1_starts(self, row: Row, old_tags: Tensor, allowed: Tensor) -> Tensor:
         """Also allow `I-` for `B-` where the old model begins that entity so. Classes do not tell IOB1 from BIO."""
@@ -251,7 +251,7 @@ class TokenClassification(GrowingHead, PredictsValues):
 
     @property
     def collator(self) -> Callable[..., Any]:
-        adds_tags = self._may_leave_out_classes and self.args.uses_anchor
+        adds_tags = self._may_leave_out_classes and self.args.uses_kl
         return self._collate_with_old_tags if adds_tags else super().collator
 
     def _collate_with_old_tags(self, records: list[Record]) -> dict[str, Tensor]:

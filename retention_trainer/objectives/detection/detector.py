@@ -113,7 +113,7 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         old, objects = self._queries(old_values(row, new.values)), _objects(row)
         # The old model labels the target's rows too, and has no loss on a class that it lacks.
         objects = with_found(objects[objects[:, 0] < new.class_count], old, spoken_of=set())
-        return ValueOutput.of_row(new.loss(objects), new.values, new.distance_from(old))
+        return ValueOutput.of_row(new.loss(objects), new.values, new.kl_from(old))
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         def of_class(objects: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -88,7 +88,7 @@ class Queries:
         errors = _box_errors(self.boxes[to_device(queries, device)], to_device(objects[chosen, 1:], device))
         return (loss + errors.sum()) / max(len(objects), 1)
 
-    def distance_from(self, old: "Queries") -> Tensor:
+    def kl_from(self, old: "Queries") -> Tensor:
         """Return how far the classes and the boxes have moved, for each object that the old model found.
 
         The queries are paired first, since RT-DETR's have no fixed order.

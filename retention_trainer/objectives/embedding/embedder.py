@@ -41,7 +41,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
     read_columns = staticmethod(query_and_passages)
     metrics: ClassVar = {"ndcg@10": ndcg, "spearman": spearman}
     features: ClassVar = {**KeepsSentenceFiles.features, "payload": datasets.Value("binary")}
-    probes_distance = True
+    probes_kl = True
 
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None

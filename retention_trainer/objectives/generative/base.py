@@ -33,7 +33,7 @@ _NO_SAY_IN_GREEDY = {
 
 class Generative(Objective, WritesAnswers):
     default_metric = "rougeL"
-    anchor_temperature = 1.0
+    kl_temperature = 1.0
     can_cache_encoding = True
     read_columns = staticmethod(conversation_or_text)
 

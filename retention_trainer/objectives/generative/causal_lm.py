@@ -72,7 +72,7 @@ class CausalLM(CausalEncoding):
         can_chunk = (is_long or sharding(self.args)) and has_known_logits(model)
         if is_long and can_chunk:
             width = min(TOP_CLASSES, text_config(model).vocab_size - 1)
-            own = (row.anchored_classes for row in rows)
+            own = (row.kl_classes for row in rows)
             parts = [np.full((n, width), -1) if part is None else part for part, n in zip(own, counts, strict=True)]
             classes = np.concatenate(parts, dtype=np.int64)
             is_cut = classes >= text_config(model).vocab_size

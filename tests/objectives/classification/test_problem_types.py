@@ -47,7 +47,7 @@ def test_old_labels_are_kept_where_the_new_rows_leave_them_out(make_of_kind, tmp
             assert np.mean(list(on_new_rows.values())) > 0.8 and report.pooled[0].metric.after > 0.95
         else:
             assert max(on_new_rows[name] for name in LABELS["old"]) < 0.1 and report.verdict == "forgot"
-        judged = {item.question for item in trainer._inputs.tasks[0].eval}  # Some repeat a trained row.
+        judged = {item.question for item in trainer._inputs.tasks[0].held_out}  # Some repeat a trained row.
         expected = f1_of_each(tmp_path / method, [row for row in held_out if row["text"] in judged])
         assert all(task.metric.after == pytest.approx(expected[task.name[4:]]) for task in report.tasks[1:])
 

@@ -61,10 +61,10 @@ def test_average_precision_by_hand():
 def test_the_distance_ignores_the_queries_order(has_no_object):
     boxes, logits = torch.tensor([[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.4, 0.4]]), torch.tensor([[30.0, -30], [-30, 30]])
     old = Queries(boxes, logits, has_no_object)
-    assert Queries(boxes.flip(0), logits.flip(0), has_no_object).distance_from(old) == 0
+    assert Queries(boxes.flip(0), logits.flip(0), has_no_object).kl_from(old) == 0
     moved = boxes + torch.tensor([[0.02, 0, 0, 0], [0, 0, 0, 0]])  # By a tenth of its width.
     objects = 1 if has_no_object else 2
-    assert Queries(moved, logits, has_no_object).distance_from(old) == pytest.approx(0.01 / objects, rel=1e-3)
+    assert Queries(moved, logits, has_no_object).kl_from(old) == pytest.approx(0.01 / objects, rel=1e-3)
 
 
 @pytest.mark.outcome

@@ -54,7 +54,7 @@ def test_sentence_transformers_loads_the_model_that_was_judged(make_of_kind, old
     assert new.max_seq_length == 12
     if how != "by row_loss":
         assert (task.metric.before, task.metric.after) == pytest.approx((stock_ndcg(old), stock_ndcg(new)))
-        rows = [[*item.example.parts, item.example.context] for item in trainer._inputs.tasks[0].eval]
+        rows = [[*item.example.parts, item.example.context] for item in trainer._inputs.tasks[0].held_out]
         texts = [text for row in rows for text in row]
         cosine = (old.encode(texts) * new.encode(texts)).sum(-1).mean()
         assert task.details["cosine_to_old"] == pytest.approx(cosine, abs=1e-5) == 1 - task.kl and cosine < 0.999
@@ -72,7 +72,7 @@ def test_the_targets_loss_is_multiple_negatives_ranking(make_of_kind, old_of_kin
 
 def test_a_rows_loss_does_not_depend_on_its_batch(make_of_kind):
     trainer = make_of_kind("embedder", trainer={"protected_datasets": {"new": pairs("new", 1000, 40)}})
-    rows = [item.row for item in trainer._inputs.tasks[0].eval]
+    rows = [item.row for item in trainer._inputs.tasks[0].held_out]
     with torch.no_grad():
         objective, model = trainer._objective, trainer.model.eval()
         together = [output.losses.item() for output in objective.forward(model, rows)]

@@ -60,7 +60,7 @@ def test_vectors_are_those_of_encode_query_and_encode_document(make_of_kind, sav
     stock = load(folder := saved("old", **settings))
     model = load(folder) if as_object else folder
     trainer = make_of_kind("embedder", trainer={"model": model, "protected_datasets": PROTECTED})
-    items = trainer._inputs.tasks[0].eval
+    items = trainer._inputs.tasks[0].held_out
     with torch.no_grad():
         outputs = trainer._objective.forward(trainer.model.eval(), [item.row for item in items])
     ours = torch.stack([output.values.reshape(3, -1) for output in outputs])[..., : stock.truncate_dim]
@@ -105,7 +105,7 @@ def test_the_mixin_trains_with_the_models_prompts_unless_given_others(saved, tmp
     args = st.SentenceTransformerTrainingArguments(str(tmp_path / "run"), use_cpu=True, prompts=given)
     trainer = Trainer(model, args, Dataset.from_list(rows), protected_datasets=PROTECTED)
     assert trainer.data_collator(rows)["anchor_input_ids"][0].tolist() == model.tokenizer(query)["input_ids"]
-    item = trainer._inputs.tasks[0].eval[0]
+    item = trainer._inputs.tasks[0].held_out[0]
     expected = model.tokenizer(f"owl dog {item.example.text}", truncation=True)["input_ids"]
     assert item.row.input_ids[: item.row.labels[0]].tolist() == expected
 
@@ -133,7 +133,7 @@ def test_pairs_that_are_all_labelled_1_are_matches(make_of_kind):
         parts = {"train_dataset": new, "eval_dataset": new[:8], "protected_datasets": {"old": old}}
         trainer = make_of_kind("embedder", trainer=parts)
         (task,) = trainer._inputs.tasks
-        return trainer.evaluate()["eval_loss"], task.metric, [item.row.input_ids.tolist() for item in task.eval]
+        return trainer.evaluate()["eval_loss"], task.metric, [item.row.input_ids.tolist() for item in task.held_out]
 
     assert results({"label": 1}) == results({})
 

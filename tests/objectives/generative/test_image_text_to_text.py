@@ -64,7 +64,7 @@ def test_sight_and_a_text_skill_are_kept_in_one_run(make, seeing_model):
 def test_images_in_two_turns_get_their_tokens_and_both_answers_their_labels(make):
     turns = [{"role": "user", "content": "<image>sun"}, {"role": "assistant", "content": "red"}] * 2
     trainer = make({"two": [{"images": [row["image"] for row in COLOURS[:2]], "messages": turns}]})
-    row, processor = trainer._inputs.tasks[0].repair[0].row, trainer.processing_class
+    row, processor = trainer._inputs.tasks[0].replay[0].row, trainer.processing_class
     assert (row.input_ids == processor.image_token_id).sum() == 2 * processor.image_seq_len
     assert processor.decode(row.input_ids[row.supervised]) == "red<|end|>" * 2
 
@@ -85,8 +85,8 @@ def test_the_layouts_of_trl_and_llava_read_alike(make, tmp_path):
     trainer = make(tasks)
     expected = tiny_sight.plain_batch(trainer.processing_class, [COLOURS[0] | {"completion": "red"}])
     for task in trainer._inputs.tasks:
-        assert task.repair[0].row.input_ids.tolist() == expected["input_ids"][0].tolist()
-        assert task.repair[0].row.labels.tolist() == expected["labels"][0].tolist()
+        assert task.replay[0].row.input_ids.tolist() == expected["input_ids"][0].tolist()
+        assert task.replay[0].row.labels.tolist() == expected["labels"][0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_each_row_is_transcribed_in_its_own_language(make_of_kind):
     trainer = make_of_kind(
         "whisper", trainer={"protected_datasets": protected}, processor_kwargs={"language": "zh"}, bf16=True
     )
-    items = sorted(trainer._inputs.tasks[0].eval, key=lambda item: item.question)
+    items = sorted(trainer._inputs.tasks[0].held_out, key=lambda item: item.question)
     answers = trainer._scorer.answer([item.row for item in items], trainer._scorer.progress("", 0))
     assert trainer.processing_class.tokenizer.convert_ids_to_tokens([ids[0] for ids in answers]) == [
         "<|en|>",
