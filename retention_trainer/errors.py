@@ -4,11 +4,14 @@ import errno
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib.util import find_spec
+from typing import Any
 
 from .text import printable
+
+logger = logging.getLogger("retention_trainer")
 
 
 class InputError(ValueError):
@@ -39,6 +42,15 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+class ignoring(suppress):
+    """As `contextlib.suppress`, but the error is logged at the debug level, with the place that ignored it."""
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if is_ignored := bool(super().__exit__(kind, error, traceback)):
+            logger.debug("Ignored at %s:%d: %r", traceback.tb_frame.f_code.co_filename, traceback.tb_lineno, error)
+        return is_ignored
 
 
 @contextmanager
@@ -92,4 +104,4 @@ def unless_unsupported(shortcut: str) -> Iterator[None]:
         # Out of memory does not mean unsupported, and the ordinary pass would need still more.
         if is_out_of_memory(error) or "out of memory" in str(error):
             raise
-        logging.getLogger("retention_trainer").info("This model does not support %s: %r", shortcut, error)
+        logger.info("This model does not support %s: %r", shortcut, error)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..config import RetentionConfig
+from ..errors import ignoring
 from ..run_warnings import RunWarnings
 
 _WEIGHTS = ("*model*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*/*.pt")
@@ -38,18 +39,17 @@ def is_complete(checkpoint: Path) -> bool:
     `Trainer` writes its state last, but that is no proof: a slower process or a broken copy may have cut another file
     short.
     """
-    try:
+    with ignoring(OSError, ValueError, SafetensorError):
         json.loads((checkpoint / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
         for path in checkpoint.glob("*.safetensors"):
             with safe_open(path, "pt"):
                 pass
-    except (OSError, ValueError, SafetensorError):
-        return False
-    return (
-        _has_any(checkpoint, _WEIGHTS)
-        and all(is_zipfile(path) for pattern in _WRITTEN_BY_TORCH for path in checkpoint.glob(pattern))
-        and all((shard.parent / ".metadata").exists() for shard in checkpoint.glob("*/*.distcp"))
-    )
+        return (
+            _has_any(checkpoint, _WEIGHTS)
+            and all(is_zipfile(path) for pattern in _WRITTEN_BY_TORCH for path in checkpoint.glob(pattern))
+            and all((shard.parent / ".metadata").exists() for shard in checkpoint.glob("*/*.distcp"))
+        )
+    return False
 
 
 def _has_any(checkpoint: Path, patterns: tuple[str, ...]) -> bool:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
-from ..errors import InputError
+from ..errors import InputError, ignoring
 
 LOCK_NAME = "_retention.lock"
 
@@ -44,7 +44,7 @@ class FolderLock:
             yield
         finally:
             self._held.remove(place)
-            with suppress(OSError):
+            with ignoring(OSError):
                 (place / LOCK_NAME).unlink()  # Before the release, or this could delete the next run's lock file.
                 if is_new:
                     place.rmdir()  # This succeeds only if nothing was written there.

@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 import xxhash
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..errors import InputError, require_format
+from ..errors import InputError, ignoring, require_format
 from ..report.results import REPORT_NAME
 from ..text import printable
 from .contents import INDEX_NAME
@@ -90,7 +90,7 @@ class FileRecord:
         for path in owned:
             path.unlink()
             self.files.pop(self._name(path))
-            with suppress(OSError):
+            with ignoring(OSError):
                 for parent in path.relative_to(self.folder).parents[:-1]:
                     (self.folder / parent).rmdir()
         self.save()

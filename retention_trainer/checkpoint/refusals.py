@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..config import BenchmarkSettings, ProtectedTask, RetentionConfig
 from ..data.files.locations import local_files
 from ..data.sources import Source
-from ..errors import InputError
+from ..errors import InputError, ignoring
 from ..report.card import CARD_NAME
 from ..text import listed
 from .contents import MODEL_FILES, REPORT_FILES, TRAINING_FILES, named_in
@@ -43,7 +42,7 @@ def input_files(models: Iterable[str], data: Iterable[Any], scripts: Iterable[An
 
 
 def _base_of(adapter: str) -> str:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # Not an adapter on disk.
+    with ignoring(OSError, ValueError, KeyError, TypeError):  # Not an adapter on disk.
         return json.loads(Path(adapter, "adapter_config.json").read_bytes())["base_model_name_or_path"]
     return ""
 

@@ -2,11 +2,12 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import TrainingArguments
 
+from ..errors import ignoring
 from ..report import html
 from ..report.card import CARD_NAME, add_to_model_card, has_report, remove_from_model_card
 from ..report.results import REPORT_NAME, Results
@@ -90,6 +91,6 @@ def remove_results(folder: Path, with_stages: bool) -> None:
         record.remove(record.owned())
     for stage in stages:
         if list(stage.iterdir()) == [record_path := FileRecord(stage).path]:
-            with suppress(OSError):
+            with ignoring(OSError):
                 record_path.unlink()
                 stage.rmdir()

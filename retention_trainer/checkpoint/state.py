@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..config import RetentionConfig
-from ..errors import InputError, require_format
+from ..errors import InputError, ignoring, require_format
 from ..migrations import migrate_checkpoint, state_without_checkpoint, with_todays_hashes
 from ..report.results import REPORT_NAME
 from ..run_warnings import RunWarnings
@@ -81,14 +80,14 @@ def stored_run(folder: Path | None) -> dict[str, Any]:
     if folder is None:
         return {}
     if checkpoint := next(filter(is_complete, [folder, *checkpoints_in(folder)]), None):
-        with suppress(InputError):  # The checkpoint is another program's.
+        with ignoring(InputError):  # The checkpoint is another program's.
             return read(checkpoint)
     return state_without_checkpoint((folder / REPORT_NAME).exists(), (folder / RECORD_NAME).exists())
 
 
 def holds(checkpoint: Path) -> bool:
     """Whether the checkpoint was judged when it was saved, and had every task within its tolerance."""
-    with suppress(InputError):  # The checkpoint is another program's.
+    with ignoring(InputError):  # The checkpoint is another program's.
         return read(checkpoint).get("holds", False)
     return False
 

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..checkpoint.lock import require_writable
+from ..errors import ignoring
 from ..reference.cache import ScoredRows
 from ..report.tables import count
 from ..text import printable
@@ -45,7 +45,7 @@ def show_cache(folder: Path, clear: bool) -> None:
     paths = [path for own in files.values() for path in own]
     for path in paths:
         path.unlink(missing_ok=True)
-        with suppress(OSError):  # The folder still has other files.
+        with ignoring(OSError):  # The folder still has other files.
             for parent in path.relative_to(folder).parents[:-1]:
                 (folder / parent).rmdir()
     print(f"Deleted {count(len(paths), 'file')}.")

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,6 +10,8 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_SAFE_NAME
 from peft.utils import WEIGHTS_NAME as ADAPTER_NAME
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+
+from ..errors import ignoring
 
 #: The files that hold or list the weights, in the order in which Transformers and PEFT look for them.
 MODEL_WEIGHTS = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
@@ -40,16 +41,15 @@ def last_checkpoint(folder: Path) -> Path | None:
 def _has_whole_weights(checkpoint: Path) -> bool:
     if (file := weights_in(checkpoint)) is None:
         return False
-    try:
+    with ignoring(OSError, ValueError, RuntimeError, EOFError, SafetensorError):
         shards = {checkpoint / name for name in _index(file).values()} if file.suffix == ".json" else {file}
         return all(map(keys_in, shards))
-    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError):
-        return False
+    return False
 
 
 def progress_of(checkpoint: Path) -> str | None:
     """Say how far a `Trainer` had come, if this is a checkpoint from before its last step."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with ignoring(OSError, ValueError, KeyError, TypeError):
         state = json.loads((checkpoint / "trainer_state.json").read_bytes())
         if run_of(checkpoint) and state["global_step"] < state["max_steps"]:
             return f"at step {state['global_step']} of {state['max_steps']}"

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Container, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import xxhash
 
 from ..data.examples import digest
+from ..errors import ignoring
 from ..objectives.chat.answer import ends_in_a_loop
 from ..objectives.rows import Row
 from .cache import atomic_write
@@ -30,7 +30,7 @@ class AnswerStore:
         return f"answers/v{FORMAT_VERSION}-{digest([self.key, prompts]):016x}.json"
 
     def find(self, rows: Sequence[Row]) -> list[list[int]] | None:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # Anything else can be written again.
+        with ignoring(OSError, ValueError, KeyError, TypeError):  # Anything else can be written again.
             stored = json.loads((self.folder / self._name(rows)).read_bytes())
             if stored["format_version"] == FORMAT_VERSION and len(stored["answers"]) == len(rows):
                 return stored["answers"]

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ..config import RetentionConfig, sharding
-from ..errors import InputError
+from ..errors import InputError, ignoring
 from ..modeling.distributed import require_unsharded
 from ..modeling.loading import ModelSource, is_quantized
 from ..objectives.base import Objective
@@ -46,7 +46,6 @@ def check_engine(args: RetentionConfig, objective: Objective, model: Any) -> Non
 def _has_input_embeddings(model: Any, objective: Objective) -> bool:
     """Return whether the model has a table of input embeddings. Transformers says no by `NotImplementedError`."""
     layers = model.skeleton(objective.model_class) if isinstance(model, ModelSource) else model
-    try:
+    with ignoring(NotImplementedError):
         return layers is None or layers.get_input_embeddings() is not None
-    except NotImplementedError:
-        return False
+    return False

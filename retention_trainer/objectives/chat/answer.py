@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...errors import ignoring
 from .calls import Call, read_calls
 from .template import ChatTemplate
 from .turns import INLINE_TAGS, function_of
@@ -68,10 +69,9 @@ def parsed_calls(tokenizer: Any, ids: list[int], prompt_ids: list[int]) -> list[
     """Return the calls that a server would find, or `None` if the tokenizer does not say how to parse an answer."""
     if not getattr(tokenizer, "response_template", None):
         return None
-    try:
+    message = {}
+    with ignoring(ValueError, KeyError, TypeError, RecursionError):  # A broken call.
         message = tokenizer.parse_response(tokenizer.decode(ids), prefix=tokenizer.decode(prompt_ids))
-    except (ValueError, KeyError, TypeError, RecursionError):  # A broken call.
-        return []
     functions = (function_of(call) if isinstance(call, dict) else {} for call in message.get("tool_calls") or ())
     return [(str(function.get("name")), function.get("arguments")) for function in functions]
 

@@ -4,8 +4,9 @@ import ast
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
+
+from ...errors import ignoring
 
 #: A name and its arguments, which are `None` if they cannot be read. Only their keys are sure to be right.
 Call = tuple[str, Any]
@@ -55,9 +56,10 @@ def _gemma(text: str) -> Iterator[Call]:
 
 def _pythonic(text: str) -> Iterator[Call]:
     for body in (body for block in _PYTHONIC for body in re.findall(block, text, re.DOTALL)):
-        try:
+        lines = None
+        with ignoring(SyntaxError, ValueError, RecursionError, MemoryError):
             lines = [getattr(line, "value", None) for line in ast.parse(body.strip()).body]
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
+        if lines is None:
             yield "", None
             continue
         for call in (one for line in lines for one in (line.elts if isinstance(line, ast.List) else [line])):
@@ -79,6 +81,6 @@ def _json(text: str) -> Iterator[Call]:
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
     """Return the value that begins here, or `None`, and where to read on."""
-    with suppress(ValueError, RecursionError):
+    with ignoring(ValueError, RecursionError):
         return json.JSONDecoder().raw_decode(text, start)
     return None, start + 1

@@ -6,13 +6,12 @@ wherever the template puts another turn's words, as Gemma 4 does with a tool's r
 
 import re
 from collections import defaultdict
-from contextlib import suppress
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ...data.examples import Example
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from .pieces import CALL, MARKER, TEXT, Marked, Piece
 from .template import OTHER_TEMPLATE, PLACEHOLDER, PLACEHOLDER_TURN, ChatTemplate
 from .turns import as_object, function_of, split_thought, turns_to_learn
@@ -163,7 +162,7 @@ class _Conversation:
     def _swapped(self, index: int) -> tuple[str, str]:
         """Return what is rendered before and after a plain answer in this turn's place."""
         before, after = self.marked.messages[:index], self.marked.messages[index + 1 :]
-        with suppress(InputError):
+        with ignoring(InputError):
             rendered = self.chat.render([*before, PLACEHOLDER_TURN, *after], self.inputs)
             return rendered.partition(PLACEHOLDER)[::2]
         # Some templates refuse a tool's result that follows no call.

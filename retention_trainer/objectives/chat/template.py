@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from copy import copy
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from ...data.examples import Message, is_filled
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from .turns import INLINE_TAGS, THOUGHT_FIELDS, Forms
 
 PLACEHOLDER = "\ue000answer\ue000"
@@ -88,7 +87,7 @@ class ChatTemplate:
         """Return what the template writes before, between and after turns of these roles, or [] if it refuses them."""
         if roles not in self._frames:
             self._frames[roles] = []
-            with suppress(InputError):
+            with ignoring(InputError):
                 turns = [{"role": role, "content": PLACEHOLDER} for role in roles]
                 self._frames[roles] = self.render(turns).split(PLACEHOLDER)
         return self._frames[roles]
@@ -99,7 +98,7 @@ class ChatTemplate:
         verbatim.is_verbatim = True
         # Some templates insist on a system prompt.
         for opening in ([_QUESTION], [{"role": "system", "content": "?"}, _QUESTION]):
-            with suppress(InputError):
+            with ignoring(InputError):
                 return verbatim.render([*opening, *turns])
         return ""
 
@@ -201,6 +200,6 @@ class ChatTemplate:
 
     @cached_property
     def reads_tools(self) -> bool:
-        with suppress(InputError):
+        with ignoring(InputError):
             return str(_TOOL["name"]) in self.render([_QUESTION], {"tools": [{"type": "function", "function": _TOOL}]})
         return True  # The template raised an error about the tools, so it does read them.

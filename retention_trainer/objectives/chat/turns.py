@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...data.examples import Example, Message
-from ...errors import InputError, UnusableRow
+from ...errors import InputError, UnusableRow, ignoring
 
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 #: What opens and closes a thought within a turn's text, for Qwen and DeepSeek, Magistral, and Gemma.
@@ -102,8 +102,7 @@ class Forms:
 
 
 def as_object(arguments: str) -> dict[str, Any] | None:
-    try:
-        parsed = json.loads(arguments.strip() or "{}")
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
+    with ignoring(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
+            return parsed
+    return None
