@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, ClassVar
 
 import datasets
@@ -16,7 +15,7 @@ from ..data.columns.any_row import row_as_json, row_from_json
 from ..data.columns.labelled import LABEL
 from ..data.examples import Cells, Example
 from ..data.files.lines import Record
-from ..errors import InputError
+from ..errors import InputError, ignoring
 from ..modeling.loading import ModelSource
 from .classification.classes import head_modules
 from .embedding.saving import KeepsSentenceFiles
@@ -138,7 +137,7 @@ class Custom(KeepsSentenceFiles):
         # The source of `row_loss` omits the functions that it calls, so also hash the old model's losses on some rows.
         if self._known_as is None:
             self._known_as = [f"{loss:.4g}" for loss in sample_losses()]
-            with suppress(OSError, TypeError):
+            with ignoring(OSError, TypeError):
                 self._known_as.append(inspect.getsource(self.row_loss))
         return self._known_as
 
