@@ -5,12 +5,14 @@ from typing import Any
 
 from ..errors import InputError
 from ..objectives.base import Objective
+from ..objectives.own_labels import LabelsItsRows
 from ..run_warnings import RunWarnings
 from .overlap import Overlap
 from .protected import read_family, read_tasks, starter_names
 from .roles import Roles, warn_of_few_rows
 from .target import StageTarget, Target
 from .task import Task
+from .trained import TrainedRows
 
 
 class Inputs:
@@ -22,6 +24,9 @@ class Inputs:
         learnt: In a run of stages, the tasks that this stage's target becomes for the later ones.
     """
 
+    #: The share of the chance of a false "forgot" that one report may spend, if the rows are judged more than once.
+    alpha_share = 1.0
+
     def __init__(
         self,
         train: Any,
@@ -31,8 +36,10 @@ class Inputs:
         quiet: bool = False,
         will_train: bool = True,
         roles: Roles | None = None,
+        trained: TrainedRows | None = None,
     ) -> None:
-        if not isinstance(protected, Mapping) or not (protected or isinstance(train, StageTarget)):
+        self.trained = trained
+        if not isinstance(protected, Mapping) or not (protected or isinstance(train, StageTarget) or not will_train):
             raise InputError('protected_datasets: no tasks. Name each thing to keep, as in {"chat": prompts}.')
         self.objective, args = objective, objective.args
         self.warnings = warnings = RunWarnings(args.process_index == 0 and not quiet)
@@ -51,6 +58,11 @@ class Inputs:
         warn_of_few_rows(self.tasks, starter_names(protected), warnings)
         if args.diagnostics and not args.method_class.protects:
             warnings.warn(f"method {args.method} has no multipliers, so the report has no diagnostics.")
+
+    @property
+    def labeller(self) -> LabelsItsRows:
+        assert isinstance(self.objective, LabelsItsRows)
+        return self.objective
 
     def _learnt(self, stage: StageTarget, roles: Roles) -> list[Task]:
         tasks = list(read_family(stage.name, stage.spec, self.objective, self.warnings, roles, is_target=True))

@@ -12,6 +12,10 @@ from ..objectives.rows import Row, ScoredRow
 ROLES = ("replay", "validation", "held_out")
 
 
+class OwnLabels(list[Any]):
+    """As an example's `context`: the old model's `labels` for each of its rows."""
+
+
 @dataclass(slots=True)
 class Item:
     """An encoded row, with what is needed to find its repeats and to show it."""
@@ -31,6 +35,8 @@ class Item:
     text_key: int | None = None
     #: What a held-out row was encoded from, so that the new model's tokenizer can encode it too. It is not stored.
     example: Example | None = field(default=None, repr=False, compare=False, kw_only=True)
+    #: Whether its label is the old model's prediction, which `label_protected_rows` fills in. It is not stored.
+    has_own_label: bool = field(default=False, kw_only=True)
 
     @property
     def is_scored(self) -> bool:
@@ -103,7 +109,8 @@ def judged_together(tasks: list[Task]) -> dict[str, list[Item]]:
 def rows_digest(items: list[Item]) -> str:
     hasher = xxhash.xxh3_128()
     for item in items:
-        hasher.update(len(item.row).to_bytes(8) + item.row.input_ids.tobytes() + item.row.labels.tobytes())
+        labels = b"" if item.has_own_label else item.row.labels.tobytes()  # Another device may round them otherwise.
+        hasher.update(len(item.row).to_bytes(8) + item.row.input_ids.tobytes() + labels)
         hasher.update(item.row.payload)
     return hasher.hexdigest()
 
