@@ -26,6 +26,8 @@ class Inputs:
 
     #: The share of the chance of a false "forgot" that one report may spend, if the rows are judged more than once.
     alpha_share = 1.0
+    #: Whether a check has judged some of the rows already, and goes on to all of them.
+    was_judged = False
 
     def __init__(
         self,
