@@ -35,14 +35,27 @@ class MetricResult:
 
 
 @dataclass
+class ClassResult:
+    """One of the target's classes: the rows that have it, and its score from 0 to 1 under both models."""
+
+    name: str
+    rows: int
+    metric: str
+    before: float
+    after: float
+
+
+@dataclass
 class TargetResult:
-    """The target's loss, on training rows if `held_out` is false."""
+    """The target's loss and metric, on training rows if `held_out` is false."""
 
     before: float | None
     after: float | None
     rows: int
     held_out: bool
     metric: MetricResult | None = None
+    #: Worst first.
+    classes: list[ClassResult] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
 
 
 @dataclass(kw_only=True)
@@ -271,6 +284,52 @@ class BeforeRepair:
 
 
 @dataclass
+class ModelRecord:
+    """A model's name, and the hashes that tell it from any other."""
+
+    name: str
+    #: Whether `name` is a folder, and not an id on the hub.
+    is_local: bool = False
+    #: The SHA-256 of each file that loading it reads.
+    files: dict[str, str] = field(default_factory=dict)
+    #: For a model that was read in memory, a hash of its weights and config.
+    fingerprint: str | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    #: The model under an adapter.
+    base: "ModelRecord | None" = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+
+
+@dataclass
+class DataRecord:
+    """The rows that a task, a benchmark or the target took from one source."""
+
+    name: str
+    #: Paths, hub ids or URLs. Rows that were given in memory have none.
+    source: list[str]
+    is_local: bool
+    #: How many rows got each role, and a hash of them all. A streamed target has neither.
+    rows: dict[str, int]
+    hash: str | None
+    #: Whether the rows were handed on by an earlier stage.
+    is_inherited: bool = field(default=False, metadata=_OMITTED_BY_DEFAULT)
+    #: Whether held-out rows were cut from labelled rows that the old model may have been trained on.
+    may_be_seen: bool = field(default=False, metadata=_OMITTED_BY_DEFAULT)
+
+
+@dataclass(kw_only=True)
+class Provenance:
+    """What was judged, on what, how and when."""
+
+    old: ModelRecord
+    new: ModelRecord
+    data: list[DataRecord]
+    #: The main settings, and those that are not at their defaults.
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    #: In ISO 8601, and UTC.
+    date: str
+
+
+@dataclass(repr=False)
 class Results(ABC):
     """All that a report holds. `Report` adds the columns that the verdict's criteria give it."""
 
@@ -289,6 +348,8 @@ class Results(ABC):
     #: How the new model's tokenizer, template, processor and generation settings differ from the old one's.
     differences: list[str] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
     before_repair: BeforeRepair | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    #: It has the date and the folders' names, so two equal runs are equal whatever it says.
+    provenance: Provenance | None = field(default=None, compare=False, metadata=_OMITTED_BY_DEFAULT)
 
     @abstractmethod
     def columns(self) -> list[Column]: ...
