@@ -1,6 +1,7 @@
 """The target: the rows to learn, as datasets for `Trainer`, and a sample of them for the report."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,7 +12,7 @@ from ..config import ProtectedTask
 from ..data.examples import Example
 from ..data.sources import STREAM_ROWS, Source
 from ..data.tally import Tally
-from ..errors import InputError, UnusableRow, ignoring, located
+from ..errors import InputError, UnusableRow, located
 from ..objectives.base import Objective
 from ..objectives.rows import ORDINARY_ROW, Row
 from ..run_warnings import RunWarnings
@@ -173,7 +174,7 @@ class Target:
                 rows = self._rows(example) if example.tokenised else []
                 if number < STREAM_ROWS and not example.tokenised and example.payload is None:
                     writer = self.objective.writer if example.prompt else None
-                    with ignoring(InputError):  # Its trainer may accept what this objective does not.
+                    with suppress(InputError):  # Its trainer may accept what this objective does not.
                         rows = one_row(writer.encode_prompt, example) if writer else self._rows(example)
                 observe(example, rows)
         except InputError:
@@ -218,7 +219,7 @@ class Target:
         return items
 
     def _rows(self, example: Example) -> list[Row]:
-        with ignoring(UnusableRow), located(example.place):
+        with suppress(UnusableRow), located(example.place):
             return given_answers(self.objective, example)
         return []
 
