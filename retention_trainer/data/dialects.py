@@ -5,10 +5,9 @@ What is already in Transformers' form is left untouched, since a hash of its tur
 
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
-from ..errors import InputError, located
+from ..errors import InputError, ignoring, located
 from .examples import Cells, Example, Message, Values, as_text, is_filled
 from .nested import is_list_of, parsed, without_nulls
 
@@ -37,14 +36,14 @@ def standardise_columns(row: Values, mapped: dict[str, str]) -> None:
     if isinstance(request := row.peek("input"), dict) and "messages" in request:  # OpenAI's preference pairs.
         row.update(without_nulls(row.pop("input")) | row)
     if isinstance(prompt := row.peek("prompt"), str) and _SPELT_TURNS.match(prompt):
-        with suppress(InputError):  # A prompt may merely start like a list of turns.
+        with ignoring(InputError):  # A prompt may merely start like a list of turns.
             row["prompt"] = parsed(row["prompt"], "prompt")
             if isinstance(row.get("completion"), str) and _SPELT_TURNS.match(row["completion"]):
                 row["completion"] = parsed(row["completion"], "completion")
 
     has_bare_tools = "conversations" in row
     if not row.get("tools"):
-        with suppress(InputError):  # Another column may have this name, such as one of source code.
+        with ignoring(InputError):  # Another column may have this name, such as one of source code.
             if is_list_of(functions := parsed(row.peek("functions"), "functions"), dict):
                 row["tools"], has_bare_tools = functions, True
                 del row["functions"]
@@ -199,7 +198,7 @@ def _add_passages(example: Example, cells: Cells) -> None:
 
 def _history(cell: Any) -> list[Message] | None:
     """Return the turns of a list of [question, answer] pairs, or `None` if the column holds something else."""
-    with suppress(InputError):
+    with ignoring(InputError):
         pairs = parsed(cell, "history")
         if is_list_of(pairs, list | tuple) and all(len(pair) == 2 for pair in pairs):
             return [

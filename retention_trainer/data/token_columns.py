@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
+
+from ..errors import ignoring
 
 
 class TokenColumns(Mapping[str, Any]):
@@ -15,7 +16,7 @@ class TokenColumns(Mapping[str, Any]):
         self._columns = dict(columns)
         for name, values in columns.items():
             if isinstance(values, list) and set(map(type, values)) == {int}:
-                with suppress(OverflowError):
+                with ignoring(OverflowError):
                     self._columns[name] = array("i", values)
 
     def __getitem__(self, name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from ..files.images import IMAGE_SUFFIXES, image_bytes
 from ..files.lines import Record
 
@@ -56,7 +56,6 @@ def _is_stored_image(value: Any) -> bool:
         return False
     if value["bytes"] is None:
         return str(value["path"]).lower().endswith(IMAGE_SUFFIXES)
-    try:
+    with ignoring(UnidentifiedImageError):
         return bool(Image.open(io.BytesIO(value["bytes"])))
-    except UnidentifiedImageError:
-        return False
+    return False

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from ..examples import WEIGHT_COLUMNS, Cells, as_class_name, is_bookkeeping, is_filled, normalised
 from ..files.lines import Record
 
@@ -23,10 +23,9 @@ class Flag(NamedTuple):
 
 def _number(value: Any) -> float:
     """Return the number that a cell holds, or NaN."""
-    try:
+    with ignoring(TypeError, ValueError, OverflowError, RuntimeError):  # torch raises the last for several numbers.
         return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # torch raises the last for several numbers.
-        return math.nan
+    return math.nan
 
 
 def binary_columns(records: Iterable[Record]) -> dict[str, bool]:

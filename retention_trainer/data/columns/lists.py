@@ -3,10 +3,9 @@
 import ast
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
-from ...errors import InputError
+from ...errors import InputError, ignoring
 
 #: NumPy prints no commas between the items of a list.
 _NUMPY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\de]+""")
@@ -22,7 +21,7 @@ def parsed(value: Any) -> Any:
     if _NUMPY_LIST.fullmatch(text):
         text = f"[{', '.join(_NUMPY_ITEM.findall(text))}]"
     for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with ignoring(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             found = parse(text)
             return (
                 sorted(found, key=str)

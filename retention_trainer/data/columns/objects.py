@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ...errors import InputError, UnusableRow
+from ...errors import InputError, UnusableRow, ignoring
 from ..examples import Cells, Example, as_class_name, as_text
 from ..files.orientation import Orientation, Size, recorded_size
 from .labelled import IMAGE, image_of
@@ -117,10 +117,9 @@ def _name_and_box(one: dict[str, Any]) -> tuple[str, list[float]]:
 
 def _number(value: Any) -> float:
     """Return NaN for what is not a number. Some tools write their numbers as text."""
-    try:
+    with ignoring(TypeError, ValueError, OverflowError):
         return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
+    return math.nan
 
 
 def _is_set(mark: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import InputError, UnusableRow
+from ...errors import InputError, UnusableRow, ignoring
 from ..examples import Cells, Example, Message, as_text, normalised
 from .lists import parsed
 
@@ -167,11 +167,10 @@ def _number(text: str) -> float | None:
     word = re.sub(r"^no[tn]?[_ -]", "", text.lower())
     if word in _WORDS:
         return _WORDS[word] if word == text.lower() else 1 - _WORDS[word]
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+    with ignoring(ValueError):
+        if math.isfinite(number := float(text.replace(",", "."))):
+            return number
+    return None
 
 
 def are_all_matches(rows: Iterable[Example]) -> bool:

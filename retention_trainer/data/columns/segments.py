@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from ...errors import InputError, UnusableRow
+from ...errors import InputError, UnusableRow, ignoring
 from ..examples import Cells, as_text
 
 _STARTS = ("offset", "start", "start_time", "begin", "begin_time", "start_ts", "start_sec", "offset_ms", "start_ms")
@@ -59,11 +59,10 @@ def _seconds(cells: Cells, names: tuple[str, ...]) -> float | None:
     """Return the time in the first of these columns that has one: a number, or as in `01:02:03.5`."""
     for name in names:
         if text := as_text(cells.values.get(name), name).strip():
-            try:
+            seconds = math.nan
+            with ignoring(ValueError):
                 parts = reversed(text.replace(",", ".").split(":"))
                 seconds = sum(float(part) * 60**power for power, part in enumerate(parts))
-            except ValueError:
-                seconds = math.nan
             if not math.isfinite(seconds):
                 raise InputError(f'"{name}" is "{text}", which is not a time. Give seconds, or rename the column.')
             return seconds / 1000 if name.endswith("_ms") else seconds

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from PIL import ExifTags, Image
 
-from ...errors import located
+from ...errors import ignoring, located
 from .images import decoding
 from .lines import Record
 from .paths import exists
@@ -66,11 +66,10 @@ class Orientation:
 
 def recorded_size(width: Any, height: Any) -> Size | None:
     """Return the size that a row records. Tools that could not open the image write nothing there, or 0."""
-    try:
+    with ignoring(TypeError, ValueError):
         size = float(width), float(height)
-    except (TypeError, ValueError):
-        return None
-    return size if all(0 < side < math.inf for side in size) else None
+        return size if all(0 < side < math.inf for side in size) else None
+    return None
 
 
 def settle_frames(rows: list[Record]) -> None:

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, suggest
+from ...errors import InputError, ignoring, suggest
 from ..examples import Message
 from ..files.lines import Record
 
@@ -41,7 +40,7 @@ def fitted_to_template(row: Record, render: Callable[[list[Message]], str]) -> R
     if isinstance(turns, str) or turns[0]["role"] != "system":
         return row
     system, first, *later = turns
-    with suppress(InputError):
+    with ignoring(InputError):
         if system["content"] in render(turns):
             return row
     return row | {"prompt": [first | {"content": f"{system['content']}\n\n{first['content']}"}, *later]}
