@@ -13,12 +13,14 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ..report.card import CARD_NAME, without_report
 from ..run_warnings import RunWarnings
+from ..tasks.trained import TRAINED_ROWS_NAME
 from ..text import listed
 from .contents import MODEL_FILES, REPORT_FILES, named_in
 from .record import FileRecord
 from .results import with_output_dir
 
 OUTBOX_NAME = "_retention_outbox"
+_WITH_ROWS = (*REPORT_FILES, TRAINED_ROWS_NAME)
 _LOGS = (TRAINER_STATE_NAME, "all_results.json", "runs/**/events.out.tfevents.*")
 _NOT_JUDGED = (
     "**Not judged yet.** These weights are from the middle of a run, and may have lost what the old model could do."
@@ -32,7 +34,7 @@ def repo_name(args: TrainingArguments) -> str:
 def upload(folder: Path, repo_id: str, warnings: RunWarnings, **settings: Any) -> Any:
     """Upload the model in `folder` with its card and logs. `settings` are those of `upload_folder`."""
     written = FileRecord(folder).owned()
-    sent = {path for path in written if path.parent == folder and path.name not in REPORT_FILES}
+    sent = {path for path in written if path.parent == folder and path.name not in _WITH_ROWS}
     sent.update(named_in(folder, [*MODEL_FILES, *_LOGS, CARD_NAME]))
     known = {path.relative_to(folder).parts[0] for path in [*written, *sent]}
     if others := sorted(path.name for path in folder.glob("[!_.]*") if path.name not in known):

@@ -20,6 +20,7 @@ from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task, distinct_prompts
 from .answers import AnswerStore, is_cut
 from .cache import RowCache, ScoredRows
+from .own_labels import label_protected_rows
 from .requests import Decoding, Piece, Request, RequestRunner
 from .review import review_answers
 from .scorer import Scorer
@@ -63,6 +64,7 @@ class Reference:
         self.write_folder = scratch or self.folder
         self.old_model, self.hides_adapter = old_model, hides_adapter
         self._caches: dict[int, RowCache] = {}
+        label_protected_rows(inputs, self.scores)
 
     def held_out(self, reviews: bool = True) -> HeldOut:
         """Return the scores that the verdict needs. With `reviews`, warn of what they show about the tasks."""
@@ -167,7 +169,8 @@ class Reference:
         return self._caches[key]
 
     def _sample_losses(self) -> list[float]:
-        rows = [item.row for item in self.inputs.target.items[:4] + [task.replay[0] for task in self.inputs.tasks[:4]]]
+        firsts = [item for task in self.inputs.tasks[:4] for item in (task.replay or task.held_out)[:1]]
+        rows = [item.row for item in self.inputs.target.items[:4] + firsts]
         return self.scorer.score(rows, lambda _, output: output.losses.mean().item(), self.scorer.progress("", 0))
 
     @property
