@@ -4,7 +4,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from ..errors import InputError, require_format
+from ..errors import InputError, ignoring, require_format
 from .adapter_base import BASE_NAME, choose_base, origin_of, record_base, recorded_base
 from .names import ModelName, for_any_model
 from .names import locate_model as locate_model
@@ -297,10 +297,9 @@ class ModelSource:
         """Give the base the embedding rows that it had when the adapter, perhaps with added tokens, was trained."""
         if not hasattr(model.config.get_text_config(), "vocab_size"):
             return
-        try:
+        embedding = None
+        with ignoring(NotImplementedError):  # CLIP has one for each encoder.
             embedding = model.get_input_embeddings()
-        except NotImplementedError:  # CLIP has one for each encoder.
-            return
         if not isinstance(embedding, torch.nn.Embedding):
             return
         names = [name for name, layer in model.named_modules(remove_duplicate=False) if layer is embedding]
@@ -360,7 +359,7 @@ def pretrained(model: Any) -> Any:
 def files_of(model: Any, names: Iterable[str], init_kwargs: dict[str, Any] | None) -> dict[str, bytes]:
     """Return those of the named files that are stored where a model was loaded from."""
     origin = origin_of(model, init_kwargs)
-    with suppress(OSError, ValueError):  # The hub no longer has it.
+    with ignoring(OSError, ValueError):  # The hub no longer has it.
         paths = {name: origin.file(name, init_kwargs) for name in names if origin.path}
         return {name: path.read_bytes() for name, path in paths.items() if path}
     return {}

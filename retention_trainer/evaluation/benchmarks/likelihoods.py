@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from ...modeling.distributed import is_sharded
 from ...modeling.loading import pretrained
 from ...objectives.base import Objective
@@ -183,14 +183,13 @@ def reuses_contexts(scorer: Scorer) -> bool:
     tolerance = 1e-3 if scorer.precision == "float32" else 0.25
 
     def agrees(_: list[int]) -> list[bool]:
-        try:
+        with ignoring(Exception):  # A model with code of its own may do anything with a cache.
             cache = _read_contexts(model, [pairs[0].context])
             kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
             if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer} or cache.get_seq_length() != 3:
                 return [False]
             both = zip(_after_shared_contexts(model, pairs, ORDINARY_ROW), _one_pass(model, pairs), strict=True)
             return [all(abs(shared[0] - plain[0]) < tolerance for shared, plain in both)]
-        except Exception:  # A model with code of its own may do anything with a cache.
-            return [False]
+        return [False]
 
     return scorer.run_batches(agrees, [[0]], scorer.progress("", 0))[0]

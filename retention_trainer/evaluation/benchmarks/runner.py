@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from ...data.examples import digest
-from ...errors import InputError
+from ...errors import InputError, ignoring
 from ...modeling.distributed import engine_name, is_sharded
 from ...modeling.weights import fingerprint
 from ...objectives.capabilities import AS_SHIPPED
@@ -99,7 +99,7 @@ def _digests(rows: Sequence[Row]) -> list[Any]:
 
 def read_results(path: Path) -> Any:
     """Return `None` for a file that is missing, damaged or of another format."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with ignoring(OSError, ValueError, KeyError, TypeError):
         if (stored := json.loads(path.read_bytes()))["format_version"] == FORMAT_VERSION:
             return stored["results"]
     return None
