@@ -6,6 +6,9 @@ from collections import Counter, defaultdict
 from .text import printable
 
 logger = logging.getLogger("retention_trainer")
+#: Ends a warning whose remedy depends on how the run ends.
+SEE_THE_REPORT = "The report says what to try."
+#: How often one piece of advice is logged, as more tasks come to need it.
 MOST_REPEATS = 3
 #: The most warnings that are logged, since thousands of tasks may each have one. The report has them all.
 MOST_LOGGED = 50

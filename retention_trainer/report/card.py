@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 from ..text import printable
-from . import repair, summary, tables
+from . import learning, record, repair, summary, tables
 from .results import Results
 
 CARD_NAME = "README.md"
 SHOWN_TASKS = 50
 START, END = "<!-- retention-trainer: start -->", "<!-- retention-trainer: end -->"
-# From the last start before an end, so that a marker which lost its partner takes none of the author's text with it.
+# Matches from the last start marker before an end marker, so that a stray start takes none of the author's text.
 _SECTION = re.compile(rf"^{START}(?:(?!{START}).)*?^{END}", re.DOTALL | re.MULTILINE)
 # What could begin markup, maths or a link in the middle of a line, or end a cell.
 _MARKUP = re.compile(r"[\\`*_\[\]<|&~$@]|(?<! -)>|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -53,22 +53,37 @@ def _write(path: Path, card: str) -> None:
 
 
 def _section(report: Results) -> str:
-    """A card is published with the model, so it quotes no held-out row."""
+    """Return the card's section. A card is published with its model, so it has no row and no local path."""
     shown, left_out = tables.shortened(report, SHOWN_TASKS)
+    points = {
+        heading: [record.without_paths(line, report.provenance) for line in lines]
+        for heading, lines in summary.points(report).items()
+    }
+    shortfall = learning.shortfall(report.target)
     blocks = [
         "## Retention",
-        f"**Verdict: {report.verdict}.** {summary.headline(report)}",
-        "\n".join(_point(heading, lines) for heading, lines in summary.points(report).items()),
+        f"**{_text(shortfall)}**" if shortfall else "",
+        f"**Verdict: {report.verdict}.** {_text(summary.headline(report))}",
+        _points(points),
     ]
     for section in tables.sections(report, shown):
         blocks += [f"### {section.title}", _table(section.table), _list(section.legend)]
     blocks.append(_text(" ".join(left_out + tables.general_notes(report))))
+    if report.target.classes:
+        blocks += ["### The target's classes", _table(learning.class_table(report.target, SHOWN_TASKS))]
+        blocks.append(_list(learning.class_legend(report.target, SHOWN_TASKS)))
     if before := report.before_repair:
         blocks += ["### Repair", _text(repair.summary(before)), _table(repair.table(report, before))]
     if report.stages:
         blocks += ["### Stages", *map(_table, tables.stage_tables(report.stages, SHOWN_TASKS))]
         blocks.append(_list(tables.stage_lines(report.stages, SHOWN_TASKS)))
+    if report.provenance:
+        blocks += [f"### {record.TITLE}", _points(record.points(report.provenance, is_public=True))]
     return "\n\n".join([START, *filter(None, blocks), END])
+
+
+def _points(points: dict[str, list[str]]) -> str:
+    return "\n".join(_point(heading, lines) for heading, lines in points.items())
 
 
 def _point(heading: str, lines: list[str]) -> str:

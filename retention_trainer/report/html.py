@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from ..text import excerpt, printable
-from . import excerpts, repair, summary, tables
+from . import advice, excerpts, learning, record, repair, summary, tables
 from .results import REPORT_NAME, Results, TaskResult
 
 #: Rows before a table folds.
@@ -35,11 +35,11 @@ class _Axis:
         return cls(low - room, high + room)
 
     def at(self, value: float) -> float:
-        """Where `value` lies, from 0 to 100. What is off the axis goes to its end."""
+        """Return where `value` lies, from 0 to 100. What is off the axis goes to its end."""
         return round(100 * min(max((value - self.low) / (self.high - self.low), 0), 1), 1)
 
     def ticks(self, most: int, least_gap: float = 0) -> list[tuple[float, str]]:
-        """The places and labels of some round numbers."""
+        """Return the places and labels of some round numbers."""
         rough = max((self.high - self.low) / most, least_gap)
         unit = 10 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -68,10 +68,16 @@ def render(report: Results) -> str:
     shown, _ = tables.shortened(report, OPEN_ROWS)
     in_view = set(map(id, shown))
     folded = tables.sections(report, [task for task in pooled + tasks if id(task) not in in_view])
+    points = summary.points(report)
     page = _template().render(
         report=report,
         tables=tables,
         summary=summary,
+        points=points,
+        further_advice=advice.further(pooled + tasks, [line for lines in points.values() for line in lines]),
+        warnings=advice.other_warnings(report, pooled + tasks),
+        learning=learning,
+        record=record,
         repair=repair,
         excerpts=excerpts,
         sections=tables.sections(report, shown),
@@ -100,7 +106,7 @@ def _has_examples(task: TaskResult) -> bool:
 
 
 def _change_axis(tasks: list[TaskResult]) -> _Axis:
-    """One axis for every task. Bounds from a few rows are so wide that they would flatten the rest, and run off it."""
+    """Return one axis for all the tasks. Very wide bounds run off it, or they would flatten the rest."""
     points = _finite([0.0, *(task.limit for task in tasks), *(task.change for task in tasks)])
     reach = _Axis.around(points, 0.5)
     bounds = _finite([bound for task in tasks for bound in (task.lower, task.upper)])
@@ -122,7 +128,7 @@ def _template() -> jinja2.Template:
 
 
 def _named(recorded: list[TaskResult], weighted: list[TaskResult]) -> list[TaskResult]:
-    """The tasks that get a line: the worst, and those that weighed most."""
+    """Return the tasks that get a line in a chart: the worst, and those that weighed most."""
     known = set(map(id, recorded))
     wanted = recorded[: CHART_LINES // 2] + [task for task in weighted if id(task) in known] + recorded
     chosen = list(dict.fromkeys(map(id, wanted)))[:CHART_LINES]

@@ -12,7 +12,7 @@ def summary(before: BeforeRepair) -> str:
 
 
 def table(report: Results, before: BeforeRepair) -> Table:
-    """The target, then the pools and the tasks that the tuned model did worst on."""
+    """Return rows for the target, then for the pools and the tasks that the tuned model did worst on."""
     rows = _rows("the target", before.target, report.target) if report.target.rows else []
     repaired = {task.name: task for task in report.pooled + report.tasks}
     for tuned in (worst_first(before.pooled) + worst_first(before.tasks))[:MOST_TASKS]:

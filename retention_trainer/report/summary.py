@@ -1,83 +1,72 @@
 """The report's first lines: the verdict, what was learnt, kept and lost, and what to do."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import math
+from collections import Counter
 
-from .results import REPORT_NAME, Results, TargetResult, TaskResult
-from .tables import before_and_after, clipped, count, cut_line, number, reason, target_rows, worst_first
+from . import advice, learning
+from .results import Results, TaskResult
+from .tables import before_and_after, clipped, count, cut_line, listed, moved, number, reason, worst_first
 
-#: Lines under one heading, and names in one line. The others are counted.
-MOST_LINES, MOST_NAMES = 3, 6
+#: Lines under one heading. The others are counted.
+MOST_LINES = 3
 _HEADLINES = {
-    "kept": "The new model kept everything that was judged.",
-    "unsure": "The held-out rows leave it unsure whether the new model kept everything.",
-    "forgot": "The new model forgot: it lost something that the old one could do.",
+    "kept": "The new model kept everything that was judged",
+    "unsure": "The held-out rows leave it unsure whether the new model kept everything",
+    "forgot": "The new model forgot something that the old one could do",
 }
 _AS_IT_SHIPS = "The new model was judged as it ships, with these changes:"
-_UNDO_DIFFERENCES = "If those changes were not meant, undo them in the new model's folder, and check again."
-_TRAIN_AGAIN = "Train again with a lower learning_rate, or protect more rows like the lost ones."
-_TRAIN_PROTECTED = (
-    "Use the repair command, or train again with method: auto. If that was the method, lower learning_rate, or "
-    "protect more rows like the lost ones."
+_MAY_BE_SEEN = (
+    "the held-out rows were cut from the rows to protect. If the old model was trained on those, both models may know "
+    "them by heart, which hides what was lost on new rows."
 )
-_PROTECT_ITS_KIND = "Training never reads a benchmark. Protect other rows of its kind, and train again."
-_MORE_ROWS = "Judge more held-out rows."
 
 
 def headline(report: Results) -> str:
+    """Return the verdict as a sentence, with what the rows prove of the share of answers that changed."""
     if not report.tasks:
         return "No task was protected yet, so there was nothing to forget."
-    return _HEADLINES[report.verdict]
+    return ": ".join(filter(None, [_HEADLINES[report.verdict], _proven(report)])) + "."
 
 
 def points(report: Results) -> dict[str, list[str]]:
     """Return a few lines under each heading that has any."""
     lost, unsure = _answerable(report, "forgot"), _answerable(report, "unsure")
+    seen = advice.maybe_seen(report)
     found = {
         "Loaded": report.loaded,
-        "Learnt": _learnt(report.target),
+        "Learnt": learning.lines(report.target),
         "Kept": _kept(report),
         "Lost": _with_reasons(lost, report) or (["Nothing was shown to be lost."] if report.tasks else []),
         "Unsure": _with_reasons(unsure, report),
         "Differs": [_AS_IT_SHIPS, *map(clipped, report.differences)] if report.differences else [],
-        "Covers": list(filter(None, [cut_line(report.tasks)])),
-        "To do": _to_do(report, lost + unsure),
+        "Covers": list(filter(None, [cut_line(report.tasks), f"{listed(seen)}: {_MAY_BE_SEEN}" if seen else None])),
+        "To do": advice.to_do(report, lost + unsure),
     }
     return {heading: lines for heading, lines in found.items() if lines}
 
 
-def advice_lines(tasks: Sequence[TaskResult]) -> list[str]:
-    """Tasks that fail together tend to get the same advice, which is given once."""
-    advised = defaultdict(list)
-    for task in tasks:
-        for advice in task.advice:
-            advised[advice].append(task.name)
-    return [f"{_listed(names, MOST_LINES)}: {advice}" for advice, names in advised.items()]
+def _proven(report: Results) -> str | None:
+    """Give the worst task's bound on its share of flips. It is rounded outwards, so that it still holds."""
+    if report.verdict == "forgot":
+        shown = [(task.flips.lower or 0, task.name) for task in _answerable(report, "forgot") if task.flips]
+        lower, name = max(shown, default=(0, ""))
+        return (
+            f"at least {math.floor(lower * 1000) / 10:g}% of answers changed in {clipped(name)}"
+            if lower >= 0.01
+            else None
+        )
+    judged = [task for task in report.pooled + report.tasks if task.pool is None and not task.is_benchmark]
+    bounds = [task.flips.upper for task in judged if task.flips and task.flips.upper is not None]
+    if not bounds or len(bounds) < len(judged):
+        return None
+    share = f"{math.ceil(round(max(bounds) * 1000, 6)) / 10:g}% of answers"
+    return f"at most {share} changed" if report.verdict == "kept" else f"up to {share} may have changed"
 
 
 def _answerable(report: Results, verdict: str) -> list[TaskResult]:
-    """The pools and tasks with this verdict. A pool answers for its members, unless they forgot."""
+    """Return the pools and tasks with this verdict. A member of a pool is among them only if it forgot."""
     own = [task for task in report.tasks if task.pool is None or task.verdict == "forgot"]
     return [task for task in worst_first(report.pooled) + worst_first(own) if task.verdict == verdict]
-
-
-def _learnt(target: TargetResult) -> list[str]:
-    if metric := target.metric:
-        name, before, after, rows = metric.name, metric.before, metric.after, metric.rows
-    elif target.before is not None and target.after is not None:
-        name, before, after, rows = "loss", target.before, target.after, target.rows
-    else:
-        return ["The target's loss is not finite."] if target.rows else []
-    line = f"target's {name} {_moved(before, after)}, on {target_rows(target, rows)}."
-    is_gain = number(before) != number(after) and (after > before) == bool(metric and metric.greater_is_better)
-    line = f"The {line}" if is_gain else f"No gain: the {line}"
-    return [line if target.held_out else f"{line} They are not held out: give eval rows for a fair figure."]
-
-
-def _moved(before: float, after: float) -> str:
-    if number(before) == number(after):
-        return f"stayed at {number(after)}"
-    return f"{'rose' if after > before else 'fell'} from {number(before)} to {number(after)}"
 
 
 def _kept(report: Results) -> list[str]:
@@ -97,14 +86,14 @@ def _kept(report: Results) -> list[str]:
         for task in kept
         if task.is_benchmark
     ]
-    lines = [f"{start}{_listed(names)}." for start, names in (("", tasks), ("Benchmarks: ", benchmarks)) if names]
+    lines = [f"{start}{listed(names)}." for start, names in (("", tasks), ("Benchmarks: ", benchmarks)) if names]
     return lines or (["Nothing was shown to be kept."] if report.tasks else [])
 
 
 def _with_reasons(tasks: list[TaskResult], report: Results) -> list[str]:
     lines = [_with_reason(task, report) for task in tasks[:MOST_LINES]]
     if rest := [task.name for task in tasks[MOST_LINES:]]:
-        lines.append(f"Also {_listed(rest)}.")
+        lines.append(f"Also {listed(rest)}.")
     return lines
 
 
@@ -118,31 +107,5 @@ def _with_reason(task: TaskResult, report: Results) -> str:
     metric = task.metric
     is_worse = metric and (metric.after < metric.before) == metric.greater_is_better
     if metric and is_worse and metric.name not in (why or "") and number(metric.before) != number(metric.after):
-        why = "; ".join(filter(None, [f"its {metric.name} {_moved(metric.before, metric.after)}", why]))
+        why = "; ".join(filter(None, [f"its {metric.name} {moved(metric.before, metric.after)}", why]))
     return f"{name}: {why}." if why else f"{name}."
-
-
-def _to_do(report: Results, tasks: list[TaskResult]) -> list[str]:
-    """The tasks' own advice, after a default for those that have none."""
-    if not tasks:
-        return ["Nothing. The verdict holds for rows like the held-out ones."] if report.tasks else []
-    advised_pools = {task.pool for task in tasks if task.advice}
-    plain = [task for task in tasks if not task.advice and task.name not in advised_pools]
-    lost = [task for task in plain if task.verdict == "forgot"]
-    may_be_settings = bool(report.differences) and report.verdict == "forgot"
-    # Only the report of a run that tracked its constraints has estimates.
-    remedy = _TRAIN_AGAIN if any(task.estimates for task in report.tasks) else _TRAIN_PROTECTED
-    train_again = f"Otherwise: {remedy}" if may_be_settings else remedy
-    defaults = {
-        _UNDO_DIFFERENCES: may_be_settings,
-        train_again: any(not task.is_benchmark for task in lost),
-        _PROTECT_ITS_KIND: any(task.is_benchmark for task in lost),
-        _MORE_ROWS: bool(plain) and report.verdict == "unsure",
-    }
-    own = advice_lines(tasks)
-    more = [f"{REPORT_NAME} has more advice."] if own[MOST_LINES:] else []
-    return [line for line, applies in defaults.items() if applies] + own[:MOST_LINES] + more
-
-
-def _listed(names: Sequence[str], most: int = MOST_NAMES) -> str:
-    return ", ".join(map(clipped, names[:most])) + (f" and {len(names) - most:,} more" if names[most:] else "")

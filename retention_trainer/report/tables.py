@@ -25,6 +25,8 @@ _BENCHMARK_LEGEND = (
     "model, or only the new one, gets right."
 )
 _MISSING = "-"
+#: Names in one line. The others are counted.
+MOST_NAMES = 6
 
 
 @dataclass
@@ -70,8 +72,18 @@ def clipped(text: str) -> str:
     return f"{start} ..." if start else excerpt(text)
 
 
+def listed(names: Sequence[str], most: int = MOST_NAMES) -> str:
+    return ", ".join(map(clipped, names[:most])) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def moved(before: float, after: float) -> str:
+    if number(before) == number(after):
+        return f"stayed at {number(after)}"
+    return f"{'rose' if after > before else 'fell'} from {number(before)} to {number(after)}"
+
+
 def worst_first(tasks: Sequence[TaskResult]) -> list[TaskResult]:
-    """By verdict, by harm to the answers, then by how far the loss is past its limit. No loss at all is the worst."""
+    """Sort by verdict, by harm to the answers, then by how far the loss is past its limit or is not finite."""
 
     def badness(task: TaskResult) -> tuple[int, bool, float, float]:
         excess = -math.inf if task.change is None else task.change - task.limit
@@ -81,7 +93,7 @@ def worst_first(tasks: Sequence[TaskResult]) -> list[TaskResult]:
 
 
 def _harm(task: TaskResult) -> float:
-    """The largest share of the task's answers that got worse by any one measure."""
+    """Return the largest share of the task's answers that got worse by any one measure."""
     shares = [0.0, *((check.before - check.after) / max(check.prompts, 1) for check in task.checks)]
     if task.flips:
         shares.append(task.flips.flipped / max(task.flips.rows, 1))
@@ -94,20 +106,20 @@ def _harm(task: TaskResult) -> float:
 
 
 def tally(tasks: Sequence[TaskResult]) -> str:
-    """Such as "2 forgot, 35 kept"."""
+    """Count the verdicts, as in "2 forgot, 35 kept"."""
     counts = Counter(task.verdict for task in tasks)
     return ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in reversed(VERDICTS) if counts[verdict])
 
 
 def reason(task: TaskResult) -> str | None:
-    """A pool answers for its unsure members, so their reasons would be noise."""
+    """Return why a task is not kept. An unsure member of a pool gives no reason, since the pool has the verdict."""
     if not task.reason or (task.pool is not None and task.verdict != "forgot"):
         return None
     return "; ".join(map(clipped, task.reason.split("; ")))
 
 
 def sections(report: Results, tasks: Sequence[TaskResult]) -> list[Section]:
-    """The tables of `tasks` that have any rows: their answers, the benchmarks, then their losses."""
+    """Return the tables of `tasks` that have any rows: their answers, the benchmarks, then their losses."""
     protected = replace(report, tasks=[task for task in report.tasks if not task.is_benchmark])
     known, pools = protected.pooled + protected.tasks, set(map(id, report.pooled))
     columns = [column for column in protected.columns() if column.always or _has_figures(column, known)]
@@ -160,7 +172,7 @@ def before_and_after(metric: MetricResult) -> str:
 
 
 def cut_line(tasks: Sequence[TaskResult]) -> str | None:
-    """How much of the old model's answers the figures of these tasks cover, if `max_new_tokens` cut any."""
+    """Say how much of the old model's answers the figures of these tasks cover, if `max_new_tokens` cut any."""
     cuts = [task.cut_answers for task in tasks if task.cut_answers and task.cut_answers.cut]
     if not cuts:
         return None
@@ -178,7 +190,7 @@ def cut_line(tasks: Sequence[TaskResult]) -> str | None:
 
 
 def general_notes(report: Results) -> list[str]:
-    """What goes under all the tasks' tables."""
+    """Return the lines that go under all the tasks' tables."""
     target = report.target
     lines = [POOLED_NOTE] if report.pooled else []
     if target.rows and target.metric:  # Without a metric, the summary has the loss.
@@ -202,7 +214,7 @@ def _diagnostic_lines(diagnostics: Diagnostics) -> list[str]:
 
 
 def shortened(report: Results, most: int) -> tuple[list[TaskResult], list[str]]:
-    """The worst `most` of each of the pools, the tasks and the benchmarks, and the lines that count the others."""
+    """Return the worst `most` pools, tasks and benchmarks each, and the lines that count the others."""
     shown, lines = [], []
     for noun, results in (
         ("more pooled group", report.pooled),
@@ -221,7 +233,7 @@ def target_rows(target: TargetResult, rows: int) -> str:
 
 
 def stage_tables(stages: StageTable, most: int | None = None) -> list[Table]:
-    """The losses, then the metrics if there are any. Tasks run down the side, as there may be very many."""
+    """Return a table of losses, and one of metrics if there are any. Each has a row for each task."""
     tables, columns = [], _stage_tasks(stages, most)
     for kind, values in (("loss", stages.losses), ("metric", stages.metrics)):
         rows = [
@@ -235,7 +247,7 @@ def stage_tables(stages: StageTable, most: int | None = None) -> list[Table]:
 
 
 def _stage_tasks(stages: StageTable, most: int | None) -> list[int]:
-    """The indices of `most` tasks, in order: the stages' own targets, and those that are furthest from their best."""
+    """Return the indices of `most` tasks: the stages' own targets, and those that are furthest from their best."""
 
     def interest(column: int) -> tuple[bool, float]:
         losses = [loss for row in stages.losses if (loss := row[column]) is not None]
@@ -245,7 +257,7 @@ def _stage_tasks(stages: StageTable, most: int | None) -> list[int]:
 
 
 def stage_lines(stages: StageTable, most: int | None = None) -> list[str]:
-    """What goes under the stage tables."""
+    """Return the lines that go under the stage tables."""
     lines = []
     if most is not None and len(stages.tasks) > most:
         lines.append(f"Left out: {count(len(stages.tasks) - most, 'more task')}. {REPORT_NAME} has all.")

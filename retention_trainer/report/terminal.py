@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..text import excerpt, printable
-from . import excerpts, repair, summary, tables
+from . import advice, excerpts, learning, record, repair, summary, tables
 from .results import REPORT_NAME, FlippedRow, Results, TaskResult
 
 SHOWN_TASKS = 20
@@ -23,16 +23,14 @@ def render(report: Results) -> str:
     """Return the summary, the rows that changed, the tables and the notes. The last line is the verdict."""
     width = min(max(shutil.get_terminal_size().columns, _LEAST_WIDTH), _MOST_WIDTH)
     page = _Page(width)
-    page.block(summary.headline(report))
-    page.block()
-    points = summary.points(report)
-    for heading, lines in points.items():
-        for index, line in enumerate(lines):
-            page.line(line, label="" if index else f"{heading}:", indent=max(map(len, points)) + 2)
+    page.block(" ".join(filter(None, [learning.shortfall(report.target), summary.headline(report)])))
+    page.points(points := summary.points(report))
     _examples(page, report)
     shown, left_out = tables.shortened(report, SHOWN_TASKS)
     _tables(page, report, shown, left_out)
     page.block(*_notes(report, shown, said=[line for lines in points.values() for line in lines]), hang=2)
+    if report.provenance:
+        page.points(record.points(report.provenance), hang=2)
     page.block(f"Verdict: {report.verdict}")
     return "\n".join(page.lines)
 
@@ -59,6 +57,13 @@ class _Page:
             self.lines.append("")
         for text in texts:
             self.line(text, hang=hang)
+
+    def points(self, points: dict[str, list[str]], hang: int = 0) -> None:
+        """Print each heading's lines to the right of it."""
+        self.block()
+        for heading, lines in points.items():
+            for index, line in enumerate(lines):
+                self.line(line, "" if index else f"{heading}:", max(map(len, points)) + 2, hang)
 
     def table(self, table: tables.Table) -> None:
         """Print as many tables as it takes to fit the columns, each with the names down its side."""
@@ -129,6 +134,8 @@ def _tables(page: _Page, report: Results, shown: list[TaskResult], left_out: lis
         page.table(section.table)
         page.block(*section.legend, hang=2)
     page.block(*left_out, *tables.general_notes(report), hang=2)
+    page.table(learning.class_table(report.target, SHOWN_TASKS))
+    page.block(*learning.class_legend(report.target, SHOWN_TASKS), hang=2)
     if before := report.before_repair:
         page.table(repair.table(report, before))
         page.block(repair.summary(before))
@@ -139,15 +146,15 @@ def _tables(page: _Page, report: Results, shown: list[TaskResult], left_out: lis
 
 
 def _notes(report: Results, shown: list[TaskResult], said: list[str]) -> list[str]:
-    """The warnings, and the reasons and advice that the summary had no room for."""
+    """Return the warnings, and the reasons and advice that the summary had no room for."""
     notes = [
         f"{task.name}: {task.verdict}, {why}."
         for task in shown
         if (why := tables.reason(task)) and not any(line.startswith(task.name) and why in line for line in said)
     ]
-    given = {one for task in shown for one in task.advice if any(one in line for line in said)}
-    notes += [f"Advice for {line}" for line in summary.advice_lines(shown) if not line.endswith(tuple(given))]
-    notes += [f"Warning: {warning}" for warning in report.warnings[:SHOWN_WARNINGS]]
-    if rest := report.warnings[SHOWN_WARNINGS:]:
+    notes += [f"Advice for {line}" for line in advice.further(shown, said)]
+    warnings = advice.other_warnings(report, shown)
+    notes += [f"Warning: {warning}" for warning in warnings[:SHOWN_WARNINGS]]
+    if rest := warnings[SHOWN_WARNINGS:]:
         notes.append(f"Left out: {tables.count(len(rest), 'more warning')}. {REPORT_NAME} has all.")
     return notes

@@ -36,7 +36,7 @@ def items(card):
 def test_the_summary_comes_first_and_no_row_is_published(card):
     add_to_model_card(card, reports.language())
     assert items(card)[1:4] == [
-        "Verdict: forgot. The new model forgot: it lost something that the old one could do.",
+        "Verdict: forgot. The new model forgot something that the old one could do.",
         "Learnt: The target's accuracy rose from 0.125 to 0.875, on 200 held-out rows.",
         "Kept: chat, code.",
     ]
