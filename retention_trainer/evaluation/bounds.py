@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from ..tasks.roles import LEAST_ROWS_FORGOT
+from ..tasks.roles import ALPHA
 
-ALPHA = 0.05
 # The samples that miss a long tail also look symmetric, so a sample's own skewness is not enough. Forgetting is
 # mostly a few rows that get much worse; 6 is about a log-normal's skewness. Tails of rows that improve are shorter.
 LEAST_SKEW_UP = 6.0
@@ -48,7 +47,7 @@ class Sample:
 
 
 def share_lower_bound(count: float, total: float, alpha: float) -> float:
-    """The exact (Clopper-Pearson) one-sided lower bound on a share."""
+    """Return the exact (Clopper-Pearson) one-sided lower bound on a share."""
     return float(special.betaincinv(count, total - count + 1, alpha)) if count else 0.0
 
 
@@ -64,11 +63,6 @@ def group_means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def grouped_sample(values: np.ndarray, groups: np.ndarray) -> Sample | None:
     """Summarise `values`, unless they are all of one group."""
     return Sample.of(values, groups) if len(np.unique(groups)) > 1 else None
-
-
-def lower_bound(values: np.ndarray, groups: np.ndarray, alpha: float) -> float | None:
-    """Return the lower bound on their mean, if there are groups enough to show that something was forgotten."""
-    return Sample.of(values, groups).lower(alpha) if len(np.unique(groups)) >= LEAST_ROWS_FORGOT else None
 
 
 def finite_mean(values: np.ndarray) -> float | None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..objectives.base import Objective
+from ..tasks.roles import BUILT_IN_METRICS
 
-BUILT_IN = ("accuracy", "exact_match", "final_number", "rougeL")
 #: A metric that is not a mean over rows is computed again without each of this many blocks, for its spread.
 JACKKNIFE_BLOCKS = 40
 
@@ -31,7 +31,7 @@ class Metric:
     """A metric, loaded and tried on `example` predictions, so that a mistake shows before training.
 
     Args:
-        given: A name in `BUILT_IN`; `PATH` or `PATH:KEY` for `evaluate.load`; a loaded metric; a function; or
+        given: A name in `BUILT_IN_METRICS`; `PATH` or `PATH:KEY` for `evaluate.load`; a loaded metric; a function; or
             `file.py:function`. A metric or function with `greater_is_better = False` is better when lower.
         name: What to call a function, in place of its own name.
     """
@@ -41,7 +41,7 @@ class Metric:
         self.key: str | None = None
         #: Why it could not be computed on some rows, although it could on the example.
         self.failure: str | None = None
-        self.is_built_in = isinstance(given, str) and given in BUILT_IN
+        self.is_built_in = isinstance(given, str) and given in BUILT_IN_METRICS
         if self.is_built_in:
             self.name = given
             if given in ("final_number", "rougeL") and not isinstance(example[0], str):
@@ -53,7 +53,7 @@ class Metric:
             self._checked_value(example, example)
         except Exception as error:  # The user's code, or a script from the hub.
             raise InputError(
-                f"metric: {given} cannot be computed ({error}). Use {', '.join(BUILT_IN)}, or a metric or "
+                f"metric: {given} cannot be computed ({error}). Use {', '.join(BUILT_IN_METRICS)}, or a metric or "
                 "file.py:function that takes the lists predictions and references, and returns a number."
             ) from error
 

@@ -1,23 +1,30 @@
 """From each criterion's finding to a task's verdict, a pool's and the run's."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ..report.results import VERDICTS, TaskResult
-from ..tasks.roles import LEAST_ROWS_KEPT
+from ..tasks.roles import ALPHA, rows_to_keep
 from ..tasks.task import Task
-from .bounds import ALPHA
 from .criteria import CRITERIA
 from .criteria.base import Evidence, Finding
 
 
 def shared_alpha(tasks: list[Task], benchmarks: int = 0) -> float:
-    """Every task, pool and benchmark may be called "forgot", so the error rate is shared out among them."""
+    """Return the chance of a false "forgot" that each task, pool and benchmark may spend."""
     return ALPHA / max(len(tasks) + len({task.pool for task in tasks} - {None}) + benchmarks, 1)
 
 
 def judge_tasks(tasks: list[Evidence], alpha: float | None = None) -> tuple[list[TaskResult], list[TaskResult]]:
     """Return the results of the tasks, and those of their pools."""
+    distinct = [one for one in tasks if not one.task.whole]  # A class's rows are among its whole's.
+    held = frozenset(one.name for one in CRITERIA if len(distinct) > 1 and one.holds_together(distinct))
+    # A pool answers for its members, so it takes one share however many it has.
+    doubt_alpha = ALPHA / max(len({one.task.pool or one.task.name for one in tasks}), 1)
+    sizes = Counter(one.task.pool for one in tasks if one.task.pool)
+    tasks = [
+        replace(one, held_together=held, doubt_alpha=doubt_alpha / sizes.get(one.task.pool or "", 1)) for one in tasks
+    ]
     members = defaultdict(list)
     for evidence in tasks:
         if evidence.task.pool is not None:
@@ -25,10 +32,11 @@ def judge_tasks(tasks: list[Evidence], alpha: float | None = None) -> tuple[list
     alpha = alpha or shared_alpha([evidence.task for evidence in tasks])
     findings = [_finding(evidence, alpha) for evidence in tasks]
     by_task = {evidence.task.name: finding for evidence, finding in zip(tasks, findings, strict=True)}
-    pools = [
-        _judge_pool(Evidence.pooled(name, group), {one.task.name: by_task[one.task.name] for one in group}, alpha)
-        for name, group in members.items()
-    ]
+    pools = []
+    for name, group in members.items():
+        # A pool's claim is about its mean already, so that mean needs a bound of its own.
+        pool = replace(Evidence.pooled(name, group), doubt_alpha=doubt_alpha)
+        pools.append(_judge_pool(pool, {one.task.name: by_task[one.task.name] for one in group}, alpha))
     return list(map(_result, tasks, findings)), pools
 
 
@@ -43,7 +51,7 @@ def judge_task(evidence: Evidence, alpha: float = ALPHA) -> TaskResult:
 
 def _finding(evidence: Evidence, alpha: float) -> Finding:
     finding = Finding.worst(one.judge(evidence.measured.get(one.name, []), evidence, alpha) for one in CRITERIA)
-    is_unchanged = (evidence.identical_rows or 0) >= LEAST_ROWS_KEPT
+    is_unchanged = (evidence.identical_rows or 0) >= rows_to_keep(evidence.task)
     if is_unchanged and finding.verdict == "unsure" and evidence.task.allow + evidence.task.tolerance >= 0:
         return Finding(figures=finding.figures | {"rows_needed": None})
     if evidence.task.pool and finding.verdict == "unsure" and not finding.shows_fall:

@@ -22,6 +22,14 @@ from .rows import SURE, Output, Row, ScoredRow, to_device
 #: A class's labels are stray if the old model finds it unlabelled in more than this many rows for each labelled one.
 #: A model that is merely wrong on new rows stays far below that.
 STRAY_RATIO = 4
+#: A lost prediction's probability has collapsed if it fell by this much, which is the least that a sure one loses,
+#: or to this share of what it was.
+COLLAPSE_FALL, COLLAPSE_SHARE = SURE - 0.5, 0.25
+
+
+def counts_as_flip(before: Any, after: Any) -> Any:
+    """Return whether a lost prediction counts as a flip, from its probability under each model. Arrays work too."""
+    return (before >= SURE) | (before - after >= COLLAPSE_FALL) | (after < COLLAPSE_SHARE * before)
 
 
 @dataclass
@@ -52,15 +60,27 @@ class Compared:
     lost: list[Any] = field(default_factory=list)
     #: Whether the row has any part in the metric.
     counts: bool = True
+    #: Whether the probability of something lost has collapsed, which counts however unsure the old model was.
+    has_collapsed: bool = False
 
     @property
     def is_sure(self) -> bool:
-        return self.is_lost and (self.probability is None or self.probability >= SURE)
+        return self.is_lost and (self.probability is None or self.probability >= SURE or self.has_collapsed)
 
-    def by_findings(self, right: Collection[Hashable], old: Mapping[Any, float], new: Collection[Any]) -> "Compared":
-        """Fill in the flip from the things that each model finds in the row. `old` has their probabilities."""
+    def by_findings(
+        self,
+        right: Collection[Hashable],
+        old: Mapping[Any, float],
+        new: Collection[Any],
+        now: Callable[[Any], float] | None = None,
+    ) -> "Compared":
+        """Fill in the flip from the things that each model finds in the row.
+
+        `old` has the old model's probabilities, and `now` gives the new model's for a thing that it has lost.
+        """
         self.lost = [one for one in right if one in old and one not in new]
         self.is_lost, self.probability = bool(self.lost), max((old[one] for one in self.lost), default=None)
+        self.has_collapsed = now is not None and any(counts_as_flip(old[one], now(one)) for one in self.lost)
         self.is_won = not self.lost and any(one in new and one not in old for one in right)
         self.counts = bool(right or old or new)
         return self

@@ -1,6 +1,7 @@
 """Which rows of a task are taken, and which role each gets. Both follow from hashes, not from order or a seed."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
@@ -12,9 +13,15 @@ from ..run_warnings import RunWarnings
 from .duplicates import WHAT_COUNTS_AS_ONE
 from .task import Item, Task, judged_together
 
-#: The fewest distinct held-out rows that can show each verdict. Set by simulation; see docs/verdict.md.
+#: The fewest distinct held-out rows on which a bound on a mean can show each verdict. See docs/verdict.md.
 LEAST_ROWS_KEPT = 30
 LEAST_ROWS_FORGOT = 10
+#: The chance that a confidence bound is wrong.
+ALPHA = 0.05
+#: A task is kept only if its rows rule out a share of flips this far above `flip_tolerance`.
+FLIP_MARGIN = 0.04
+#: Each is a mean of row scores from 0 to 1.
+BUILT_IN_METRICS = ("accuracy", "exact_match", "final_number", "rougeL")
 #: One row in this many gets each role. A stage's target is still to be learnt, so it gives up fewer.
 ONE_IN = {"held_out": 5, "validation": 5}
 TARGET_ONE_IN = {"held_out": 5, "validation": 10}
@@ -24,12 +31,23 @@ FEW_REPLAY_ROWS = 8
 _FEW_ROWS = (
     f"fewer than {FEW_REPLAY_ROWS} rows to replay, so training can hold those rows and lose the task. Add rows."
 )
-_MORE_ROWS = f"Give at least {5 * LEAST_ROWS_KEPT} rows, or an eval file."
+_MORE_ROWS = "Give at least {rows} rows, or an eval file with {held_out}."
 _FEWER_REPEATS = (
-    f"Some are repeats. {WHAT_COUNTS_AS_ONE} Give at least {5 * LEAST_ROWS_KEPT} rows with no repeats among them, "
-    f"or an eval file with {LEAST_ROWS_KEPT}."
+    "Some are repeats. {one} Give at least {rows} rows with no repeats among them, or an eval file with {held_out}."
 )
 _MORE_TOPICS = "Pool more of the starter set's topics, or raise max_rows or max_length if they leave prompts out."
+
+
+def flip_limit(task: Task) -> float:
+    """Return the share of a task's rows that may flip. Accepting a fall of some points accepts as many flips."""
+    is_share = isinstance(task.metric, str) and task.metric in BUILT_IN_METRICS
+    return max(task.flip_tolerance, (task.metric_tolerance or 0) if is_share else 0)
+
+
+def rows_to_keep(task: Task) -> int:
+    """Return the fewest distinct held-out rows on which a task can be kept: 59 at the default `flip_tolerance`."""
+    unflipped = 1 - flip_limit(task) - FLIP_MARGIN
+    return max(math.ceil(math.log(ALPHA, unflipped)) if unflipped > 0 else 0, LEAST_ROWS_KEPT)
 
 
 def sample(examples: Iterable[Example], max_rows: int, split_by: str | None = None) -> dict[str, list[Example]]:
@@ -81,15 +99,18 @@ class Roles:
 
 
 def warn_of_few_rows(tasks: list[Task], starters: Container[str], warnings: RunWarnings) -> None:
-    """`starters` has the names that the user gave to parts of the starter set."""
+    """Warn of tasks with too few rows to train on or to keep. `starters` names the parts of the starter set."""
     warnings.advise([task.name for task in tasks if len(task.replay) < FEW_REPLAY_ROWS], _FEW_ROWS)
     of_starter = {task.pool or task.name for task in tasks if task.family in starters}
+    least = {task.pool or task.name: rows_to_keep(task) for task in tasks}
     names_by_fix = defaultdict(list)
     for name, items in judged_together(tasks).items():
-        if (distinct := len({item.group for item in items})) < LEAST_ROWS_KEPT:
+        if (distinct := len({item.group for item in items})) < least[name]:
             fix = _MORE_TOPICS if name in of_starter else _FEWER_REPEATS if distinct < len(items) else _MORE_ROWS
-            names_by_fix[fix].append(name)
-    for fix, names in names_by_fix.items():
+            names_by_fix[least[name], fix].append(name)
+    for (held_out, fix), names in names_by_fix.items():
+        rows = math.ceil(ONE_IN["held_out"] * held_out / 50) * 50
+        fix = fix.format(one=WHAT_COUNTS_AS_ONE, rows=rows, held_out=held_out)
         warnings.warn_about(
-            names, f"fewer than {LEAST_ROWS_KEPT} distinct held-out rows, so the verdict cannot be kept. {fix}"
+            names, f"fewer than {held_out} distinct held-out rows, so the verdict cannot be kept. {fix}"
         )

@@ -2,6 +2,7 @@
 
 from .base import Criterion
 from .checks import Checks
+from .classes import EachClass
 from .collapse import CollapsedAnswers
 from .cut_answers import WholeAnswers
 from .drift import VectorDrift
@@ -14,6 +15,7 @@ from .sampling import SampledAnswers
 CRITERIA: list[Criterion] = [
     FlippedRows(),
     TaskMetric(),
+    EachClass(),
     VectorDrift(),
     Checks(),
     CollapsedAnswers(),

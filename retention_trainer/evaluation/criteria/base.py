@@ -9,10 +9,13 @@ import numpy as np
 
 from ...objectives.rows import Output, ScoredRow
 from ...report.results import VERDICTS, Column, Results, TaskResult
-from ...tasks.roles import MOST_ROWS_CUT
+from ...tasks.roles import ALPHA, MOST_ROWS_CUT
 from ...tasks.task import Task
 from ..metrics import Metric
 from ..outputs import HeldOutOutputs
+
+#: The advice never asks for more held-out rows than this.
+MOST_ROWS_SUGGESTED = 100_000
 
 
 @dataclass
@@ -57,6 +60,10 @@ class Evidence:
     identical_rows: int | None = None
     #: The value of `compared_answers`, if it left some prompts unanswered.
     answer_cap: int | None = None
+    #: The chance that a fall by mere chance makes this task unsure. The run's tasks share `ALPHA` for that.
+    doubt_alpha: float = ALPHA
+    #: The names of the criteria that hold over all the run's tasks together.
+    held_together: frozenset[str] = frozenset()
 
     @property
     def more_rows(self) -> str:
@@ -108,7 +115,11 @@ class Criterion(ABC):
 
     @abstractmethod
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
-        """`alpha` is the chance of a false "forgot" that this task may spend."""
+        """Return the finding on a task. `alpha` is the chance of a false "forgot" that it may spend."""
+
+    def holds_together(self, tasks: list[Evidence]) -> bool:
+        """Return whether the rows of all these tasks together show what one task's rows may be too few to show."""
+        return False
 
     def columns(self, results: Results) -> list[Column]:
         """Return its columns of the report's table."""

@@ -48,7 +48,7 @@ class Checks(Criterion):
     name = "checks"
 
     def measure(self, task: Task, outputs: HeldOutOutputs) -> list[Outcomes]:
-        """By default, a model gets each built-in check that some old answer passes."""
+        """Run the task's checks on the answers: by default, each built-in one that some old answer passes."""
         found, written = Outcomes(), [answer.written for answer in outputs.answers]
         is_chat = bool(outputs.objective.writer and outputs.objective.writer.chat)
         by_default = list(BUILT_IN_CHECKS if is_chat else _FOR_ANY_MODEL)
@@ -98,7 +98,7 @@ class Checks(Criterion):
 
 
 def _unsure(doubt: str) -> Finding:
-    """More rows, which is the default advice, would settle none of these."""
+    """Return an unsure finding with advice of its own, since more rows would not settle the doubt."""
     return Finding("unsure", doubt, advice=[_NEXT_STEPS.get(doubt, "correct that check, and run check again.")])
 
 
@@ -113,11 +113,12 @@ def judge_check(
     fall = Fall.of(old - new)
     check = CheckResult(name, len(old), int(old.sum()), int(new.sum()), fall.lower(alpha))
     what = f"{name} fell from {check.before} to {check.after} of {check.prompts} answers"
-    return judge_fall(fall, alpha, what, evidence.more_answers, "give the task a list of checks without it"), check
+    accept = "give the task a list of checks without it"
+    return judge_fall(fall, alpha, what, evidence.more_answers, accept, evidence.doubt_alpha), check
 
 
 def _explain_idle(task: Task, name: str, check: object, answers: list[Answer], found: Outcomes) -> None:
-    """A check that no old answer passes can never fall, which must not be taken for good news."""
+    """Warn or record a doubt that no old answer passes the check, which therefore can never fall."""
     is_blind = check is BUILT_IN_CHECKS["valid_call"] and not answers[0].has_known_calls
     if isinstance(check, OwnCheck) and check.failure:
         found.doubts.append(f"{name} passes no old answer, and raises {check.failure}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ...objectives.rows import ScoredRow
 from ...reference.answers import is_cut
 from ...report.results import Column, CutAnswers, Results, TaskResult
+from ...tasks.roles import flip_limit
 from ...tasks.task import Task
 from ..outputs import HeldOutOutputs
 from .base import Criterion, Evidence, Finding
@@ -58,7 +59,11 @@ class WholeAnswers(Criterion):
         )
         checks = Checks().judge([outcomes for one in measured for outcomes in one.checks], evidence, alpha)
         # Long answers soon part ways, so among so few a check passes more or less often by chance.
-        found = Finding.worst([FlippedRows().judge(flips, evidence, alpha), *[checks] * checks.shows_fall])
+        findings = [checks] if checks.shows_fall else []
+        # These few answers are a search for faults past the cut, and cannot bound how rare those are.
+        if sum(row.is_sure for row in flips) > flip_limit(evidence.task) * len(flips):
+            findings.insert(0, FlippedRows().judge(flips, evidence, alpha))
+        found = Finding.worst(findings)
         shown = {"cut_answers": figures} if evidence.task.own_answers else {}  # Flips cover all of a given answer.
         before_the_cut = (one.judge(evidence.measured[one.name], evidence, alpha) for one in (FlippedRows(), Checks()))
         # If the task is lost before the cut already, a later cut is no remedy.

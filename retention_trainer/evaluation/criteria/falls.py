@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tasks.roles import LEAST_ROWS_FORGOT
-from ..bounds import ALPHA, Sample, group_means, share_lower_bound, share_upper_bound
+from ...tasks.roles import ALPHA, LEAST_ROWS_FORGOT
+from ..bounds import Sample, group_means, share_lower_bound, share_upper_bound
 from .base import Finding
 
 #: A fall that is shown to exceed this is "forgot". A smaller one that is beyond chance is "unsure".
@@ -25,7 +25,7 @@ class Fall:
 
     @classmethod
     def of(cls, falls: np.ndarray, groups: np.ndarray | None = None) -> "Fall":
-        """Rows in one group count as one."""
+        """Collect the falls of some rows. Those in one group count as one."""
         return cls(falls if groups is None else group_means(falls, groups), bool(np.isin(falls, (-1, 0, 1)).all()))
 
     @property
@@ -33,14 +33,14 @@ class Fall:
         return float(self.values.mean()) if len(self.values) else 0.0
 
     def lower(self, alpha: float = ALPHA) -> float | None:
-        """For rows that are right or wrong, this is above 0 just when McNemar's exact test finds a fall."""
+        """Return the lower bound. On right or wrong rows, it is above 0 just when McNemar's test finds a fall."""
         if not self.is_binary:
             return Sample.of(self.values).lower(alpha) if len(self.values) >= LEAST_ROWS_FORGOT else None
         lost, won = self._lost_and_won
         return (lost + won) * (2 * share_lower_bound(lost, lost + won, alpha) - 1) / max(len(self.values), 1)
 
     def upper(self, rows: int | None = None) -> float | None:
-        """`rows` counts the rows, if each value stands for a block of them."""
+        """Return the upper bound. `rows` counts the rows, if each value stands for a block of them."""
         if len(self.values) < LEAST_ROWS_FORGOT:
             return None
         # Rows that all agree have no spread, and yet they cannot rule out a change in a few others.
@@ -58,17 +58,20 @@ class Fall:
         return float(self.values.clip(min=0).sum()), float(-self.values.clip(max=0).sum())
 
 
-def judge_fall(fall: Fall, alpha: float, what: str, more_rows: str, accept: str) -> Finding:
-    """Judge a fall by the rule above.
+def judge_fall(
+    fall: Fall, alpha: float, what: str, more_rows: str, accept: str, doubt_alpha: float = ALPHA
+) -> Finding:
+    """Judge a fall against `SMALL_FALL` and `LARGE_FALL`.
 
     Args:
         what: The fall in words, as in "its accuracy fell from 0.90 to 0.85".
         more_rows: How to get more rows judged, with the setting that caps them.
         accept: How to accept a small fall.
+        doubt_alpha: The level at which a fall that may be under `SMALL_FALL` is beyond chance.
     """
     if (fall.lower(alpha) or 0) > SMALL_FALL:
         return Finding("forgot", what, shows_fall=True)
-    if (fall.lower() or 0) > 0:
+    if (fall.lower(doubt_alpha) or 0) > 0 or (fall.lower() or 0) > SMALL_FALL:
         advice = f"the fall is real, and may be small. To measure it, {more_rows}. To accept it, {accept}."
         return Finding("unsure", f"{what}, which is beyond chance", advice=[advice], shows_fall=True)
     if fall.mean > LARGE_FALL:

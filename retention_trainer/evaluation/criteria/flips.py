@@ -1,24 +1,29 @@
-"""Flips: held-out rows on which a prediction that the old model was sure of, or had right, has changed.
+"""Flips: held-out rows that lost a prediction which the old model was sure of, or whose probability collapsed.
 
 A greedy answer stays the same just as long as the new model's likeliest token is the old one's at each of its
 positions. So this finds a wrong result, a lost call or a lost stop in any template, where a mean over tokens does not.
 """
 
+import math
 from dataclasses import dataclass, replace
 from os.path import commonprefix
+from typing import Any
 
 import numpy as np
 
 from ...objectives.capabilities import AS_SHIPPED
-from ...objectives.rows import SURE, Output, ScoredRow
+from ...objectives.rows import SURE, Output, ScoredRow, to_device
+from ...objectives.values import counts_as_flip
 from ...report.results import Column, Flips, Results
+from ...tasks.roles import ALPHA, FLIP_MARGIN, flip_limit, rows_to_keep
 from ...tasks.task import Task
-from ..bounds import ALPHA, group_means, share_lower_bound, share_upper_bound
+from ..bounds import group_means, share_lower_bound, share_upper_bound
 from ..outputs import ComparedAnswer, HeldOutOutputs
-from .base import Criterion, Evidence, Finding
+from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding
 
-#: A task is not kept until its rows rule out a share of flips this far above its limit. 30 rows with none do.
-MARGIN = 0.1
+#: A token of a model's own answer with less than this probability may be one of several right wordings.
+ONE_WORDING = 0.5
+_READ_THEM = "read the flipped rows. If the new answers are as good, raise flip_tolerance; if not, repair the model."
 
 
 @dataclass
@@ -29,13 +34,15 @@ class Change:
     old: int
     new: int
     probability: float
+    #: Whether the old model was sure of its choice, or the probability of that has collapsed.
+    counts: bool
 
 
 @dataclass
 class RowChanges:
     """What became of one row's predictions."""
 
-    #: The surest prediction that changed, and the surest right one.
+    #: The surest prediction that changed, and the surest right one. A change that counts comes before any other.
     surest: Change | None = None
     surest_right: Change | None = None
     #: Whether each model has every label of the row right. `None` if the row has no labels.
@@ -48,11 +55,16 @@ class RowFlip:
 
     group: int
     change: Change | None
+    #: Whether the row counts against `flip_tolerance`.
     is_sure: bool
     is_lost: bool | None = None
     is_won: bool | None = None
     #: Whether its written answer shows a flip. `None` if it has none, or generation settings need no such proof.
     in_answer: bool | None = None
+    #: Whether the flip may be a mere choice of words. It then stands in the way of kept, and does not show forgot.
+    may_be_wording: bool = False
+    #: Whether the row's predictions are tokens.
+    is_text: bool = False
 
     @property
     def has_flipped(self) -> bool:
@@ -65,22 +77,21 @@ class FlippedRows(Criterion):
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> RowChanges | None:
         if output.log_probs is None or not len(row.top_classes):
             return None
-        (old, probabilities), new = row.first_choices(len(output.log_probs)), output.first_choices().cpu().numpy()
+        (old, before), new = row.first_choices(len(output.log_probs)), output.first_choices().cpu().numpy()
+        if outputs.objective.classifier:  # Ties are then broken as the metric breaks them.
+            new = np.array([output.likeliest(position) for position in range(len(old))])
+        columns = output.columns(to_device(old[:, None].astype(np.int64), output.log_probs.device))
+        counts = counts_as_flip(before, output.log_probs.gather(-1, columns)[:, 0].float().exp().cpu().numpy())
 
         def surest(changed: np.ndarray) -> Change | None:
-            at = int(np.argmax(changed * probabilities))
-            return Change(at, int(old[at]), int(new[at]), float(probabilities[at])) if changed[at] else None
+            at = int(np.argmax(changed * (before + counts)))
+            return Change(at, int(old[at]), int(new[at]), float(before[at]), bool(counts[at])) if changed[at] else None
 
         labels = row.labels[row.supervised] if outputs.objective.writer else row.labels
         if len(labels) != len(old):  # Only the user's `row_loss` knows what is right.
             return RowChanges(change := surest((old != new) & (output.losses.mean().item() > row.loss)), change)
-        if outputs.objective.classifier:  # Ties are then broken as the metric breaks them.
-            new = np.array([output.likeliest(position) for position in range(len(old))])
-        lost, won = (old == labels) & (new != labels), (old != labels) & (new == labels)
-        # In a long given answer, training of any kind loses a few tokens and wins others.
-        is_net_loss = (lost & (probabilities >= SURE)).sum() > won.sum() or not won.any()
         are_right = bool((old == labels).all()), bool((new == labels).all())
-        return RowChanges(surest(old != new), surest(lost) if is_net_loss else None, are_right)
+        return RowChanges(surest(old != new), surest((old == labels) & (new != labels)), are_right)
 
     def measure(self, task: Task, outputs: HeldOutOutputs) -> list[RowFlip]:
         return [flip for flip in row_flips(task, outputs) if flip is not None]
@@ -88,41 +99,14 @@ class FlippedRows(Criterion):
     def judge(self, measured: list[RowFlip], evidence: Evidence, alpha: float) -> Finding:
         if not measured:
             return Finding()
-        findings = [self._judge(measured, evidence, alpha, evidence.more_rows)]
-        # Rows with no answer cannot show what generation settings flip, and would dilute it.
+        finding = judge_flips(measured, evidence, alpha, evidence.more_rows)
+        # Rows with no written answer cannot show what generation settings flip, and would dilute it.
         answered = [row for row in measured if row.in_answer is not None]
-        if findings[0].verdict == "kept" and any(row.in_answer for row in answered):
-            findings.insert(0, self._judge(answered, evidence, alpha, evidence.more_answers))
-        return Finding.worst(findings)
-
-    def _judge(self, measured: list[RowFlip], evidence: Evidence, alpha: float, more_rows: str) -> Finding:
-        limit = flip_limit(evidence)
-        groups = np.array([row.group for row in measured], dtype=np.uint64)
-        shares = group_means(np.array([row.is_sure for row in measured]), groups)
-        count, rows, has_labels = float(shares.sum()), len(shares), measured[0].is_lost is not None
-        flips = Flips(
-            rows=len(measured),
-            flipped=sum(row.has_flipped for row in measured),
-            sure=sum(row.is_sure for row in measured),
-            lower=share_lower_bound(count, rows, alpha),
-            upper=share_upper_bound(count, rows),
-            lost=sum(bool(row.is_lost) for row in measured) if has_labels else None,
-            won=sum(bool(row.is_won) for row in measured) if has_labels else None,
-        )
-        verdict = _settle(count, rows, limit, alpha) if count else "kept"
-        if verdict == "kept":
-            return Finding(figures={"flips": flips})
-        reason = f"{flips.sure:,} of {flips.rows:,} rows flipped where the old model was sure"
-        if verdict == "forgot":
-            return Finding(verdict, reason, {"flips": flips}, shows_fall=True)
-        needed = _rows_needed(count, rows, limit, alpha) * flips.rows // rows
-        return Finding(
-            "unsure",
-            f"{reason}, and about {needed:,} rows would settle it",
-            {"flips": flips, "rows_needed": needed},
-            [f"{more_rows}."],
-            shows_fall=share_lower_bound(count, rows, ALPHA) > limit,
-        )
+        if finding.verdict == "forgot" or len(answered) in (0, len(measured)):
+            return finding
+        of_answers = judge_flips(answered, evidence, alpha, evidence.more_answers)
+        upper = max(one.figures["flips"].upper for one in (finding, of_answers))
+        return Finding.worst([of_answers, finding], flips=replace(finding.figures["flips"], upper=upper))
 
     def columns(self, results: Results) -> list[Column]:
         return [
@@ -140,10 +124,81 @@ class FlippedRows(Criterion):
 
     def legend(self, results: Results) -> list[str]:
         flips = [task.flips for task in results.tasks if task.flips]
-        lines = ["flips: rows where a prediction that the old model was sure of, or had right, has changed."] * bool(
-            flips
+        lines = ["flips: rows that lost a prediction that was sure or right, or whose probability collapsed."]
+        if any(one.won is not None for one in flips):
+            lines.append("won: rows that only the new model gets right.")
+        return lines if flips else []
+
+
+@dataclass
+class FlipCount:
+    """The flips among some rows, where near-duplicates count as one row."""
+
+    rows: int
+    #: The flips that stand in the way of kept, and those of them that can show forgot.
+    possible: float
+    certain: float
+
+    @classmethod
+    def of(cls, flips: list[RowFlip]) -> "FlipCount":
+        groups = np.array([row.group for row in flips], dtype=np.uint64)
+        flipped = np.array([row.is_sure for row in flips])
+        shares = group_means(flipped, groups)
+        certain = group_means(flipped & [not row.may_be_wording for row in flips], groups)
+        # Counting a flipped row's many repeats as one must not bring the share of flips under the limit.
+        return cls(
+            len(shares), float(max(shares.sum(), flipped.sum() * len(shares) / len(flips))), float(certain.sum())
         )
-        return lines + ["won: rows that only the new model gets right."] * any(one.won is not None for one in flips)
+
+    def lower(self, alpha: float = ALPHA) -> float:
+        return share_lower_bound(self.certain, self.rows, alpha)
+
+    def upper(self) -> float:
+        return share_upper_bound(self.possible, self.rows)
+
+    def verdict(self, limit: float, alpha: float) -> str:
+        if self.lower(alpha) > limit:
+            return "forgot"
+        return "kept" if self.possible / self.rows <= limit and self.upper() <= limit + FLIP_MARGIN else "unsure"
+
+    def rows_needed(self, limit: float, alpha: float) -> int | None:
+        """Return how many rows with the same share of flips would settle the verdict, if any number would."""
+        size = self.rows
+        while size < MOST_ROWS_SUGGESTED:
+            times = size / self.rows
+            if FlipCount(size, self.possible * times, self.certain * times).verdict(limit, alpha) != "unsure":
+                return size
+            size += max(size // 100, 1)
+        return None
+
+
+def judge_flips(measured: list[RowFlip], evidence: Evidence, alpha: float, more_rows: str) -> Finding:
+    """Judge the share of these rows that flipped. `more_rows` says how to get more."""
+    limit, count, has_labels = flip_limit(evidence.task), FlipCount.of(measured), measured[0].is_lost is not None
+    flips = Flips(
+        rows=len(measured),
+        flipped=sum(row.has_flipped for row in measured),
+        sure=sum(row.is_sure for row in measured),
+        lower=count.lower(alpha),
+        upper=count.upper(),
+        lost=sum(bool(row.is_lost) for row in measured) if has_labels else None,
+        won=sum(bool(row.is_won) for row in measured) if has_labels else None,
+    )
+    figures: dict[str, Any] = {"flips": flips}
+    if (verdict := count.verdict(limit, alpha)) == "kept":
+        return Finding(figures=figures)
+    reason = f"{flips.sure:,} of {flips.rows:,} rows flipped where the old model was sure or its answer collapsed"
+    if verdict == "forgot":
+        return Finding(verdict, reason, figures, shows_fall=True)
+    if not flips.sure:
+        reason = f"no flip in {count.rows:,} distinct rows leaves room for {count.upper():.1%}"
+    shows_fall = share_lower_bound(count.possible, count.rows, ALPHA) > limit
+    if (needed := count.rows_needed(limit, alpha)) is None:
+        return Finding(verdict, reason, figures, [_READ_THEM], shows_fall)
+    figures["rows_needed"] = needed = math.ceil(max(needed, rows_to_keep(evidence.task)) * flips.rows / count.rows)
+    return Finding(
+        verdict, f"{reason}, and about {needed:,} rows would settle it", figures, [f"{more_rows}."], shows_fall
+    )
 
 
 def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
@@ -151,11 +206,11 @@ def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
 
     def flip(group: int, changes: RowChanges) -> RowFlip:
         change = changes.surest if task.are_own_words else changes.surest_right
-        is_sure = change is not None and change.probability >= SURE
+        found = RowFlip(group, change, change is not None and change.counts, is_text=bool(outputs.objective.writer))
         if task.are_own_words or changes.are_right is None:
-            return RowFlip(group, change, is_sure)
+            return replace(found, may_be_wording=found.is_text and bool(change and change.probability < ONE_WORDING))
         old, new = changes.are_right
-        return RowFlip(group, change, is_sure, old and not new, new and not old)
+        return replace(found, is_lost=old and not new, is_won=new and not old)
 
     if outputs.compared:
         pairs = zip(outputs.items, outputs.compared, strict=True)
@@ -169,14 +224,9 @@ def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
         for index, answer in zip(outputs.asked, outputs.answers, strict=True):
             old, new = (keeps_sure_tokens(answer, ids, outputs) for ids in answer.ids)
             if found := flips[index]:
-                flips[index] = replace(found, is_sure=found.is_sure or (old and not new), in_answer=old and not new)
+                proof = {"is_sure": True, "may_be_wording": False} if old and not new else {}
+                flips[index] = replace(found, in_answer=old and not new, **proof)
     return flips
-
-
-def flip_limit(evidence: Evidence) -> float:
-    """A user who accepts a fall of some points in accuracy accepts as many flips."""
-    task, is_share = evidence.task, evidence.metric is not None and evidence.metric.is_built_in
-    return max(task.flip_tolerance, (task.metric_tolerance or 0) * is_share)
 
 
 def keeps_sure_tokens(compared: ComparedAnswer, ids: list[int], outputs: HeldOutOutputs) -> bool:
@@ -189,18 +239,3 @@ def keeps_sure_tokens(compared: ComparedAnswer, ids: list[int], outputs: HeldOut
         return False  # The shipped generation settings cut the answer short.
     choices, probabilities = (values[-len(answer) :] for values in row.first_choices(len(row.token_losses)))
     return bool(choices[position] != answer[position] or probabilities[position] < SURE)
-
-
-def _settle(count: float, rows: int, limit: float, alpha: float) -> str | None:
-    if share_lower_bound(count, rows, alpha) > limit:
-        return "forgot"
-    is_kept = share_lower_bound(count, rows, ALPHA) <= limit and share_upper_bound(count, rows) <= limit + MARGIN
-    return "kept" if is_kept else None
-
-
-def _rows_needed(count: float, rows: int, limit: float, alpha: float) -> int:
-    """Return how many rows with the same share of flips would settle the verdict."""
-    size = rows
-    while size < 1000 * rows and _settle(count * size / rows, size, limit, alpha) is None:
-        size += max(size // 10, 1)
-    return size

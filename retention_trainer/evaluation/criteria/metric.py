@@ -7,9 +7,8 @@ import numpy as np
 
 from ...report.results import Column, MetricResult, Results, TaskResult
 from ...report.tables import before_and_after, number
-from ...tasks.roles import LEAST_ROWS_KEPT
+from ...tasks.roles import ALPHA, LEAST_ROWS_KEPT
 from ...tasks.task import Task
-from ..bounds import ALPHA
 from ..metrics import Metric, Prediction
 from ..outputs import HeldOutOutputs
 from .base import Criterion, Evidence, Finding
@@ -33,7 +32,8 @@ class TaskMetric(Criterion):
             reason = "its metric could not be measured on enough rows"
             return Finding() if task.metric_tolerance is None else Finding("unsure", reason, advice=[f"{more_rows}."])
         are_same = all(row.old == row.new for row in measured)
-        return Finding.worst([judge_metric(metric, fall, alpha, more_rows, are_same)], metric=metric)
+        finding = judge_metric(metric, fall, alpha, more_rows, are_same, evidence.doubt_alpha)
+        return Finding.worst([finding], metric=metric)
 
     def columns(self, results: Results) -> list[Column]:
         names = {task.metric.name for task in results.pooled + results.tasks if task.metric}
@@ -72,12 +72,14 @@ def with_bounds(metric: MetricResult, fall: Fall, alpha: float) -> MetricResult:
     )
 
 
-def judge_metric(metric: MetricResult, fall: Fall, alpha: float, more_rows: str, are_same: bool) -> Finding:
-    """`more_rows` says how to get more, and `are_same` whether every prediction is as it was."""
+def judge_metric(
+    metric: MetricResult, fall: Fall, alpha: float, more_rows: str, are_same: bool, doubt_alpha: float = ALPHA
+) -> Finding:
+    """Judge a metric's fall. `more_rows` says how to get more, and `are_same` whether no prediction changed."""
     fell, fallen = ("fell", "fallen") if metric.greater_is_better else ("rose", "risen")
     if (tolerance := metric.tolerance) is None:
         what = f"its {metric.name} {fell} from {number(metric.before)} to {number(metric.after)}"
-        return judge_fall(fall, alpha, what, more_rows, "set metric_tolerance")
+        return judge_fall(fall, alpha, what, more_rows, "set metric_tolerance", doubt_alpha)
     if (fall.lower(alpha) or 0) > tolerance:
         return Finding("forgot", f"its {metric.name} {fell} by more than {tolerance:g}", shows_fall=True)
     most = fall.upper(metric.rows)

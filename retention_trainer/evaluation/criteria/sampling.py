@@ -13,10 +13,10 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from ...objectives.generative.head import Coarse
 from ...objectives.rows import Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
+from ...tasks.roles import flip_limit
 from ..outputs import HeldOutOutputs
-from .base import Criterion, Evidence, Finding, unzip
-from .flips import flip_limit
-from .loss import judge_mean
+from .base import Evidence, Finding, unzip
+from .means import BoundedMean
 
 #: Where the old model gives a token this probability, another token is taken for a mistake and not a choice of words.
 CERTAIN = 0.95
@@ -33,11 +33,12 @@ _WARPERS: dict[str, Any] = {
 }
 
 
-class SampledAnswers(Criterion):
+class SampledAnswers(BoundedMean):
     name = "sampled"
+    what = "the rise in the share of sampled answers with a mistake"
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float] | None:
-        """Return that chance under the old model and under the new."""
+        """Return each model's chance of writing every token that the old one was nearly certain of."""
         old_settings, new_settings = outputs.generation
         if not new_settings.get("do_sample") or output.log_probs is None or not len(row.top_classes):
             return None
@@ -49,14 +50,18 @@ class SampledAnswers(Criterion):
         tokens = old[0][:, :1]
         return _chance_of(tokens, old[0], old[1], old_settings), _chance_of(tokens, new[0], new[1], new_settings)
 
+    def values(self, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+        groups, chances = unzip(evidence.measured.get(self.name, []))
+        before, after = chances.reshape(-1, 2).T
+        return groups, before - after
+
+    def limit(self, evidence: Evidence) -> float:
+        return max(LIMIT, flip_limit(evidence.task))
+
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
-        groups, chances = unzip(measured)
-        if not measured or not np.isfinite(chances).all():
+        if not measured or not np.isfinite(chances := unzip(measured)[1]).all():
             return Finding()
-        before, after = chances.T
-        what = "the rise in the share of sampled answers with a mistake"
-        finding, _, _ = judge_mean(before - after, groups, max(LIMIT, flip_limit(evidence)), alpha, evidence, what)
-        return Finding.worst([finding], sampled=[float(before.mean()), float(after.mean())])
+        return Finding.worst([self.judge_mean(evidence, alpha)[0]], sampled=chances.mean(0).tolist())
 
     def columns(self, results: Results) -> list[Column]:
         def cell(task: TaskResult) -> str | None:

@@ -1,4 +1,4 @@
-"""The objective. A row's payload is its image, and its labels are an array of objects, as in `queries`."""
+"""Object detectors. A row's payload is its image, and its labels are an array of objects, as in `queries`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -128,7 +128,9 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
             right = old[0][old[1] > FOUND] if _is_unlabelled(row) else _objects(row)
             right, ones = of_class(right, np.ones(len(right)))
             one = Compared(self._as_dicts(right, ones), self._as_dicts(*old), self._as_dicts(*new))
-            compared.append(one.by_findings(range(len(right)), _found(right, *old), _found(right, *new)))
+            before, after = _best_scores(right, *old), _best_scores(right, *new)
+            found = [{number: score for number, score in enumerate(own) if score > FOUND} for own in (before, after)]
+            compared.append(one.by_findings(range(len(right)), found[0], found[1], after.__getitem__))
             one.counts = bool(one.reference or one.old or one.new)
         return compared
 
@@ -248,7 +250,7 @@ def _objects(row: Row) -> np.ndarray:
     return real_labels(row)[: 0 if _is_unlabelled(row) else None].reshape(-1, 5)
 
 
-def _found(objects: np.ndarray, detections: np.ndarray, scores: np.ndarray) -> dict[int, float]:
-    """Return the best score that each object is found with, by its number."""
+def _best_scores(objects: np.ndarray, detections: np.ndarray, scores: np.ndarray) -> list[float]:
+    """Return the best score of the detections that fit each object, or 0 if none does."""
     fits = are_same_box(objects, detections) & (objects[:, :1] == detections[:, 0])
-    return {number: score for number, score in enumerate((fits * scores).max(-1, initial=0).tolist()) if score > FOUND}
+    return (fits * scores).max(-1, initial=0).tolist()
