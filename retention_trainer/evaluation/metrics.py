@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, ignoring
 from ..objectives.base import Objective
 from ..tasks.roles import BUILT_IN_METRICS
 
@@ -93,9 +93,10 @@ class Metric:
             return old, new
         if not self._is_function:  # A call of an `evaluate` metric is too slow to make for each row.
             return None
-        try:
+        pairs = None
+        with ignoring(Exception):  # Such as a correlation, which one row does not have.
             pairs = [[self._checked_value([one], [row.reference]) for one in (row.old, row.new)] for row in rows]
-        except Exception:  # Such as a correlation, which one row does not have.
+        if pairs is None:
             return None
         old, new = np.array(pairs).T
         return (old, new) if np.allclose([old.mean(), new.mean()], self._values(rows), 1e-9, 0) else None
@@ -129,7 +130,7 @@ def _function_in_file(name: str) -> Callable[..., Any] | None:
 
 
 def load_metric(given: Any, objective: Objective, example: list[Any]) -> Metric:
-    """`example` has predictions to try it on."""
+    """Load a metric, or the objective's own of that name, and try it on the `example` predictions."""
     if isinstance(given, str) and (own := objective.own_metric(given)):
         return Metric(own, example, name=given)
     return Metric(given, example)

@@ -95,7 +95,7 @@ def test_a_small_task_stands_equal_to_a_large_one_and_cycles_while_the_target_se
     drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"]
     assert min(drawn) > 12 and max(drawn) - min(drawn) <= 10
     assert [(task.rows, task.verdict) for task in report.tasks] == [(2, "unsure"), (40, "kept")]
-    assert any(warning.startswith("small: fewer than 30") for warning in report.warnings)
+    assert any(warning.startswith("small: fewer than 59") for warning in report.warnings)
 
 
 def test_losses_do_not_depend_on_the_batch_size_or_the_padding_side(make_trainer, old_model, tmp_path):

@@ -42,15 +42,15 @@ def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer
 
 
 def test_plain_text_is_judged_on_its_loss_alone(make_trainer):
-    rows = [{"text": row["prompt"] + row["completion"]} for row in tiny.unseen_rows("last", 160)]
+    rows = [{"text": row["prompt"] + row["completion"]} for row in tiny.skill_rows("last")[:300]]
     (result,) = make_trainer(trainer={"protected_datasets": {"text": rows}}).check().tasks
-    assert (result.verdict, result.rows, result.answers) == ("kept", 32, None)
+    assert (result.verdict, result.rows, result.answers) == ("kept", 60, None)
     assert result.kl == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("answers", ["given", "model"])
 def test_a_repeated_prompt_is_compared_once(make_trainer, answers):
-    rows = tiny.unseen_rows("last", 70)
-    task = ProtectedTask(rows[:40], eval=rows[40:] * 10, answers=answers)
+    rows = tiny.unseen_rows("last", 100)
+    task = ProtectedTask(rows[:40], eval=rows[40:] * 5, answers=answers)
     (result,) = make_trainer(trainer={"protected_datasets": {"last": task}}).check().tasks
-    assert (result.verdict, result.rows, result.answers.compared) == ("kept", 300, 30)
+    assert (result.verdict, result.rows, result.answers.compared) == ("kept", 300, 60)

@@ -1,5 +1,7 @@
 """Flips, the distance moved, and falls beyond chance."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from retention_trainer import ProtectedTask, Report, RetentionTrainer
 from retention_trainer.evaluation.criteria.base import Evidence
 from retention_trainer.evaluation.criteria.falls import Fall
-from retention_trainer.evaluation.criteria.flips import FlippedRows, RowFlip
+from retention_trainer.evaluation.criteria.flips import FlipCount, FlippedRows, RowFlip
 from retention_trainer.evaluation.metrics import Metric, Prediction
 from retention_trainer.evaluation.outputs import HeldOutOutputs
 from retention_trainer.evaluation.verdict import judge_task, judge_tasks
@@ -19,7 +21,7 @@ from retention_trainer.tasks.task import Task
 
 from .. import tiny, tiny_classifiers
 
-ROWS = tiny.unseen_rows("last", 50)
+ROWS = tiny.unseen_rows("last", 70)
 PROMPTS = [{"prompt": row["prompt"]} for row in ROWS]
 
 
@@ -43,23 +45,78 @@ def test_a_fall_is_beyond_chance_just_when_mcnemars_test_says_so(lost, won):
 @pytest.mark.parametrize(
     ("task", "verdict"),
     [
-        (evidence(30), "kept"),
+        (evidence(58), "unsure"),
+        (evidence(59), "kept"),
+        (evidence(32, flip_tolerance=0.05), "kept"),
         (evidence(30, sure=1), "unsure"),
         (evidence(30, sure=2), "forgot"),
-        (evidence(300, sure=4), "kept"),
+        (evidence(300, sure=3), "kept"),
+        (evidence(300, sure=4), "unsure"),
         (evidence(300, sure=12), "forgot"),
         (evidence(300, sure=12, flip_tolerance=0.05), "kept"),
         (evidence(300, lost=40, won=35), "kept"),
         (evidence(300, lost=20), "forgot"),
         (evidence(300, lost=20, sure=20, metric_tolerance=0.15), "kept"),
         (evidence(3000, lost=10), "unsure"),
-        (evidence(40, lost=4), "unsure"),
+        (evidence(60, lost=4), "unsure"),
     ],
 )
 def test_verdicts_and_every_unsure_one_has_a_next_step(task, verdict):
     result = judge_task(task)
     assert result.verdict == verdict
     assert verdict != "unsure" or "held-out rows" in result.advice[0]
+
+
+def flips_alone(flipped, groups=None, **settings):
+    """A task with a loss that holds, whose rows flip where `flipped` is true."""
+    groups = range(len(flipped)) if groups is None else groups
+    measured = {
+        "loss": [(group, (1.0, 1.0, 0.0)) for group in groups],
+        "flips": [RowFlip(group, None, bool(one)) for group, one in zip(groups, flipped, strict=True)],
+    }
+    return Evidence(Task(**{"name": "task"} | settings), len(flipped), measured)
+
+
+@pytest.mark.parametrize("limit", [0, 0.01, 0.05, 0.2])
+def test_a_true_share_four_points_over_the_limit_is_kept_at_most_one_time_in_twenty(limit):
+    for rows in [*range(1, 130), 200, 300, 1000]:
+        counts = range(min(int(limit * rows) + 3, rows + 1))
+        kept = [count for count in counts if FlipCount(rows, count, count).verdict(limit, 0.05) == "kept"]
+        assert all(count / rows <= limit for count in kept)
+        assert stats.binom.pmf(kept, rows, limit + 0.04).sum() <= 0.05
+        assert (0 in kept) == (stats.binom.pmf(0, rows, limit + 0.04) <= 0.05)
+
+
+@pytest.mark.parametrize("rows", [30, 58, 59, 60, 99, 100, 201])
+def test_a_task_and_a_pool_keep_just_the_counts_that_this_allows(rows):
+    allowed = [n for n in range(4) if n <= rows / 100 and stats.binom.cdf(n, rows, 0.05) <= 0.05]
+    for count in range(4):
+        flipped, halves = np.arange(rows) < count, (range(0, rows, 2), range(1, rows, 2))
+        members = [flips_alone(flipped[own], own, name=str(own), pool="all") for own in halves]
+        for result in (judge_task(flips_alone(flipped)), judge_tasks(members)[1][0]):
+            assert (result.verdict == "kept") == (count in allowed)
+            assert stats.binom.cdf(count, rows, result.flips.upper) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        flips_alone([0] * 580, groups=[n % 58 for n in range(580)]),
+        flips_alone([1] * 50 + [0] * 199, groups=[0] * 50 + list(range(1, 200))),
+        replace(flips_alone([0] * 58), identical_rows=58),
+    ],
+    ids=["repeats add no rows", "repeats hide no flips", "equal losses are no proof"],
+)
+def test_no_shortcut_leads_to_kept(task):
+    assert judge_task(task).verdict == "unsure"
+
+
+def test_rows_with_no_written_answer_prove_nothing_about_generation_settings():
+    task = replace(flips_alone([0] * 300), answer_cap=20)
+    task.measured["flips"][:20] = [RowFlip(number, None, False, in_answer=False) for number in range(20)]
+    result = judge_task(task)
+    assert result.verdict == "unsure" and "compared_answers" in result.advice[0]
+    assert result.flips.upper == pytest.approx(1 - 0.05 ** (1 / 20))
 
 
 def test_bounds_on_flips_are_clopper_and_pearsons():
@@ -86,9 +143,11 @@ def test_a_small_class_that_is_wiped_out_among_many_fails_its_pool(small, verdic
 @pytest.mark.parametrize(
     ("old", "new", "flipped"),
     [
-        ([0.9, 0.9, 0.9], [0.9, 0.4, 0.9], 1),  # A sure token is lost.
-        ([0.9, 0.6, 0.9], [0.9, 0.4, 0.9], 1),  # The row was right, and is not.
-        ([0.9, 0.9, 0.4], [0.9, 0.4, 0.6], None),  # One token is lost and one is won.
+        ([0.9, 0.9, 0.9], [0.9, 0.4, 0.9], (1, True)),  # A sure token is lost.
+        ([0.9, 0.55, 0.9], [0.9, 0.45, 0.9], (1, False)),  # A near tie goes the other way.
+        ([0.9, 0.61, 0.9], [0.9, 0.39, 0.9], (1, True)),  # An unsure token's probability collapses.
+        ([0.6, 0.55, 0.9], [0.49, 0.1, 0.9], (1, True)),  # The surer of two lost tokens does not hide the other.
+        ([0.9, 0.9, 0.4], [0.9, 0.4, 0.6], (1, True)),  # One token is lost and one is won.
         ([0.9, 0.9, 0.9], [0.6, 0.6, 0.6], None),
     ],
 )
@@ -100,12 +159,12 @@ def test_a_given_answers_flip_by_hand(old, new, flipped, make_config):
     row = ScoredRow(ids, ids, -old[:, 0].numpy(), 0.0, classes.flatten().numpy(), log_probs.flatten().numpy())
     outputs = HeldOutOutputs(CausalLM(None, None, make_config()), [], [])
     change = FlippedRows().read_row(row, Output(-new[:, 0], new), outputs).surest_right
-    assert (change and change.position) == flipped
+    assert (change and (change.position, change.counts)) == flipped
 
 
 @pytest.fixture
 def judged(make_trainer, old_model):
-    """Judge the old model, after `change` has altered it, on its own answers to 40 prompts."""
+    """Judge the old model, after `change` has altered it, on its own answers to 60 prompts."""
 
     def judge(change, rows=PROMPTS, task=None, **settings):
         model = AutoModelForCausalLM.from_pretrained(old_model)
@@ -140,7 +199,7 @@ def test_flips_are_the_answers_that_generate_gets_wrong_also_past_the_cut(judged
         assert (task.flips.flipped, task.flips.won, task.cut_answers) == (wrong, None, None)
     else:
         cut, length = task.cut_answers, len(tokenizer.encode(ROWS[0]["completion"])) + 1
-        assert (task.flips.flipped, cut.cut, cut.compared, cut.ended) == (0, 40, 40, 40)
+        assert (task.flips.flipped, cut.cut, cut.compared, cut.ended) == (0, 60, 60, 60)
         assert cut.covered == pytest.approx(2 / length) and cut.flipped == wrong
         assert any("raise max_new_tokens" in line for line in task.advice)
     example = task.flips.examples[0]
@@ -151,7 +210,7 @@ def test_flips_are_the_answers_that_generate_gets_wrong_also_past_the_cut(judged
 
 def test_a_later_cut_is_not_advised_for_a_task_that_is_lost_before_the_cut(judged):
     (task,) = judged(lambda model: model.lm_head.weight.neg_(), max_new_tokens=2)[1].tasks
-    assert (task.verdict, task.flips.flipped, task.cut_answers.flipped) == ("forgot", 40, 40)
+    assert (task.verdict, task.flips.flipped, task.cut_answers.flipped) == ("forgot", 60, 60)
     assert "compared whole" not in task.reason and not any("max_new_tokens" in line for line in task.advice)
 
 
@@ -174,17 +233,17 @@ def test_mere_confidence_in_own_answers_is_a_move_and_no_gain(make_trainer, toke
     assert task.verdict == "forgot" and task.distance.lower > task.tolerance
 
 
-@pytest.mark.parametrize(("rows", "verdict"), [(ROWS, "unsure"), (PROMPTS, "forgot")], ids=["scored", "unscored"])
-def test_a_move_that_leaves_every_given_answer_right_is_not_called_forgot(judged, tokenizer, rows, verdict):
+@pytest.mark.parametrize("rows", [ROWS, PROMPTS], ids=["scored", "unscored"])
+def test_a_move_that_leaves_every_answer_right_is_not_called_forgot(judged, tokenizer, rows):
     model, report = judged(lambda model: model.lm_head.weight.mul_(0.5), rows, {"answers": "model"})
     (task,) = report.tasks
     assert all(right_answers(model, tokenizer, ROWS[10:])) and task.lower > task.tolerance
-    assert task.verdict == verdict and (verdict == "forgot" or "Raise tolerance" in task.advice[0])
+    assert task.verdict == "unsure" and "Raise tolerance" in task.advice[0]
 
 
 def test_a_model_with_no_chat_template_has_to_stop(judged):
     _, report = judged(lambda model: model.lm_head.weight[0].zero_(), max_new_tokens=40)
-    assert "stops fell from 40 to 0" in report.tasks[0].reason
+    assert "stops fell from 60 to 0" in report.tasks[0].reason
 
 
 def test_a_cap_on_answers_is_named_and_an_identical_model_is_kept_despite_it(judged):

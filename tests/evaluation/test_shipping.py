@@ -17,7 +17,7 @@ from retention_trainer.objectives.generative import head
 from .. import tiny, tiny_classifiers
 from .test_flips import PROMPTS, swap_owl_and_cat
 
-ROWS = tiny.unseen_rows("last", 50)
+ROWS = tiny.unseen_rows("last", 70)
 #: Renders a row as the old model learnt it.
 PLAIN = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
 
@@ -102,14 +102,14 @@ def test_a_template_whose_prompt_ends_in_a_space_is_judged(check):
     rows = [row | {"completion": row["completion"].strip()} for row in ROWS]
     spaced = "{% for m in messages %}{{ m.content }}{{ '<|end|>' if m.role == 'assistant' else ' ' }}{% endfor %}"
     report = check(template(spaced), rows=rows)
-    assert report.differences == ["chat template: added"] and report.tasks[0].rows == 40
+    assert report.differences == ["chat template: added"] and report.tasks[0].rows == 60
 
 
 def test_the_metric_is_that_of_stock_generate_with_the_shipped_settings(check, tmp_path):
     report = check(generation(suppress_tokens=tiny.make_tokenizer().encode(" owl")))
     right = stock_right_share(tmp_path / "new", max_new_tokens=12)
     assert [task.metric.after for task in report.tasks] == [right] * 2 and right < 1
-    assert [task.flips.flipped for task in report.tasks] == [round(40 * (1 - right))] * 2
+    assert [task.flips.flipped for task in report.tasks] == [round(60 * (1 - right))] * 2
 
 
 def stock_right_share(folder, rows=ROWS[10:], **settings):
@@ -201,7 +201,7 @@ def test_an_image_classifier_is_read_with_its_own_processor(check, old_classifie
     report = check(change, old_classifier("vit"), 3, train="images", protect=protect)
     found = pipeline("image-classification", str(tmp_path / "new"))([row["image"] for row in held_out], top_k=1)
     right = sum(best["label"] == row["label"] for (best,), row in zip(found, held_out, strict=True))
-    assert (report.tasks[0].metric.before, report.tasks[0].metric.after) == (1, right / 40)
+    assert (report.tasks[0].metric.before, report.tasks[0].metric.after) == (1, right / 60)
     assert report.differences[0].startswith("image processor: image_mean")
 
 
@@ -231,7 +231,7 @@ def test_generation_settings_are_judged_past_the_cut_of_given_answers(check, tmp
 
 def test_a_shipped_length_that_cuts_most_of_an_answer_fails_the_check_that_it_stops(check):
     for task in check(generation(max_new_tokens=3)).tasks:
-        assert [(one.before, one.after) for one in task.checks if one.name == "stops"] == [(40, 0)]
+        assert [(one.before, one.after) for one in task.checks if one.name == "stops"] == [(60, 0)]
 
 
 @pytest.mark.parametrize(("words", "verdict"), [(tiny.WORDS, "kept"), (["is"], "forgot")])
@@ -243,8 +243,8 @@ def test_a_stop_string_does_no_harm_where_the_answer_ends_anyway(check, words, v
 def test_an_answer_that_is_given_a_forced_end_token_is_followed_past_it(check, old_model, tmp_path):
     generation(forced_eos_token_id=0)(old := Path(shutil.copytree(old_model, tmp_path / "old")))
     _, own = check(weights(swap_owl_and_cat), old, max_new_tokens=3).tasks
-    wrong = round(40 * (1 - stock_right_share(tmp_path / "new", max_new_tokens=12)))
-    assert (own.verdict, own.cut_answers.cut, own.cut_answers.ended) == ("forgot", 40, 40)
+    wrong = round(60 * (1 - stock_right_share(tmp_path / "new", max_new_tokens=12)))
+    assert (own.verdict, own.cut_answers.cut, own.cut_answers.ended) == ("forgot", 60, 60)
     assert own.cut_answers.flipped == wrong > 5
 
 
@@ -255,7 +255,7 @@ def test_an_end_token_that_only_the_new_model_has_is_judged(check, tokenizer, tm
 
     tiny.write_jsonl(tmp_path / "prompts.jsonl", PROMPTS[10:])
     (task,) = check(change, protect={"own": {"path": "few.jsonl", "eval": "prompts.jsonl", "answers": "model"}}).tasks
-    assert (task.verdict, task.flips.flipped) == ("forgot", 40)
+    assert (task.verdict, task.flips.flipped) == ("forgot", 60)
 
 
 @pytest.mark.parametrize("has_prompts", [False, True])
@@ -297,7 +297,7 @@ def test_a_sampled_mistake_is_found_among_tokens_that_the_old_model_never_consid
     check, old_model, tokenizer, tmp_path, monkeypatch, has_rival
 ):
     """Long batches are read in chunks, which keep only the old model's likeliest tokens."""
-    rows = [row for row in tiny.skill_rows("last") if "owl" in row["completion"]][:50]
+    rows = [row for row in tiny.skill_rows("last") if "owl" in row["completion"]][:70]
 
     def edit(model):
         logits = model(torch.tensor([tokenizer.encode(row["prompt"] + "the end is") for row in rows])).logits
@@ -325,7 +325,7 @@ def test_in_chunks_a_tail_that_sampling_cuts_off_is_no_mistake(check, old_model,
     )
     less_sure = weights(lambda model: model.lm_head.weight.mul_(0.55))
     task = {"path": "few.jsonl", "eval": "held.jsonl", "tolerance": 10}
-    (task,) = check(less_sure, old, rows=tiny.unseen_rows("first", 50), protect={"given": task}).tasks
+    (task,) = check(less_sure, old, rows=tiny.unseen_rows("first", 70), protect={"given": task}).tasks
     assert task.details["sampled"] == pytest.approx([1, 1])
 
 

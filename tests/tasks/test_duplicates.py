@@ -106,9 +106,9 @@ def test_near_duplicates_get_one_role_and_count_once(read):
         (32, 8, 8),
     ]
     (warning,) = inputs.warnings.messages
-    assert warning.startswith("t: fewer than 30 distinct held-out rows") and "letter case" in warning
+    assert warning.startswith("t: fewer than 59 distinct held-out rows") and "letter case" in warning
     (warning,) = read(ROWS[:40]).warnings.messages
-    assert warning.endswith("Give at least 150 rows, or an eval file.") and "repeats" not in warning
+    assert warning.endswith("Give at least 300 rows, or an eval file with 59.") and "repeats" not in warning
 
 
 def test_without_near_duplicates_the_smallest_hashes_of_the_prompts_are_held_out(read, tokenizer):
@@ -199,7 +199,7 @@ def test_a_pool_and_the_target_count_held_out_near_duplicates_once(read):
         ProtectedTask(kinds(ROWS[30:70]), eval=kinds(held_out), split_by="kind", judge="pooled"), TARGET, held_out
     )
     assert groups(item for task in inputs.tasks for item in task.held_out) == groups(inputs.target.items) == 20
-    assert inputs.warnings.messages[0].startswith("t: fewer than 30 distinct")
+    assert inputs.warnings.messages[0].startswith("t: fewer than 59 distinct")
 
 
 def test_group_by_decides_the_roles_and_near_duplicates_still_count_once(read):
@@ -276,4 +276,4 @@ def test_check_does_not_call_a_task_kept_on_copies_of_eight_prompts(make_recipe,
     recipe = make_recipe(protect={"last": "copies.jsonl"}, compared_answers=0)
     assert main(["check", str(recipe), "--new", old_model, "--report", str(tmp_path / "r.json")]) != 0
     report = Report.load(tmp_path / "r.json")
-    assert report.verdict == "unsure" and any("150 rows with no repeats" in one for one in report.warnings)
+    assert report.verdict == "unsure" and any("300 rows with no repeats" in one for one in report.warnings)

@@ -140,7 +140,7 @@ def test_held_out_rows_that_are_trained_on_are_counted_and_left_out(read):
     warnings = " ".join(inputs.warnings.messages)
     assert 'task "t": 3 of 13 held-out rows' in warnings
     assert "the target: 2 of 7 held-out rows" in warnings
-    assert "t: fewer than 30 distinct held-out rows" in warnings
+    assert "t: fewer than 59 distinct held-out rows" in warnings
 
 
 def test_a_prompt_with_two_answers_is_warned_about(read):
@@ -190,7 +190,7 @@ def test_tokenised_held_out_prompts_are_found_in_the_target(read, tokenizer):
 
 
 def test_columns_that_look_meant_for_the_model_are_not_ignored_silently(read):
-    rows = [{"id": 1, "prompt": row["prompt"], "response": row["completion"]} for row in ROWS[:200]]
+    rows = [{"id": 1, "prompt": row["prompt"], "response": row["completion"]} for row in ROWS[:300]]
     (warning,) = read(rows).warnings.messages
     assert "columns: {completion: response}" in warning
     assert read(ProtectedTask(rows, answers="model")).warnings.messages == []

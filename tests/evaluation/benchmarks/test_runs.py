@@ -152,7 +152,7 @@ def test_the_mixin_takes_them_and_a_benchmark_decides_the_verdict(old_model, tok
     class Mixed(RetentionMixin, Trainer): ...
 
     def check(benchmarks):
-        model, protected = AutoModelForCausalLM.from_pretrained(old_model), {"first": tiny.unseen_rows("first", 160)}
+        model, protected = AutoModelForCausalLM.from_pretrained(old_model), {"first": tiny.skill_rows("first")[:300]}
         args = make_config(compared_answers=0)
         return Mixed(
             model, args, processing_class=tokenizer, protected_datasets=protected, benchmarks=benchmarks
