@@ -17,7 +17,7 @@ from peft import PeftConfig
 from .checkpoint import state
 from .checkpoint.scratch import scratch_for_read_only_cache
 from .config import RetentionConfig, benchmark_settings
-from .evaluation.evaluate import Evaluator
+from .evaluation.evaluate import Evaluator, never_kept
 from .evaluation.report import Report
 from .evaluation.shipping import Shipment
 from .evaluation.tuned_processor import TunedProcessor
@@ -210,36 +210,41 @@ class Run:
         assert new is not None
         if new is not self.new:
             self.objective.compare_with(new, self.old.name if self.old else "the old model")
-        if trained is None:
-            assert self.old is not None
-            shipment = Shipment.of_saved_models(self.inputs, self.old, new)
-            slow = [] if shipment.has_other_rows else [task for task in self.inputs.tasks if task.own_answers]
-            if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.
-                with self.reference() as reference:
-                    (rows,) = reference.scores([reference.held_out_request(slow[0])], "Old model, the first task")
-                with self._shipped(shipment) as scorer:
-                    self.evaluator.show_finding(scorer, slow[0], rows)
+        shipment = Shipment(self.inputs, self.old, new, self._held_out and self._held_out.generation)
+        slow = [task for task in self.inputs.tasks if task.own_answers]
+        slow = slow if trained is None and not shipment.has_other_rows else []
+        if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.
             with self.reference() as reference:
-                held_out = shipment.held_out(reference.held_out(), reference.scorer)
-                self.evaluator.benchmarks.run_old(reference, as_shipped=not shipment.answers_alike)
-        else:
-            assert self._held_out is not None
-            shipment, slow = Shipment(self.inputs, new, self._held_out.generation), []
-            held_out = shipment.held_out(self._held_out)
-        with self._shipped(shipment, trained) as scorer:
-            if trained is None:
-                warn_of_adapter(scorer.model, self.objective, self.inputs.warnings)
-            for task, rows in zip(self.inputs.tasks, held_out.tasks, strict=True):
-                if any(task is one for one in slow[1:]):
-                    self.evaluator.show_finding(scorer, task, rows)
-            report = self.evaluator.report(scorer, held_out, step, diagnostics, shipment.differences)
-        return replace(report, loaded=self.notes(new))
+                (rows,) = reference.scores([reference.held_out_request(slow[0])], "Old model, the first task")
+            with self._shipped(shipment) as scorer:
+                self.evaluator.show_finding(scorer, slow[0], rows)
+        report = None
+        while report is None:  # A second time if the new model's `generate` turns out not to give greedy answers.
+            held_out = self._old_side(shipment, trained)
+            with self._shipped(shipment, trained) as scorer:
+                if shipment.needs_own_answers(scorer, held_out):
+                    continue
+                if trained is None:
+                    warn_of_adapter(scorer.model, self.objective, self.inputs.warnings)
+                for task, rows in zip(self.inputs.tasks, held_out.tasks, strict=True):
+                    if any(task is one for one in slow[1:]):
+                        self.evaluator.show_finding(scorer, task, rows)
+                report = self.evaluator.report(scorer, held_out, step, diagnostics, shipment)
+        report = replace(report, loaded=[*self.notes(new), *shipment.stock.notes])
+        return never_kept(report, shipment.stock.failure) if shipment.stock.failure else report
+
+    def _old_side(self, shipment: Shipment, trained: Any) -> HeldOut:
+        """Return the old model's results, as the new model's are to be compared with them. It is loaded if need be."""
+        if self._held_out is not None and not (shipment.as_shipped and self.old):
+            return shipment.held_out(self._held_out)
+        with self.reference(trained, has_trained=True) as reference:
+            held_out = shipment.held_out(self.held_out(reference), reference.scorer)
+            self.evaluator.benchmarks.run_old(reference, shipment.as_shipped)
+            return held_out
 
     @contextmanager
     def _shipped(self, shipment: Shipment, trained: Any = None) -> Iterator[Scorer]:
-        with self.loading(shipment.source, trained) as scorer, shipment.running():
-            scorer.objective = shipment.objective
-            shipment.adapt(scorer.model)
+        with self.loading(shipment.source, trained) as scorer, shipment.running(scorer):
             yield scorer
 
     def notes(self, judged: ModelSource | None = None) -> list[str]:

@@ -16,11 +16,12 @@ from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import add_to_card
 from .errors import InputError, is_out_of_space
 from .evaluation.diagnostics import diagnose
+from .evaluation.evaluate import never_kept
 from .evaluation.report import Report
 from .modeling import distributed
 from .modeling.adapter_base import save_base
 from .modeling.loading import ModelSource
-from .modeling.reloading import reloading_kwargs, require_reloadable
+from .modeling.reloading import NotReloadable, reloading_kwargs, require_reloadable
 from .modeling.weights import fingerprint
 from .objectives.base import Objective
 from .reference.scorer import Scorer
@@ -82,10 +83,11 @@ class SavesAndJudges(_Host):
             with self._as_saved(weights) as saved:
                 report = run.judge(saved, self.model, step, diagnostics)
         except InputError as error:
-            note = f"The model was judged in memory, and not as it is saved: {str(error).rstrip('.')}."
-            report = replace(
-                run.evaluator.report(self._scorer, held_out, step, diagnostics), loaded=[*run.notes(), note]
-            )
+            report = replace(run.evaluator.report(self._scorer, held_out, step, diagnostics), loaded=run.notes())
+            if isinstance(error, NotReloadable):
+                report.loaded.append(f"The model was judged in memory, and not as it is saved: {error}.")
+            else:
+                report = never_kept(report, error)
         self._judged = weights
         return report
 
@@ -102,7 +104,7 @@ class SavesAndJudges(_Host):
                 self.save_model(broadcast_object_list(folder)[0], _internal_call=True)
                 self.accelerator.wait_for_everyone()
             if not all(gather_object([any(Path(folder[0]).glob("*config.json"))])):
-                raise InputError("some of the machines cannot read the folder that it is saved in")
+                raise NotReloadable("some of the machines cannot read the folder that it is saved in")
             kwargs = reloading_kwargs(self.model, self._run.old, self._run.args.model_init_kwargs)
             yield ModelSource(str(Path(folder[0]).absolute()), kwargs)
             self.accelerator.wait_for_everyone()

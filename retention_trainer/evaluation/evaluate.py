@@ -1,8 +1,7 @@
 """Measuring a model on the held-out rows, and building its report."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, located
-from ..modeling.differences import answers_alike, generation_differences, generation_settings
+from ..modeling.generation import generation_settings
 from ..objectives.capabilities import AS_SHIPPED
 from ..objectives.rows import Output, ScoredRow
 from ..reference.scorer import Scorer
@@ -24,6 +23,7 @@ from ..training.step import AT_CAP, ProtectedStep
 from .answer_checks import load_checks
 from .benchmarks.suite import Benchmarks
 from .bounds import finite_mean
+from .confirming import CannotRun
 from .criteria import CRITERIA
 from .criteria.base import Evidence
 from .criteria.loss import row_losses
@@ -32,14 +32,13 @@ from .examples import flipped_rows, tasks_to_show, worst_rows
 from .metrics import Metric, load_metric
 from .outputs import HeldOutOutputs, run_held_out
 from .report import Report
+from .shipping import Shipment
 from .verdict import judge_task, judge_tasks, run_verdict, shared_alpha
 
 #: The same weights can give losses this far apart, in batches of another shape.
 ROUNDING = 1e-5
 #: The most rows whose labels a metric is tried on.
 TRIAL_ROWS = 100
-#: What a greedy answer is written with, whatever its model ships with.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
 
 class Evaluator:
@@ -80,25 +79,26 @@ class Evaluator:
         old: HeldOut,
         step: ProtectedStep | None = None,
         diagnostics: Diagnostics | None = None,
-        differences: Sequence[str] = (),
+        shipment: Shipment | None = None,
     ) -> Report:
         """Judge the scorer's model against `old`, the old model's scores.
 
-        `step` adds the course of training, and `differences` are those of the new model's tokenizer or processor.
+        `step` adds the course of training, and `shipment` what the model is saved with, unless it is in memory.
         """
-        inputs, blank = self.inputs, self._blank_outputs(scorer, old.generation)
+        inputs, blank = self.inputs, self._blank_outputs(scorer, old.generation, shipment)
         outputs = [
             self._outputs(blank, task, rows, whole)
             for task, rows, whole in zip(inputs.tasks, old.tasks, old.whole_answers, strict=True)
         ]
         target = blank.on(inputs.target.items, old.target, inputs.target.answer_count)
         alpha = shared_alpha(inputs.tasks, len(self.benchmarks))
-        with _like_the_old_answers(scorer.model, blank, old):
-            run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
-            benchmarks = self.benchmarks.judge(scorer, alpha, AS_SHIPPED in blank.decoding)
+        run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
+        benchmarks = self.benchmarks.judge(scorer, alpha, blank.decoding.get(AS_SHIPPED, False))
+        if shipment is not None:
+            shipment.stock.confirm(scorer, outputs, target, _read_row)
         has_written = any(one.answers for one in outputs) or any(one.is_written for one in self.benchmarks.all)
         for one in outputs:
-            one.is_untried = AS_SHIPPED in blank.decoding and not has_written
+            one.is_untried = blank.decoding.get(AS_SHIPPED) is True and not has_written
         target_result = self._target_result(target)
         tasks, pooled = judge_tasks(self._all_evidence(inputs.tasks, outputs), alpha)
         self._warn_of_gaps(tasks)
@@ -121,7 +121,7 @@ class Evaluator:
             steps=step.history.steps if step else [],
             precision=Precision(old.precision, scorer.precision),
             diagnostics=diagnostics,
-            differences=[*differences, *generation_differences(*blank.generation)],
+            differences=shipment.differences if shipment else [],
         )
 
     def results(
@@ -142,20 +142,20 @@ class Evaluator:
             flips = f"{result.flips.flipped} of {result.flips.rows} answers flipped"
             print(printable(f"So far, {task.name}: {flips}, and the KL is {number(result.kl)}."), file=sys.stderr)
 
-    def _blank_outputs(self, scorer: Scorer, old: dict[str, Any] | None) -> HeldOutOutputs:
-        """Return how the new model is to answer, with no rows yet. `old` is the old model's `generation_settings`.
-
-        Under the same settings both models answer greedily, since sampling would only hide their difference in noise.
-        """
+    def _blank_outputs(
+        self, scorer: Scorer, old: dict[str, Any] | None, shipment: Shipment | None = None
+    ) -> HeldOutOutputs:
+        """Return how the new model is to answer, with no rows yet. `old` is the old model's `generation_settings`."""
         blank = HeldOutOutputs(self.objective, [], [])
         if (writer := self.objective.writer) is None:
             return blank
         if old is None:
             return replace(blank, end_ids=writer.stop_ids(scorer.model))
-        new = generation_settings(scorer.model.generation_config)
-        decoding = {} if answers_alike(old, new, writer.end_ids) else {AS_SHIPPED: True}
-        ends = [*writer.end_ids, *old["eos_token_id"]]
-        return replace(blank, decoding=decoding, end_ids=ends, generation=(old, new))
+        blank.generation = (
+            shipment.generation if shipment else (old, generation_settings(scorer.model.generation_config))
+        )
+        decoding = {AS_SHIPPED: shipment.as_shipped} if shipment and shipment.as_shipped else {}
+        return replace(blank, decoding=decoding, end_ids=[*writer.end_ids, *old["eos_token_id"]])
 
     def _outputs(
         self, blank: HeldOutOutputs, task: Task, rows: Sequence[ScoredRow], whole: list[Item]
@@ -221,19 +221,19 @@ class Evaluator:
         )
 
 
-@contextmanager
-def _like_the_old_answers(model: Any, blank: HeldOutOutputs, old: HeldOut) -> Iterator[None]:
-    """A trainer has only greedy answers of the old model. What they left out and both models ship with stays out."""
-    before, after = blank.generation
-    shared = {name: after[name] for name in _GREEDY if name in after and before.get(name) == after[name]}
-    left_out = shared if AS_SHIPPED in blank.decoding and not old.as_shipped else {}
-    for name in left_out:
-        setattr(model.generation_config, name, _GREEDY[name])
-    try:
-        yield
-    finally:
-        for name, value in left_out.items():
-            setattr(model.generation_config, name, value)
+def never_kept(report: Report, error: InputError) -> Report:
+    """Return the report of a model that fails as it is saved. If the stock call loads it, its users have lost it."""
+    verdict = "forgot" if isinstance(error, CannotRun) and error.has_loaded else "unsure"
+    cause = str(error).rstrip(".")
+    advice = ["correct the saved files, so that the stock loader runs the model. Then run check again."]
+
+    def capped(result: TaskResult) -> TaskResult:
+        return result if result.verdict == "forgot" else replace(result, verdict=verdict, reason=cause, advice=advice)
+
+    tasks, pooled = list(map(capped, report.tasks)), list(map(capped, report.pooled))
+    note = f"The figures are not those of the stock call, so the model is not kept: {cause}."
+    verdict = "forgot" if report.verdict == "forgot" else verdict
+    return replace(report, verdict=verdict, tasks=tasks, pooled=pooled, loaded=[*report.loaded, note])
 
 
 def _read_row(row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> dict[str, Any]:

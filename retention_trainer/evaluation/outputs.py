@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm.auto import tqdm
 
 from ..objectives.base import Objective
@@ -66,6 +67,8 @@ class HeldOutOutputs:
     #: For a model that `PredictsValues`: the new one's on each row, and both models' predictions.
     values: list[np.ndarray] = field(default_factory=list)
     compared: list[Compared] = field(default_factory=list)
+    #: For a model that picks one class: the new one's loss on each row, and then its log-probabilities.
+    classified: list[np.ndarray] = field(default_factory=list)
     #: As in `Task`.
     class_name: str | None = None
 
@@ -81,6 +84,41 @@ class HeldOutOutputs:
     def compare(self, class_name: str | None) -> list[Compared]:
         predictor = self.objective.predictor
         return predictor.compare(self.rows, self.values, class_name) if predictor and self.values else []
+
+    def compare_values(self) -> None:
+        """Fill in both models' predictions from their values, if they have any."""
+        if self.values:
+            self.compared = self.compare(self.class_name)
+            self.predictions = self.predicted(self.compared)
+
+    def old_values(self, index: int) -> np.ndarray:
+        """Return the old model's values on a row, or its log-probabilities of the classes that are stored."""
+        if (row := self.rows[index]).old_values is not None:
+            return row.old_values
+        log_probs = np.full(len(self.new_values(index)), -np.inf, np.float32)
+        log_probs[row.top_classes] = row.top_log_probs[:-1]
+        return log_probs
+
+    def new_values(self, index: int) -> np.ndarray:
+        return self.values[index] if self.values else self.classified[index][1:]
+
+    def correct(self, index: int, read: RowReader, old: Any = None, new: Any = None) -> None:
+        """Replace a model's values on a row, and leave its loss as it is. Call `compare_values` after the last."""
+        rows = self.rows = self.rows if isinstance(self.rows, list) else list(self.rows)
+        if self.values:
+            self.values[index] = self.values[index] if new is None else new
+            rows[index] = rows[index] if old is None else replace(rows[index], old_values=old)
+            return
+        if new is not None:
+            self.classified[index] = np.concatenate([self.classified[index][:1], new], dtype=np.float32)
+        if old is not None:
+            top = np.argsort(-old, kind="stable")[: len(rows[index].top_classes)].astype(np.int32)
+            rest = np.logaddexp.reduce(np.delete(old, top))
+            rows[index] = replace(rows[index], top_classes=top, top_log_probs=np.append(old[top], rest))
+        loss, log_probs = torch.tensor(self.classified[index]).tensor_split([1])
+        self.readings[index] = read(rows[index], output := Output(loss, log_probs[None]), self)
+        if predicted := self.objective.row_predictions(rows[index], output):
+            self.predictions[index] = Prediction(self.items[index].group, *predicted)
 
     def predicted(self, compared: list[Compared]) -> dict[int, Prediction]:
         return {
@@ -130,6 +168,8 @@ def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read:
         row, (owner, _) = rows[position], places[position]
         is_retraced = objective.writer is not None and _retraces(row, output)
         values = output.values.float().cpu().numpy().tobytes() if isinstance(output, ValueOutput) else None
+        if objective.classifier and output.log_probs is not None:
+            values = torch.cat([output.losses[:1], output.log_probs[0]]).float().cpu().numpy().tobytes()
         return read(row, output, parts[owner]), objective.row_predictions(row, output), is_retraced, values
 
     results = scorer.score(rows, keep, bar, owners=[owners[owner] for owner, _ in places])
@@ -139,11 +179,10 @@ def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read:
         if predicted is not None:
             parts[owner].predictions[index] = Prediction(parts[owner].items[index].group, *predicted)
         if values is not None:
-            parts[owner].values.append(np.frombuffer(values, np.float32))
+            kept = parts[owner].classified if objective.classifier else parts[owner].values
+            kept.append(np.frombuffer(values, np.float32))
     for part in parts:
-        if part.values:
-            part.compared = part.compare(part.class_name)
-            part.predictions = part.predicted(part.compared)
+        part.compare_values()
 
 
 def _retraces(row: ScoredRow, output: Output) -> bool:

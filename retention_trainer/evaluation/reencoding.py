@@ -10,7 +10,6 @@ import numpy as np
 
 from ..data.examples import Example
 from ..errors import InputError, located
-from ..modeling.differences import tokenizer_differences
 from ..objectives.base import Objective
 from ..objectives.rows import IGNORED, Row, ScoredRow
 from ..tasks.inputs import Inputs
@@ -47,23 +46,13 @@ class Reencoder:
     def check(self) -> bool:
         """Return whether the new model gives any held-out row other tokens than the old one does."""
         parts = [*((task, task.held_out) for task in self.inputs.tasks), (None, self.inputs.target.items)]
-        changes = tokenizer_differences(self._old.processor, self._new.processor)
-        if changes and any(item.example is None for _, items in parts for item in items):
-            raise InputError(
-                f"it has another tokenizer ({'; '.join(changes)}), and stages store their rows as tokens. Save it "
-                "with the tokenizer of the last stage."
-            )
         self._check_tokenised_rows()
-        old, new, differs = self._old.writer, self._new.writer, False
+        old, differs = self._old.writer, False
         for task, items in parts:
             for item, row in zip(items, self.encoded(task, items), strict=True):
                 differs |= not (np.array_equal(row.input_ids, item.row.input_ids) and row.payload == item.row.payload)
                 if old and item.example and _has_other_answer(item.row, row):
                     raise InputError(f"it gives the answer of {item.example.place} other tokens, {_REMEDY}")
-        if old and new and "tokenizer: another decoder" in changes:
-            samples = (item.row.input_ids.tolist() for _, items in parts for item in items)
-            if any(old.decode(ids) != new.decode(ids) for ids in samples):
-                raise InputError(f"its tokenizer turns the same tokens into other text, {_REMEDY}")
         return differs
 
     def _check_tokenised_rows(self) -> None:
@@ -137,6 +126,8 @@ class Reencoder:
             labels = new.labels.copy()
             labels[new.supervised[shared:]] = IGNORED
             new = replace(new, labels=labels)
+        elif len(new.labels) != len(old.labels):  # A tagger's loss is compared token by token.
+            return old
         return replace(old, input_ids=new.input_ids, labels=new.labels, payload=new.payload)
 
 

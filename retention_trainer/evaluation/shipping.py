@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from operator import add
-from typing import Any, Self
+from typing import Any
 
 import torch
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..errors import InputError, located
-from ..modeling.differences import answers_alike, generation_settings, processor_differences
-from ..modeling.loading import ModelSource
-from ..objectives.capabilities import AS_SHIPPED
+from ..modeling.differences import differences, processor_files
+from ..modeling.generation import GREEDY, answers_alike, generation_settings
+from ..modeling.loading import ModelSource, pretrained
+from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
 from ..objectives.rows import ScoredRow
 from ..reference.answers import is_cut
 from ..reference.scorer import Scorer
 from ..reference.scores import WHOLE_ANSWERS, HeldOut
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task
+from .confirming import SAMPLE_ROWS, CannotRun, StockPredictions
 from .outputs import answered_rows
 from .reencoding import Reencoder
 
+_HALF = (torch.float16, torch.bfloat16)
 _LENGTHS = {"max_new_tokens", "max_length"}
 #: The new tokens that `generate` writes if nothing sets a length.
 _DEFAULT_LENGTH = 20
@@ -31,77 +36,90 @@ class Shipment:
     """What a saved model brings besides its weights. The constructor refuses a model that cannot be compared.
 
     Args:
-        old_generation: The old model's `generation_settings`, if it writes.
+        old: The old model, if it can be loaded.
+        old_generation: Otherwise its `generation_settings`, if it writes.
 
     Attributes:
         objective: The old model's, with the new model's tokenizer or processor.
-        differences: How that differs from the old model's.
+        differences: How its files differ from the old model's.
         has_other_rows: Whether it gives some held-out row other tokens.
-        answers_alike: Whether the two models' generation settings give the same answers.
+        generation: The `generation_settings` of the old model, and of the new one.
+        as_shipped: The value of `AS_SHIPPED` that both models answer with, or `False` while greedy answers will do.
         source: The new model, in the precision that it is to be read in.
     """
 
-    def __init__(self, inputs: Inputs, new: ModelSource, old_generation: dict[str, Any] | None) -> None:
-        self.inputs, self._old = inputs, inputs.objective
-        processor = new.processor(self._old.processor_class, **self._old.args.processor_kwargs or {})
-        if processor is None or self._old.processor is None:
-            self.objective = self._old
-            lacks = processor is None and self._old.processor is not None
-            self.differences = ["no tokenizer or processor is saved with it, so the old model's is used"] * lacks
-            self.has_other_rows = False
-        else:
+    def __init__(
+        self, inputs: Inputs, old: ModelSource | None, new: ModelSource, old_generation: dict[str, Any] | None = None
+    ) -> None:
+        self.inputs, self._old, self._old_source = inputs, inputs.objective, old
+        args, writer = self._old.args, self._old.writer
+        # Half precision can overflow, which float32 would hide.
+        is_halved = old and new.config.dtype != old.config.dtype and new.config.dtype in _HALF
+        if is_halved and not (args.model_init_kwargs or {}).keys() & {"dtype", "torch_dtype"}:
+            new = copy(new)
+            new.init_kwargs = new.init_kwargs | {"dtype": new.config.dtype}
+        self.source, self.objective, self.has_other_rows = new, self._old, False
+        self.stock = StockPredictions(self._old, old, new)
+        processor = new.processor(self._old.processor_class, **args.processor_kwargs or {})
+        before = {"config.json": old.config.to_dict()} if old else {}
+        after = {"config.json": new.config.to_dict()} if old else {}
+        if processor is not None and self._old.processor is not None:
+            before, after = before | processor_files(self._old.processor), after | processor_files(processor)
             with located(new.name):
                 self.objective = self._old.with_processor(processor)
-                rows = (item.row for task in inputs.tasks for item in task.held_out)
-                self.objective.longest_row = max((len(row.input_ids) for row in rows), default=0)
-                self.differences = [*processor_differences(self._old.processor, processor), *self._old.new_differences]
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
-            if self.has_other_rows and not self.differences:
-                self.differences = ["tokenizer or processor: it gives some held-out rows other tokens"]
-        writer = self._old.writer
-        before, after = old_generation or {}, generation_settings(new.generation_config()) if writer else {}
-        self.answers_alike = writer is None or answers_alike(before, after, writer.end_ids)
-        self._has_lost_length = bool(before.keys() & _LENGTHS) and not after.keys() & _LENGTHS
+        elif self._old.processor is not None:
+            new.needs_mending = True
+            self.stock.notes.append("No tokenizer or processor is saved with the model, so the old one's was used.")
+        self.generation: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self.as_shipped: bool | str = False
+        if writer is not None:
+            known = generation_settings(old.generation_config()) if old else old_generation or {}
+            self.generation = known, generation_settings(new.generation_config())
+            before[GENERATION_CONFIG_NAME], after[GENERATION_CONFIG_NAME] = self.generation
+            self.as_shipped = not answers_alike(*self.generation, writer.end_ids)
+        self.differences = [*differences(before, after), *self._old.new_differences]
+        self._has_lost_length = bool(self.generation[0].keys() & _LENGTHS) and not self.generation[1].keys() & _LENGTHS
         if self._has_lost_length:
             self.differences.append(f"its generation config has no length, so generate stops at {_DEFAULT_LENGTH}")
-        self.source = new
-
-    @classmethod
-    def of_saved_models(cls, inputs: Inputs, old: ModelSource, new: ModelSource) -> Self:
-        """As the constructor, and the new model is read in its own precision if that is lower than the old one's."""
-        self = cls(inputs, new, generation_settings(old.generation_config()) if inputs.objective.writer else None)
-        # Half precision can overflow, which float32 would hide.
-        if (dtype := new.config.dtype) != old.config.dtype and dtype in (torch.float16, torch.bfloat16):
-            self.differences.append(f"dtype: from {old.config.dtype} to {dtype}".replace("torch.", ""))
-            if not (asked := self._old.args.model_init_kwargs or {}).keys() & {"dtype", "torch_dtype"}:
-                self.source = ModelSource(new.name, asked | {"dtype": dtype}, new.base)
-        return self
-
-    def adapt(self, model: Any) -> None:
-        """Have the new model answer as its own `generate` would, where the run's settings would otherwise apply."""
-        if self._has_lost_length:
-            model.generation_config.max_new_tokens = _DEFAULT_LENGTH
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Refuse a model that fails on rows that the old one has read, if it ships with other settings."""
+    def running(self, scorer: Scorer) -> Iterator[None]:
+        """Have the scorer's model, the new one, read and answer as it ships. Raise `CannotRun` if that fails."""
+        scorer.objective = self.objective
+        if self._old.writer is not None:
+            config = _ship(scorer.model, self.source)
+            config.max_new_tokens = _DEFAULT_LENGTH if self._has_lost_length else config.max_new_tokens
+            # Where the old model has only its greedy answers, what those left out and both ship with stays out.
+            for name, value in GREEDY.items() if self._old_source is None else ():
+                if self.generation[0].get(name) == self.generation[1].get(name):
+                    setattr(config, name, value)
         try:
             yield
-        except (ValueError, RuntimeError, IndexError) as error:
-            if isinstance(error, InputError | torch.OutOfMemoryError) or (self.answers_alike and not self.differences):
+        except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
+            if isinstance(error, InputError | torch.OutOfMemoryError) or not self.differences:
                 raise
-            changes = "; ".join(self.differences + ["other generation settings"] * (not self.answers_alike))
-            raise InputError(
+            raise CannotRun(
                 f"{self.source.name}: it cannot be run as it ships ({error}). It differs from the old model in: "
-                f"{changes}. Correct or undo that, and check again."
+                f"{'; '.join(self.differences)}. Correct or undo that, and check again."
             ) from error
+
+    def needs_own_answers(self, scorer: Scorer, old: HeldOut) -> bool:
+        """Whether a sample shows that greedy answers are not what `generate` gives. If so, `as_shipped` is set."""
+        if self.as_shipped or self._old.writer is None or not self._old.args.compared_answers:
+            return False
+        rows = [row for rows in (*old.tasks, old.target) for row in islice(rows, SAMPLE_ROWS)]
+        self.as_shipped = not self.stock.answers_agree(scorer, rows) and UNSAMPLED
+        return bool(self.as_shipped)
 
     def held_out(self, old: HeldOut, old_scorer: Scorer | None = None) -> HeldOut:
         """Return the old model's scores on rows as the new model encodes them.
 
-        With `old_scorer`, the old model also answers by its own generation settings, if the new one's differ.
+        With `old_scorer`, the old model also answers by its own generation settings, if greedy answers will not do.
         """
-        answers_again = old_scorer if not self.answers_alike else None
+        answers_again = old_scorer if self.as_shipped else None
+        if answers_again and self._old_source:
+            _ship(answers_again.model, self._old_source)
         tasks, target = self.inputs.tasks, self.inputs.target
         reencoder = Reencoder(self.inputs, self.objective)
         with located(self.source.name):
@@ -112,7 +130,8 @@ class Shipment:
         ) -> Sequence[ScoredRow]:
             if answers_again:
                 count = self._old.args.compared_answers if task else target.answer_count
-                rows = answered_rows(answers_again, items, rows, count, {AS_SHIPPED: True, "max_new_tokens": most})
+                decoding = {AS_SHIPPED: self.as_shipped, "max_new_tokens": most}
+                rows = answered_rows(answers_again, items, rows, count, decoding)
             if not self.has_other_rows:
                 return rows
             return list(map(reencoder.scored, rows, reencoder.encoded(task, items)))
@@ -140,7 +159,18 @@ class Shipment:
         return replace(
             old,
             target=prepared(None, target.items, old.target, None),
-            as_shipped=answers_again is not None,
             tasks=answered,
             whole_answers=list(map(whole, tasks, map(add, old.whole_answers, given))),
         )
+
+
+def _ship(model: Any, source: ModelSource) -> Any:
+    """Give a loaded model the generation config that stock `generate` reads, and return that."""
+    inner = pretrained(model)
+    if source.is_adapter:
+        inner.generation_config = source.generation_config()
+    if inner.config.is_encoder_decoder:  # The loss is to be of answers that start as written ones do.
+        config = inner.generation_config
+        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        inner.config.decoder_start_token_id = inner.config.decoder_start_token_id if start is None else start
+    return inner.generation_config

@@ -1,15 +1,18 @@
 """The tokenizer that a repair trains with and saves: the tuned model's, if it reads the protected rows alike."""
 
+import json
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from ..modeling.differences import only_extends, tokenizer_differences
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
 from ..tasks.inputs import Inputs
 from .reencoding import Reencoder
+
+#: The parts of a tokenizer that decide how ordinary text is split.
+_PIPELINE = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 
 
 class TunedProcessor:
@@ -23,9 +26,11 @@ class TunedProcessor:
         self._names, self._old = (tuned.name, old_name), old
         old.compare_with(tuned, old_name)
         shipped = tuned.processor(old.processor_class, **old.args.processor_kwargs or {})
-        self._changes = [] if shipped is None else tokenizer_differences(old.processor, shipped)
-        self.own: Any = shipped if shipped is not None and only_extends(old.processor, shipped) else None
-        if old.new_differences or (self._changes and self.own is None):
+        before, after = _parts(old.processor), _parts(old.processor if shipped is None else shipped)
+        self._changes = [f"another {name}" for name in before if before[name] != after[name]]
+        splits_alike = all(before[name] == after[name] for name in _PIPELINE)
+        self.own: Any = shipped if self._changes else None
+        if old.new_differences or not splits_alike:
             raise self._refusal([*self._changes, *old.new_differences])
 
     def require_same_rows(self, inputs: Inputs) -> None:
@@ -43,3 +48,13 @@ class TunedProcessor:
             f"{tuned}: it reads text in another way than {old} ({'; '.join(changes)}), which training cannot repair. "
             "Save it with the old model's tokenizer and chat template."
         )
+
+
+def _parts(processor: Any) -> dict[str, Any]:
+    """Return by name what decides the tokens of a text."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    backend = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    return {name: backend.get(name) for name in _PIPELINE} | {
+        "chat template": getattr(processor, "chat_template", None),
+        "vocabulary size": len(tokenizer) if hasattr(tokenizer, "get_vocab") else 0,
+    }

@@ -68,11 +68,13 @@ class ModelSource:
         base_config: Its config.
         config: The same, with an adapter's own classes.
         notes: What was loaded in place of what, for the first lines of a report.
+        needs_mending: Whether it was read with help that `from_pretrained` does not give, such as a borrowed file.
     """
 
     def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None, moved_base: str | None = None) -> None:
         self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
         self.notes: list[str] = []
+        self.needs_mending = False
         if "torch_dtype" not in self.init_kwargs:
             self.init_kwargs.setdefault("dtype", torch.float32)
         if self._own.is_local and not Path(self._own.path).is_dir():
@@ -106,6 +108,9 @@ class ModelSource:
             self._base, note = choose_base(self.name, recorded, old._base if old else None, self.init_kwargs)
             self._configured = old._configured if old and self._base == old._base else self._base
             self.notes += [note] if note else []
+            self.needs_mending = self._base != recorded or adapter_file != self._find(
+                [ADAPTER_CONFIG_NAME], [self._own]
+            )
         elif is_bare_adapter:
             raise InputError(f"{self.name}: it has an adapter's weights, and no {ADAPTER_CONFIG_NAME}. Copy that in.")
         elif weights and not self._find([CONFIG_NAME], [self._own]):
@@ -114,7 +119,7 @@ class ModelSource:
                 raise InputError(
                     f"{self.name}: it has weights, and no {CONFIG_NAME}. Copy in the one that it was trained with."
                 )
-            self._configured = lender
+            self._configured, self.needs_mending = lender, True
             self.notes.append(f"{self.name} has no {CONFIG_NAME}, so that of {lender} was used.")
         self.base = str(self._base)
         self.config = AutoConfig.from_pretrained(self._configured.path, **self._file_kwargs(self._configured))
@@ -142,9 +147,19 @@ class ModelSource:
         """Return the tokenizer or processor of the model, of its run, or of the model under the adapter."""
         with self._loading("the tokenizer or processor"), _needing_torchvision(self.name):
             owners = [*self._homes, *([self._base] if self.is_adapter else [])]
-            if (owner := next(filter(self._has_processor, owners), None)) is None:
+            owner = next(filter(self._has_processor, owners), None)
+            self.needs_mending |= owner is not None and owner not in (self._own, self._base)
+            if owner is None:
                 return None
             return processor_class.from_pretrained(owner.path, **self._file_kwargs(owner) | settings)
+
+    @property
+    def has_own_processor(self) -> bool:
+        return self._has_processor(self._own)
+
+    def stock_arguments(self) -> tuple[str, dict[str, Any]]:
+        """Return the name and the arguments with which `from_pretrained` loads it from its own files."""
+        return self._own.path, self.init_kwargs | self._own.hub_kwargs(None)
 
     def _has_processor(self, owner: ModelName) -> bool:
         if owner.is_local:
@@ -158,8 +173,9 @@ class ModelSource:
             return self._find([name], dict.fromkeys([self._own, self._base, self._configured]))
 
     def generation_config(self) -> GenerationConfig:
+        """Return the config that stock `generate` reads. For an adapter that is its base's, as PEFT reads no other."""
         with self._loading("the generation config"):
-            file = self.file(GENERATION_CONFIG_NAME)
+            file = self._find([GENERATION_CONFIG_NAME], dict.fromkeys([self._base, self._configured]))
             return (
                 GenerationConfig.from_pretrained(file.parent)
                 if file
@@ -202,6 +218,7 @@ class ModelSource:
             if mapping := self._key_mapping(model_class):
                 arguments["key_mapping"] = mapping | (self.init_kwargs.get("key_mapping") or {})
             model, found = model_class.from_pretrained(self._base.path, **arguments)
+        self.needs_mending |= bool(mapping)
         if mapping:  # `save_pretrained` undoes each of these, and would put the wrappers' names back.
             conversions = model._weight_conversions
             model._weight_conversions = [one for one in conversions if one.source_patterns[0] not in mapping]
@@ -268,6 +285,7 @@ class ModelSource:
         if not (plain := unwrapped_keys(keys_in(file), lambda: base)):
             yield str(file.parent)
             return
+        self.needs_mending = True
         with tempfile.TemporaryDirectory() as folder:  # PEFT's `key_mapping` cannot change how a key begins.
             saved = load_peft_weights(str(file.parent), "cpu")
             weights = {plain.get(key, key): value.contiguous().clone() for key, value in saved.items()}

@@ -14,16 +14,20 @@ from .placement import fits_beside_a_copy
 from .sentence_transformers import is_sentence_transformer
 
 
+class NotReloadable(InputError):
+    """This run cannot load what it saves, which is no fault of the saved files."""
+
+
 def require_reloadable(model: Any, accelerator: Accelerator) -> None:
     """Raise if a saved copy of `model` cannot be loaded beside it."""
     inner = pretrained(model)
     if is_sharded(accelerator) or not fits_beside_a_copy(model):
-        raise InputError("its weights are spread over several devices")
+        raise NotReloadable("its weights are spread over several devices")
     is_stock = isinstance(model, PreTrainedModel | PeftModel) or is_sentence_transformer(model)
     if not is_stock or not type(inner).__module__.startswith("transformers"):
-        raise InputError(f"from_pretrained does not know its class, {type(inner).__name__}")
+        raise NotReloadable(f"from_pretrained does not know its class, {type(inner).__name__}")
     if isinstance(model, PeftModel) and not inner.name_or_path:
-        raise InputError("the model under its adapter is not saved anywhere")
+        raise NotReloadable("the model under its adapter is not saved anywhere")
 
 
 def reloading_kwargs(model: Any, source: ModelSource | None, given: dict[str, Any] | None) -> dict[str, Any]:

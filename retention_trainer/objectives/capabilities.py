@@ -13,6 +13,8 @@ from .rows import Output, Row, ScoredRow
 
 #: In `decoding`: answer as the model's own `generate` would, by its generation config.
 AS_SHIPPED = "as_shipped"
+#: As the value of `AS_SHIPPED`, in place of `True`: the same, but without sampling.
+UNSAMPLED = "unsampled"
 
 
 class WritesAnswers(ABC):

@@ -12,8 +12,8 @@ from accelerate.utils import gather_object
 from ..data.examples import digest
 from ..errors import InputError
 from ..migrations import cached_by_set
-from ..modeling.differences import generation_settings
 from ..modeling.distributed import is_sharded
+from ..modeling.generation import generation_settings
 from ..modeling.weights import fingerprint
 from ..objectives.rows import ScoredRow
 from ..tasks.inputs import Inputs
@@ -41,8 +41,6 @@ class HeldOut:
     whole_answers: list[list[Item]] = field(default_factory=list)
     #: The old model's `generation_settings`, if it writes.
     generation: dict[str, Any] | None = None
-    #: Whether the old model wrote the compared answers by those settings, and not greedily.
-    as_shipped: bool = False
 
 
 class Reference:

@@ -35,8 +35,8 @@ class Runner:
     scorer: Scorer
     name: str
     reference: Reference | None = None
-    #: Whether the model writes by its own generation settings, in place of the benchmark's.
-    as_shipped: bool = False
+    #: The value of `AS_SHIPPED`, if the model writes by its own generation settings in place of the benchmark's.
+    as_shipped: bool | str = False
 
     def likelihoods(self, pairs: Sequence[Pair]) -> list[Likelihood]:
         limit, is_encoder_decoder = context_limit(self.scorer), self.scorer.objective.is_encoder_decoder
@@ -46,7 +46,7 @@ class Runner:
     def answers(self, rows: Sequence[Row], decoding: dict[str, Any]) -> list[list[int]]:
         model, writer = self.scorer.model, self.scorer.objective.writer
         assert writer is not None
-        decoding = decoding | {AS_SHIPPED: True} if self.as_shipped else decoding
+        decoding = decoding | {AS_SHIPPED: self.as_shipped} if self.as_shipped else decoding
         settings = model.generation_config.to_diff_dict() | {"transformers_version": None}
         rooms = [writer.answer_room(row, decoding.get("max_new_tokens")) for row in rows]
         key = ["answers", _digests(rows), rooms, decoding, settings, writer.stop_ids(model)]

@@ -89,19 +89,20 @@ class Benchmarks:
             f"Benchmark {one.name}: {n} rows, by {one.metric_name}" for one, n in zip(self.all, counts, strict=True)
         ]
 
-    def run_old(self, reference: Reference, as_shipped: bool = False) -> None:
+    def run_old(self, reference: Reference, as_shipped: bool | str = False) -> None:
         """Get the old model's predictions, unless they are known. `as_shipped` is as for `judge`."""
         for benchmark in self.all:
-            if (key := self._keys[benchmark.name]) not in self._baselines:
+            known = self._baselines.get(key := self._keys[benchmark.name])
+            if known is None or (as_shipped and benchmark.is_written and not self._has_earlier_stage):
                 predictions = _predict(benchmark, reference.scorer, as_shipped, reference)
-                self._baselines[key] = _Baseline(predictions, [], as_shipped)
+                self._baselines[key] = _Baseline(predictions, [], bool(as_shipped))
                 if self._has_earlier_stage:
                     cause = "it is new or has changed since the last stage, so its old model is that stage's."
                     self._warn(benchmark, cause)
             for message in benchmark.warnings(self._baselines[key].predictions):
                 self._warn(benchmark, message)
 
-    def judge(self, scorer: Scorer, alpha: float, as_shipped: bool = False) -> list[TaskResult]:
+    def judge(self, scorer: Scorer, alpha: float, as_shipped: bool | str = False) -> list[TaskResult]:
         """Run the new model, after `run_old`.
 
         `alpha` is the chance of a false "forgot" that each may spend. `as_shipped` has the model write by its own
@@ -111,7 +112,7 @@ class Benchmarks:
         for benchmark in self.all:
             baseline = self._baselines[self._keys[benchmark.name]]
             old, new = baseline.predictions, _predict(benchmark, scorer, as_shipped)
-            if benchmark.is_written and as_shipped and not baseline.as_shipped:
+            if benchmark.is_written and as_shipped is True and not baseline.as_shipped:
                 self._warn(
                     benchmark,
                     "the new model wrote by its own generation settings, which have changed, and the old one did not. "
@@ -147,7 +148,9 @@ class Benchmarks:
             self._review(benchmark)
 
 
-def _predict(benchmark: Benchmark, scorer: Scorer, as_shipped: bool, reference: Reference | None = None) -> list[Any]:
+def _predict(
+    benchmark: Benchmark, scorer: Scorer, as_shipped: bool | str, reference: Reference | None = None
+) -> list[Any]:
     with located(f'benchmark "{benchmark.name}"'), own_random_numbers():
         return benchmark.predict(Runner(scorer, benchmark.name, reference, as_shipped))
 

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import set_seed
 
 from ...config import RetentionConfig
 from ...errors import InputError, located
+from ...modeling.adapter_base import origin_of
 from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
+from ...modeling.names import for_any_model
 from ...text import listed
 from ..base import Objective
 from ..model_hooks import ModelHooks, incomparable
@@ -62,7 +65,7 @@ class GrowingHead(Objective):
                 reorder_classes(model, self.class_layers(model), order)
         return model
 
-    def _load_as_saved(self, source: ModelSource) -> Any:
+    def _load_under_adapter(self, source: ModelSource) -> Any:
         names = class_names(source.config) or self.classes.names
         if class_names(source.base_config):
             model = source.load_base(self.model_class)
@@ -74,6 +77,10 @@ class GrowingHead(Objective):
             model, drawn = source.load_backbone(self.model_class, **label_settings(names))
             missing = {key.rpartition(".")[0] for key in drawn}
             self._drawn_at_random = sorted(name for name in missing if name.split(".")[0] not in head_modules(model))
+        return model
+
+    def _load_as_saved(self, source: ModelSource) -> Any:
+        model = self._load_under_adapter(source)
         try:
             return source.with_adapter(model)
         except InputError as error:
@@ -117,3 +124,25 @@ class GrowingHead(Objective):
         if isinstance(model, PeftModel):  # An adapter saves its head, and not the names of its classes.
             text = json.dumps({"format_version": 1, "classes": self.classes.names} | self.head_settings(), indent=2)
             (folder / CLASSES_NAME).write_text(text + "\n", encoding="utf-8")
+
+    def finish_saving(self, model: Any, folder: Path) -> None:
+        """Save the base beside an adapter that needs another head or config, or `pipeline` could not load it.
+
+        Transformers reads a folder that has a config as a whole model, and then puts the folder's adapter on that.
+        """
+        if not isinstance(model, PeftModel) or not origin_of(model).path:
+            return
+        given = for_any_model(self.args.model_init_kwargs)
+        kept = given.keys() - {"device_map", "quantization_config", "torch_dtype"}
+        source = ModelSource(str(folder), {name: given[name] for name in kept} | {"dtype": "auto"})
+        needed = ("id2label", "problem_type", "pad_token_id")
+        ours, theirs = (
+            {name: getattr(one, name, None) for name in needed} for one in (model.config, source.base_config)
+        )
+        if ours["problem_type"] == "single_label_classification":  # Training states it, and it is the default.
+            theirs["problem_type"] = ours["problem_type"]
+        if ours != theirs or not class_names(source.base_config):
+            with torch.random.fork_rng(devices=[]):
+                base = self._load_under_adapter(source)
+            self.adapt(base)
+            base.save_pretrained(folder)

@@ -65,7 +65,8 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
             self._use(Settings.of_model(model), [], list(model))
         else:
             self._use_files(self.sentence_files)
-        self._old_similarity = self._new_similarity = self._settings.similarity_fn_name
+        #: The `similarity_fn_name` of the old model, and of the new one.
+        self.similarities = [self._settings.similarity_fn_name] * 2
         self._modules = self._later or list(model)[1:]
         self._modules_key = digest(_described(self._modules))
 
@@ -89,7 +90,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
         if _size(shipped._later) != _size(self._modules):
             raise incomparable(new, "vectors' size is not that", old_name)
-        self._new_similarity = shipped._settings.similarity_fn_name
+        self.similarities[1] = shipped._settings.similarity_fn_name
         changed = self._settings.differences(shipped._settings)
         if _described(self._modules) != _described(shipped._later):
             changed.append("another pooling, Dense or Normalize")
@@ -132,8 +133,11 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
             wrong = (text for text in _in_turn(passages, example) if text not in right)
             example.context = "" if example.parts[first:] else next(wrong, "")
 
-    def encode(self, example: Example) -> Row:
-        assert isinstance(example, Texts)
+    def prompt(self, is_document: bool) -> str:
+        return self._settings.prompt(is_document)
+
+    def texts_of(self, example: Texts) -> tuple[list[tuple[str, bool, str | None]], int, list[float]]:
+        """Return each text with its role and prompt, how many of them are the row's own, and the pairs' scores."""
         query, *passages = example.parts[:1] if example.is_unlabelled else example.parts
         texts = [(query, example.is_document, example.query_prompt), *((text, True, None) for text in passages)]
         own, scores = len(texts), [example.score] if passages and example.score is not None else []
@@ -142,6 +146,11 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
             texts, scores = [*texts, (query, False, prompt), (passage, True, None)], [*scores, score]
         elif passages and example.context:
             texts.append((example.context, True, None))
+        return texts, own, scores
+
+    def encode(self, example: Example) -> Row:
+        assert isinstance(example, Texts)
+        texts, own, scores = self.texts_of(example)
         ids, prompt_lengths, cuts = zip(*(self._tokens(*text) for text in texts), strict=True)
         if cut := max(cuts[:own]):
             example.remarks.add(f"a text is cut to {cut:,} tokens, by max_length or the model's limit.")
@@ -150,7 +159,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
                 f'the model\'s "{name}" prompt is not used, as by encode_document. Name it "document".'
             )
         left_out = list(prompt_lengths) if any(prompt_lengths) else []
-        layout = Layout(ids, example.positives if passages else 1, scores, left_out)
+        layout = Layout(ids, example.positives if own > 1 else 1, scores, left_out)
         if self._old and (old_keys := Layout.of(self._old.encode(example)).keys) != layout.keys:
             layout.old_keys = old_keys
         return layout.row()
@@ -213,8 +222,8 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         return list(map(_output, rows, layouts, in_order.split([len(row.labels) for row in rows])))
 
     def _of_both(self, rows: Sequence[ScoredRow], values: list[np.ndarray]) -> tuple[Vectors, Vectors]:
-        old = Vectors.of(rows, [row.old_values for row in rows if row.old_values is not None], self._old_similarity)
-        return old, Vectors.of(rows, values, self._new_similarity)
+        old = Vectors.of(rows, [row.old_values for row in rows if row.old_values is not None], self.similarities[0])
+        return old, Vectors.of(rows, values, self.similarities[1])
 
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         old, new = self._of_both(rows, values)

@@ -14,10 +14,10 @@ from ...config import RetentionConfig, sharding
 from ...data.conversations import conversation_or_text
 from ...data.examples import Example, digest
 from ...errors import InputError, UnusableRow
-from ...modeling.differences import generation_settings
+from ...modeling.generation import generation_settings
 from ...modeling.loading import ModelSource, files_of, pretrained
 from ..base import Objective
-from ..capabilities import AS_SHIPPED, WritesAnswers
+from ..capabilities import AS_SHIPPED, UNSAMPLED, WritesAnswers
 from ..rows import IGNORED, Output, Row
 from . import saving, stop_token
 
@@ -153,8 +153,13 @@ class Generative(Objective, WritesAnswers):
         (inputs, skip), stops = self.prompt_batch(rows), self.stop_ids(model, as_shipped)
         room = min(self.answer_room(row, most) for row in rows)
         if as_shipped:
-            room = min(room, config.max_new_tokens or max((config.max_length or skip + room) - skip, 1))
-        decoding = {"do_sample": bool(config.do_sample)} if as_shipped else _greedy_unless(settings)
+            # Ask for one token more than is kept, or a forced end token would land where only this run cuts.
+            length = min(room + 1, config.max_new_tokens or max((config.max_length or skip + room + 1) - skip, 1))
+            decoding = {"do_sample": bool(config.do_sample) and as_shipped != UNSAMPLED}
+            inputs = self._with_own_input_names(inputs)
+        else:
+            length = room
+            decoding = _greedy_unless(settings) | {"eos_token_id": stops or None, "pad_token_id": self.pad_id}
         if config.stop_strings:
             decoding["tokenizer"] = self.tokenizer
         # Seeded by the prompts, so that no answer depends on the process that writes it, or on what came before.
@@ -165,17 +170,21 @@ class Generative(Objective, WritesAnswers):
             output = model.generate(
                 **{name: value.to(model.device) for name, value in inputs.items()},
                 **decoding,
-                max_new_tokens=room,
+                max_new_tokens=length,
                 max_length=None,
                 num_return_sequences=1,
                 return_dict_in_generate=False,
-                eos_token_id=stops or None,
-                pad_token_id=self.pad_id,
                 use_cache=True,
                 synced_gpus=sharding(self.args) is not None and self.args.world_size > 1,
             )
-        answers = output[:, skip:].tolist()
+        answers = output[:, skip : skip + room].tolist()
         return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
+
+    def _with_own_input_names(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Return the inputs that the tokenizer makes, which its `model_input_names` can add to or take from."""
+        if self.tokenizer is None or self.processor is not self.tokenizer:
+            return inputs
+        return {name: inputs.get(name, torch.zeros_like(inputs["input_ids"])) for name in self.tokenizer("a")}
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         if self.tokenizer is None:
