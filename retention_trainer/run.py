@@ -18,6 +18,7 @@ from .checkpoint import state
 from .checkpoint.scratch import scratch_for_read_only_cache
 from .config import RetentionConfig, benchmark_settings
 from .evaluation.evaluate import Evaluator, never_kept
+from .evaluation.provenance import provenance
 from .evaluation.report import Report
 from .evaluation.shipping import Shipment
 from .evaluation.tuned_processor import TunedProcessor
@@ -34,6 +35,7 @@ from .reference.scores import HeldOut, Reference
 from .report.results import Diagnostics
 from .tasks.inputs import Inputs
 from .tasks.roles import Roles
+from .tasks.trained import TrainedRows
 from .training.engine_support import check_engine
 from .training.step import ProtectedStep
 
@@ -46,6 +48,8 @@ class RunData:
     eval: Any
     protected: Mapping[str, Any] | None
     benchmarks: Any = None
+    #: For a check, the rows that the new model was trained on, if they are known. All the others are then judged.
+    trained: TrainedRows | None = None
 
 
 class Run:
@@ -116,7 +120,7 @@ class Run:
         if self.reading["roles"] != roles.version:
             roles, protected = as_first_release(protected, self.old)
         self.inputs = Inputs(
-            data.train, data.eval, protected, self.objective, self.is_rehearsal, self.will_train, roles
+            data.train, data.eval, protected, self.objective, self.is_rehearsal, self.will_train, roles, data.trained
         )
         if self._tuned_processor:
             self._tuned_processor.require_same_rows(self.inputs)
@@ -212,7 +216,7 @@ class Run:
             self.objective.compare_with(new, self.old.name if self.old else "the old model")
         shipment = Shipment(self.inputs, self.old, new, self._held_out and self._held_out.generation)
         slow = [task for task in self.inputs.tasks if task.own_answers]
-        slow = slow if trained is None and not shipment.has_other_rows else []
+        slow = slow if trained is None and not shipment.has_other_rows and not self.inputs.was_judged else []
         if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.
             with self.reference() as reference:
                 (rows,) = reference.scores([reference.held_out_request(slow[0])], "Old model, the first task")
@@ -230,15 +234,20 @@ class Run:
                     if any(task is one for one in slow[1:]):
                         self.evaluator.show_finding(scorer, task, rows)
                 report = self.evaluator.report(scorer, held_out, step, diagnostics, shipment)
-        report = replace(report, loaded=[*self.notes(new), *shipment.stock.notes])
+        report = self.described(replace(report, loaded=[*self.notes(new), *shipment.stock.notes]), new, trained)
         return never_kept(report, shipment.stock.failure) if shipment.stock.failure else report
+
+    def described(self, report: Report, new: ModelSource | None, trained: Any) -> Report:
+        """Add the models, data and settings to a report. `new` is `None` if `trained` was judged in memory."""
+        old = self.old or self._old_fingerprint
+        return replace(report, provenance=provenance(self.evaluator, self.data, old, new, trained))
 
     def _old_side(self, shipment: Shipment, trained: Any) -> HeldOut:
         """Return the old model's results, as the new model's are to be compared with them. It is loaded if need be."""
         if self._held_out is not None and not (shipment.as_shipped and self.old):
             return shipment.held_out(self._held_out)
         with self.reference(trained, has_trained=True) as reference:
-            held_out = shipment.held_out(self.held_out(reference), reference.scorer)
+            held_out = shipment.held_out(self._held_out or reference.held_out(), reference.scorer)
             self.evaluator.benchmarks.run_old(reference, shipment.as_shipped)
             return held_out
 

@@ -84,6 +84,7 @@ class SavesAndJudges(_Host):
                 report = run.judge(saved, self.model, step, diagnostics)
         except InputError as error:
             report = replace(run.evaluator.report(self._scorer, held_out, step, diagnostics), loaded=run.notes())
+            report = run.described(report, None, self.model)
             if isinstance(error, NotReloadable):
                 report.loaded.append(f"The model was judged in memory, and not as it is saved: {error}.")
             else:

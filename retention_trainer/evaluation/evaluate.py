@@ -33,6 +33,7 @@ from .metrics import Metric, load_metric
 from .outputs import HeldOutOutputs, run_held_out
 from .report import Report
 from .shipping import Shipment
+from .target import class_results
 from .verdict import judge_task, judge_tasks, run_verdict, shared_alpha
 
 #: The same weights can give losses this far apart, in batches of another shape.
@@ -91,7 +92,7 @@ class Evaluator:
             for task, rows, whole in zip(inputs.tasks, old.tasks, old.whole_answers, strict=True)
         ]
         target = blank.on(inputs.target.items, old.target, inputs.target.answer_count)
-        alpha = shared_alpha(inputs.tasks, len(self.benchmarks))
+        alpha = shared_alpha(inputs.tasks, len(self.benchmarks)) * inputs.alpha_share
         run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
         benchmarks = self.benchmarks.judge(scorer, alpha, blank.decoding.get(AS_SHIPPED, False))
         if shipment is not None:
@@ -192,9 +193,8 @@ class Evaluator:
     def _target_result(self, outputs: HeldOutOutputs) -> TargetResult:
         before, after = row_losses(outputs).T
         metric, _ = measure_metric(self.target_metric, list(outputs.predictions.values()))
-        return TargetResult(
-            finite_mean(before), finite_mean(after), len(before), self.inputs.target.is_held_out, metric
-        )
+        is_held_out, classes = self.inputs.target.is_held_out, class_results(outputs)
+        return TargetResult(finite_mean(before), finite_mean(after), len(before), is_held_out, metric, classes)
 
     def _warn_of_gaps(self, results: list[TaskResult]) -> None:
         warnings = self.inputs.warnings
