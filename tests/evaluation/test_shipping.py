@@ -85,10 +85,14 @@ def replacing(old, new):
         (generation(max_new_tokens=2), "max_new_tokens", "forgot"),
         (generation(repetition_penalty=50.0), "repetition_penalty", "forgot"),
         (generation(do_sample=True, temperature=0.1), "do_sample", "kept"),
-        (replacing("last", "first"), "another normalizer", "forgot"),
-        (tokenizer_with(lambda tokenizer: tokenizer.add_tokens(["<new>"])), "tokenizer: size", "kept"),
-        (template(PLAIN), "chat template: added", "kept"),
-        (template(PLAIN.replace("m.content", "m.content | replace('last', 'first')")), "chat template", "forgot"),
+        (replacing("last", "first"), "tokenizer.json: normalizer", "forgot"),
+        (tokenizer_with(lambda tokenizer: tokenizer.add_tokens(["<new>"])), "tokenizer.json: added_tokens", "kept"),
+        (template(PLAIN), "chat_template.jinja: added", "kept"),
+        (
+            template(PLAIN.replace("m.content", "m.content | replace('last', 'first')")),
+            "chat_template.jinja",
+            "forgot",
+        ),
     ],
 )
 def test_a_difference_is_named_and_judged(check, change, named, verdict):
@@ -102,7 +106,7 @@ def test_a_template_whose_prompt_ends_in_a_space_is_judged(check):
     rows = [row | {"completion": row["completion"].strip()} for row in ROWS]
     spaced = "{% for m in messages %}{{ m.content }}{{ '<|end|>' if m.role == 'assistant' else ' ' }}{% endfor %}"
     report = check(template(spaced), rows=rows)
-    assert report.differences == ["chat template: added"] and report.tasks[0].rows == 60
+    assert report.differences == ["chat_template.jinja: added"] and report.tasks[0].rows == 60
 
 
 def test_the_metric_is_that_of_stock_generate_with_the_shipped_settings(check, tmp_path):
@@ -149,7 +153,7 @@ def test_a_length_that_is_lost_leaves_that_of_stock_generate(check, old_model, t
     old = Path(shutil.copytree(old_model, tmp_path / "old"))
     generation(max_new_tokens=30, min_new_tokens=30)(old)
     report = check(generation(max_new_tokens=None, min_new_tokens=20), old, max_new_tokens=30)
-    assert "stops at 20" in report.differences[0] and "max_new_tokens from 30 to 20" in "".join(report.differences)
+    assert "stops at 20" in report.differences[-1] and "max_new_tokens from 30 to unset" in "".join(report.differences)
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1, "kept"), (1e4, "forgot")])
@@ -168,7 +172,7 @@ def test_a_model_that_is_stored_in_half_precision_computes_in_it(check, tmp_path
     assert (report.verdict, report.precision.new, report.differences) == (
         verdict,
         "float16",
-        ["dtype: from float32 to float16"],
+        ["config.json: dtype from float32 to float16"],
     )
 
 
@@ -202,7 +206,7 @@ def test_an_image_classifier_is_read_with_its_own_processor(check, old_classifie
     found = pipeline("image-classification", str(tmp_path / "new"))([row["image"] for row in held_out], top_k=1)
     right = sum(best["label"] == row["label"] for (best,), row in zip(found, held_out, strict=True))
     assert (report.tasks[0].metric.before, report.tasks[0].metric.after) == (1, right / 60)
-    assert report.differences[0].startswith("image processor: image_mean")
+    assert report.differences[0].startswith("preprocessor_config.json: image_mean")
 
 
 def test_a_text_classifier_is_padded_on_the_side_that_it_ships_with(check, old_classifier, tmp_path):
@@ -213,7 +217,7 @@ def test_a_text_classifier_is_padded_on_the_side_that_it_ships_with(check, old_c
     rows[-1]["text"] *= 2
     keys = {"rows": rows, "protect": {"old": {"path": "few.jsonl", "eval": "held.jsonl"}}}
     report = check(tokenizer_with(pad_on_the_left), old_classifier("bert"), 3, **keys)
-    assert report.differences == ["tokenizer: padding_side from right to left"]
+    assert report.differences == ["tokenizer_config.json: padding_side from right to left"]
     found = pipeline("text-classification", str(tmp_path / "new"))([row["text"] for row in rows[10:]], batch_size=64)
     right = sum(best["label"] == row["label"] for best, row in zip(found, rows[10:], strict=True))
     assert report.tasks[0].metric.after == pytest.approx(right / len(found))

@@ -1,0 +1,122 @@
+"""A verdict rests on what the stock call gives for the saved folder, and what a run saves loads under that call."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig
+from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForSequenceClassification, LlamaConfig, pipeline
+
+from retention_trainer import ProtectedTask, RetentionTrainer, check
+
+from .. import tiny, tiny_classifiers
+from ..tiny_kinds import KINDS, SIZES, fit, save
+
+CLASSES = tiny_classifiers.OLD_CLASSES
+MULTI = "multi_label_classification"
+TASKS = {"tagger": "token-classification", "labels": "text-classification", "detector": "object-detection"}
+
+
+def edit(file, **keys):
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+@pytest.fixture
+def judge(make_config, tmp_path):
+    """`judge(old, rows, file, **keys)` checks a copy of `old`, in `tmp_path / "new"`, with those keys edited."""
+
+    def run(old, rows, file, settings=None, **keys):
+        edit(shutil.copytree(old, tmp_path / "new", dirs_exist_ok=True) / file, **keys)
+        protected = {"old": ProtectedTask(rows[:8], eval=rows[8:])}
+        return check(old, tmp_path / "new", protected_datasets=protected, args=make_config(**settings or {}))
+
+    return run
+
+
+def uneven_rows(start, count):
+    rows = tiny_classifiers.rows("bert", CLASSES, start, count)
+    return [row | {"text": "the end " * (number % 5) + row["label"]} for number, row in enumerate(rows)]
+
+
+def teach_decoder(folder):
+    tokenizer, numbers = tiny.make_tokenizer(), {name: number for number, name in enumerate(CLASSES)}
+    tokenizer.pad_token = tokenizer.eos_token
+    labels = {"label2id": numbers, "id2label": dict(enumerate(CLASSES)), "pad_token_id": tokenizer.pad_token_id}
+    model = AutoModelForSequenceClassification.from_config(LlamaConfig(**SIZES, **labels, vocab_size=len(tokenizer)))
+
+    def loss(rows):
+        batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
+        return model(**batch, labels=torch.tensor([numbers[row["label"]] for row in rows])).loss
+
+    fit(model, loss, uneven_rows(0, 10), 30)
+    save(folder, model, tokenizer)
+
+
+def test_a_decoder_is_judged_in_the_batches_of_the_pipeline(judge, trained_once, tmp_path):
+    old = trained_once("decoder-classifier", teach_decoder)
+    rows = [row | {"text": f"{n} {row['text']}"} for n, row in enumerate(uneven_rows(0, 18))]
+    report = judge(old, rows, "config.json", pad_token_id=1)
+    found = pipeline("text-classification", str(tmp_path / "new"))([row["text"] for row in rows[8:]], batch_size=64)
+    right = sum(one["label"] == row["label"] for one, row in zip(found, rows[8:], strict=True)) / len(found)
+    assert report.verdict == "forgot" and report.tasks[0].metric.after == pytest.approx(right) and right < 0.6
+
+    report = judge(old, rows, "config.json", pad_token_id=None)
+    assert report.verdict == "forgot" and "no padding token" in report.tasks[0].reason
+
+
+def test_labels_are_read_by_the_problem_type_that_is_saved(judge, old_of_kind, tmp_path):
+    edit((old := shutil.copytree(old_of_kind("labels"), tmp_path / "old")) / "config.json", problem_type=MULTI)
+    report = judge(old, rows := KINDS["labels"].rows("old", 1000, 68), "config.json", problem_type=None)
+    found = pipeline("text-classification", str(tmp_path / "new"))([row["text"] for row in rows[8:]], top_k=None)
+    given = [{one["label"] for one in scores if one["score"] > 0.5} for scores in found]
+    right = [set(row["labels"]) for row in rows[8:]]
+    f1 = 2 * sum(len(a & b) for a, b in zip(given, right, strict=True)) / sum(map(len, given + right))
+    assert report.verdict == "forgot" and report.tasks[0].metric.after == pytest.approx(f1)
+
+
+def test_a_tagger_is_cut_where_its_own_tokenizer_cuts(judge, old_of_kind):
+    rows = KINDS["tagger"].rows("old", 1000, 68)
+    report = judge(old_of_kind("tagger"), rows, "tokenizer_config.json", model_max_length=2)
+    assert report.verdict == "forgot" and report.tasks[0].metric.after < 0.6 < report.tasks[0].metric.before
+
+
+def test_an_embedder_that_sentence_transformers_cannot_load_is_not_kept(judge, old_of_kind, tmp_path):
+    SentenceTransformer(str(old_of_kind("embedder"))).save(str(old := tmp_path / "old"), create_model_card=False)
+    rows, file = KINDS["embedder"].rows("old", 1000, 108), "config_sentence_transformers.json"
+    report = judge(old, rows, file, {"objective": "embedding"})
+    assert report.verdict == "kept", report
+    report = judge(old, rows, file, {"objective": "embedding"}, default_prompt_name="absent")
+    with pytest.raises(ValueError, match="absent"):
+        SentenceTransformer(str(tmp_path / "new"))
+    assert report.verdict != "kept" and "absent" in report.loaded[0]
+
+
+@pytest.mark.parametrize("kind", TASKS)
+def test_pipeline_loads_an_adapter_whose_head_has_grown(make_of_kind, tmp_path, kind):
+    rows = KINDS[kind].rows
+    arguments = {"peft_config": LoraConfig(r=2, target_modules=KINDS[kind].layers)}
+    arguments |= {"train_dataset": rows("new", 0, 16), "protected_datasets": {"old": rows("old", 1000, 20)}}
+    trainer = make_of_kind(kind, trainer=arguments, max_steps=2, learning_rate=1e-2)
+    trainer.train()
+    trainer.save_model()
+    assert trainer.check().loaded == []
+    pipe = pipeline(TASKS[kind], str(shutil.move(tmp_path / "run", tmp_path / "moved")))
+    assert pipe.model.config.id2label == trainer.model.config.id2label
+    inputs = pipe.preprocess(rows("new", 0, 1)[0]["image"]) if kind == "detector" else pipe.tokenizer(["red cat"])
+    inputs = {name: torch.as_tensor(inputs[name]) for name in inputs.keys() & {"pixel_values", "input_ids"}}
+    assert torch.allclose(pipe.model(**inputs).logits, trainer.model.eval()(**inputs).logits, atol=1e-5)
+
+
+def test_a_trainer_does_not_keep_a_saved_model_that_it_cannot_load(old_classifier, make_config, tmp_path):
+    rows = tiny_classifiers.rows("bert", CLASSES, 100, 22)
+    protected = {"old": ProtectedTask(rows[:8], eval=rows[8:])}
+    trainer = RetentionTrainer(
+        old_classifier("bert"), make_config(), train_dataset=rows[:8], protected_datasets=protected
+    )
+    trainer.save_model()
+    assert trainer.check().verdict == "kept"
+    edit(tmp_path / "run" / "config.json", hidden_size=8)
+    report = trainer.check()
+    assert report.verdict == "unsure" and "cannot load the weights" in report.loaded[-1]
