@@ -60,6 +60,7 @@ def conversation_or_text(cells: Cells) -> Example:
     if example.messages:
         dialects.add_context(example, cells)
         dialects.flag_unusable_answers(example, cells)
+        dialects.pass_over_repeats(example, cells)
     _refuse_the_rest(example, cells)
     if example.is_unanswered:
         cells.lacks = "output" if cells.has_column("instruction") and "prompt" not in row else "completion"
@@ -71,7 +72,7 @@ def _refuse_the_rest(example: Example, cells: Cells) -> None:
     cells.refuse_weights()
     cells.refuse(cells.left_out(IMAGE_COLUMNS), "To show it to the model, set objective: image_text_to_text.")
     if example.text is not None:
-        names = ("completion", "text_pair", *dialects.SYSTEM_COLUMNS, *dialects.PASSAGE_COLUMNS)
+        names = ("completion", "text_pair", *dialects.SYSTEM_COLUMNS, *dialects.passage_columns(cells))
         cells.refuse(cells.left_out(names, example.text), 'Put it in "text", or give a prompt and a completion.')
 
 
@@ -118,16 +119,14 @@ def _messages(value: Any, column: str) -> list[Message]:
         )
     if not turns:
         raise UnusableRow(f'"{column}" has no turns. Add some, or remove the row.')
-    turns = list(map(without_nulls, turns))
-    turns = dialects.standard_turns(turns, is_prompt=column == "prompt")
+    turns = dialects.standard_turns(list(map(without_nulls, turns)), is_prompt=column == "prompt")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
 
 
 def _message(turn: Message, number: int) -> Message:
-    role = str(turn.pop("role", None) or turn.pop("from", "")).strip().lower()
+    role, content = turn.pop("role"), turn.pop("content", None)
     if role not in dialects.ROLES:
         raise InputError(f'turn {number} has the role "{role}". {suggest(role, dialects.ROLES)}')
-    content = turn.pop("content") if "content" in turn else turn.pop("value", None)
     for key in turn.keys() & {"reasoning_content", "thinking"}:
         turn[key] = as_text(turn[key], key)
     if calls := turn.get("tool_calls"):
@@ -139,14 +138,12 @@ def _message(turn: Message, number: int) -> Message:
             )
     if content is None and not calls:
         raise UnusableRow(f'turn {number} has no "content". Add it, or remove the turn.')
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(as_text(part.get("text"), "text") for part in content)
-    elif isinstance(content, list):
+    if isinstance(content, list):
         raise InputError(
             f'turn {number} has "content" that is not text. Remove that part; or, for images, use a vision-language '
             "model with objective: image_text_to_text."
         )
-    return {"role": dialects.ROLES[role], "content": as_text(content, "content"), **turn}
+    return {"role": role, "content": as_text(content, "content"), **turn}
 
 
 def join_prompt(example: Example) -> None:

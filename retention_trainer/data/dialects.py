@@ -8,8 +8,9 @@ import re
 from typing import Any
 
 from ..errors import InputError, ignoring, located
+from .columns import lists
 from .examples import Cells, Example, Message, Values, as_text, is_filled
-from .nested import is_list_of, parsed, without_nulls
+from .nested import as_number, is_list_of, parsed, without_nulls
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -28,6 +29,7 @@ PASSAGE_COLUMNS = ("context", "contexts", "passage", "passages", "document", "do
 #: Keys that say whether to train on a turn. torchtune's `masked` says the opposite.
 _TRAINING_MARKS = ("weight", "loss_weight", "train", "training", "loss")
 _SPELT_TURNS = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]""")
+_REFERENCE = re.compile(r"\d+|[\w-]*[_-]\d+|[\w./\\-]+\.(pdf|txt|md|html?|docx?|json)|https?://\S+", re.ASCII)
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -41,6 +43,8 @@ def standardise_columns(row: Values, mapped: dict[str, str]) -> None:
             if isinstance(row.get("completion"), str) and _SPELT_TURNS.match(row["completion"]):
                 row["completion"] = parsed(row["completion"], "completion")
 
+    if not row.keys() & {"messages", "conversations", "prompt", "instruction", "text"} and "conversation" in row:
+        row["messages"] = row.pop("conversation")
     has_bare_tools = "conversations" in row
     if not row.get("tools"):
         with ignoring(InputError):  # Another column may have this name, such as one of source code.
@@ -99,6 +103,8 @@ def _standard_turn(turn: Message, role: str) -> Message:
     content = turn.pop("content") if "content" in turn else turn.pop("value", None)
     calls = _calls(turn.pop("function_call")) if is_filled(turn.get("function_call") or None) else []
     thought = ""
+    if is_list_of(content, dict):  # Bedrock's parts have no type.
+        content = [{"type": "text"} | one if [*one] == ["text"] and turn["role"] != "tool" else one for one in content]
     is_parts = is_list_of(content, dict | str) and all(map(_is_known_part, content))
     if turn["role"] == "tool" and isinstance(content, dict | list) and not (is_parts and is_list_of(content, dict)):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -158,7 +164,7 @@ def _as_function(item: Any) -> Any:
 
 
 def _is_off(mark: Any) -> bool:
-    return re.fullmatch(r"false|no|0(\.0*)?", str(mark).strip().lower()) is not None
+    return as_number(mark) == 0
 
 
 def _is_masked(turn: Message) -> bool:
@@ -176,16 +182,39 @@ def add_context(example: Example, cells: Cells) -> None:
         example.first_supervised += len(earlier)
     for name in cells.left_out(SYSTEM_COLUMNS, example.messages[0]["content"] if has_system else ""):
         if not has_system:
-            example.messages.insert(0, {"role": "system", "content": as_text(row[name], name)})
+            parts = row[name] if is_list_of(row[name], dict) and all("text" in one for one in row[name]) else None
+            text = "".join(as_text(one["text"], name) for one in parts) if parts else as_text(row[name], name)
+            example.messages.insert(0, {"role": "system", "content": text})
             example.first_supervised += bool(example.first_supervised)
             has_system = True
+
+
+def passage_columns(cells: Cells) -> list[str]:
+    """Return the columns that hold a passage, and not only its number, file name or address."""
+    return [
+        name
+        for name in PASSAGE_COLUMNS
+        if name in cells.values and (name in cells.columns or not _REFERENCE.fullmatch(str(cells.values.peek(name))))
+    ]
+
+
+def pass_over_repeats(example: Example, cells: Cells) -> None:
+    """Count as read a `prompt` or a `text` that only repeats the turns, as in UltraChat and Alpaca."""
+    texts = [turn["content"] for turn in example.messages]
+    cells.left_out(["prompt"], "\n".join(texts))
+    if isinstance(text := cells.values.peek("text"), str) and all(
+        part.strip() in text for one in texts for part in one.split("\n\n")
+    ):
+        cells.values.asked.add("text")
 
 
 def _add_passages(example: Example, cells: Cells) -> None:
     """Put each passage before a prompt that is a string, and `input` after it, unless the prompt has them already."""
     turn, fix = example.messages[0], "Put it in the prompt, as text."
-    for name in reversed(PASSAGE_COLUMNS):
-        if name in cells.values and is_filled(value := cells.values[name]):
+    for name in reversed(passage_columns(cells)):
+        if is_filled(value := cells.values[name]):
+            if name.endswith("s") and is_list_of(listed := lists.parsed(value), str):
+                value = listed
             asked = "\n".join(one["content"] for one in example.prompt)
             passages = value if is_list_of(value, str) else [value]
             missing = [one for one in passages if not isinstance(one, str) or one.strip() not in asked]
@@ -197,9 +226,13 @@ def _add_passages(example: Example, cells: Cells) -> None:
 
 
 def _history(cell: Any) -> list[Message] | None:
-    """Return the turns of a list of [question, answer] pairs, or `None` if the column holds something else."""
+    """Return the turns of a list of turns or of [question, answer] pairs, or `None` for anything else."""
     with ignoring(InputError):
         pairs = parsed(cell, "history")
+        roles = [ROLES.get(role_of(one)) for one in pairs] if is_list_of(pairs, dict) else []
+        if roles and roles == ["user", "assistant"] * (len(roles) // 2):
+            texts = [one.get("content", one.get("value")) for one in pairs]
+            pairs = list(zip(texts[::2], texts[1::2], strict=True))
         if is_list_of(pairs, list | tuple) and all(len(pair) == 2 for pair in pairs):
             return [
                 {"role": role, "content": as_text(text, "history")}

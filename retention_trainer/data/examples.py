@@ -248,16 +248,6 @@ class Cells:
                     found.append(name)
         return found
 
-    @property
-    def unread(self) -> list[str]:
-        """The columns with a value that no reader has asked for, bookkeeping aside."""
-        asked = self.values.asked
-        return [
-            name
-            for name, value in self.values.items()
-            if not (name in asked or is_bookkeeping(name)) and is_filled(value)
-        ]
-
     def spelling(self, name: str) -> str:
         """Return what the data calls a column of `values`."""
         return self.columns.get(name) or next((str(own) for own in self.record if normalised(own) == name), name)

@@ -48,10 +48,9 @@ class Tally:
     def note_unread(self, cells: Cells) -> None:
         if len(self.unread) <= NAMED_COLUMNS and cells.values.keys() - cells.values.asked - self._passed_over:
             self._passed_over.update(filter(is_bookkeeping, cells.values))
-            for name in cells.unread:
-                if name not in self._passed_over:
-                    self._passed_over.add(name)
-                    self.unread[cells.spelling(name)] = cells.lacks
+            for name in cells.left_out(name for name in cells.values if name not in self._passed_over):
+                self._passed_over.add(name)
+                self.unread[cells.spelling(name)] = cells.lacks
 
     def count_remarks(self, example: Example) -> None:
         if example.bad_boxes is not None and isinstance(example.label, list):

@@ -1,17 +1,19 @@
 """Labels that are given as a column for each class, with 1 where it applies, as in Jigsaw and GoEmotions."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...errors import InputError, ignoring
+from ...errors import InputError
 from ..examples import WEIGHT_COLUMNS, Cells, as_class_name, is_bookkeeping, is_filled, normalised
 from ..files.lines import Record
+from ..nested import as_number
 
-_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 #: Columns of zeros and ones that say how far to trust a row's labels. The last is GoEmotions'.
 _NO_CLASSES = (*WEIGHT_COLUMNS, "example_very_unclear")
+_CLASS_COLUMN = re.compile(r"(.*[_ ])?(labels?|class|category|intent|sentiment|target)([_ ](name|text))?")
 
 
 class Flag(NamedTuple):
@@ -19,13 +21,6 @@ class Flag(NamedTuple):
 
     name: str
     applies: bool
-
-
-def _number(value: Any) -> float:
-    """Return the number that a cell holds, or NaN."""
-    with ignoring(TypeError, ValueError, OverflowError, RuntimeError):  # torch raises the last for several numbers.
-        return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
-    return math.nan
 
 
 def binary_columns(records: Iterable[Record]) -> dict[str, bool]:
@@ -38,7 +33,7 @@ def binary_columns(records: Iterable[Record]) -> dict[str, bool]:
     for record in records:
         for column, value in record.items():
             if is_filled(value):
-                name, number = normalised(column), _number(value)
+                name, number = normalised(column), as_number(value)
                 majority[name] += 1 if number in (0, 1) else -1
                 if number == 0:
                     with_zeros.add(name)
@@ -58,13 +53,14 @@ def read_flags(cells: Cells, inputs: Iterable[str], least: int) -> list[Flag] | 
             str(name) for name in cells.record if (key := normalised(name)) not in taken and not is_bookkeeping(key)
         ]
         names = [name for name in others if normalised(name) in cells.binary_columns()]
-        if len(names) < least:
+        # Beside a column of classes under another name, zeros and ones only describe the row.
+        if len(names) < least or any(_CLASS_COLUMN.fullmatch(normalised(one)) for one in {*others} - {*names}):
             return None
         cells.values.asked.update(map(normalised, names))
     flags = []
     for name in names:
         if is_filled(value := cells.column(name)):
-            if (number := _number(value)) not in (0, 1):
+            if (number := as_number(value)) not in (0, 1):
                 raise InputError(f'"{name}" is {value}, and is a column of labels. Give 0 or 1.')
             flags.append(Flag(as_class_name(name), number == 1))
         elif not cells.binary_columns().get(normalised(name)):

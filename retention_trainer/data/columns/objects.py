@@ -3,16 +3,21 @@
 import math
 from typing import Any
 
-from ...errors import InputError, UnusableRow, ignoring
+from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, as_class_name, as_text
 from ..files.orientation import Orientation, Size, recorded_size
+from ..nested import as_number, without_nulls
 from .labelled import IMAGE, image_of
 from .lists import parsed
 
 _BOXES = ("bbox", "boxes", "bboxes")
 _CLASSES = ("category", "categories", "label", "labels", "category_id")
 #: The marks of a box that the benchmarks do not score, with what each says of it.
-_UNSCORED = {"iscrowd": "marks a crowd", "difficult": "is marked as difficult"}
+_UNSCORED = {"iscrowd": "marks a crowd", "is_crowd": "marks a crowd", "difficult": "is marked as difficult"}
+#: Keys that say what a box's four numbers are, and for each of their values whether those are its corners.
+_MODES = ("bbox_mode", "bbox_format", "box_mode", "box_format")
+_ARE_CORNERS = dict.fromkeys(("xyxy", "xyxy_abs", "pascal_voc", "voc", "0"), True)
+_ARE_CORNERS |= dict.fromkeys(("xywh", "xywh_abs", "coco", "1"), False)
 _FRAMES = ("upright", "stored", "shares")
 _LAYOUT = 'Give "objects" as {"bbox": [[x, y, width, height], ...], "category": [NAME, ...]}, in pixels.'
 
@@ -26,8 +31,8 @@ def image_with_objects(cells: Cells) -> Example:
     example = cells.example(payload=(image := image_of(cells)), label=(found := []), bad_boxes=(bad := []))
     objects = []
     for one in _objects(parsed(cells.values.get("objects") or [])):
-        name, box = _name_and_box(one)
-        if marks := [meaning for mark, meaning in _UNSCORED.items() if _is_set(one.get(mark))]:
+        name, box = _name_and_box({key: cells.values.get(key) for key in _MODES} | without_nulls(one))
+        if marks := [meaning for mark, meaning in _UNSCORED.items() if as_number(one.get(mark)) == 1]:
             example.remarks.add(f"a box that {marks[0]} is left out.")
         elif min(box[2:]) <= 0:
             bad.append(f"the box of {name} has no width or no height.")
@@ -85,7 +90,7 @@ def _scaled(box: list[float], old: Size, new: Size) -> list[float]:
 
 def _around_rotated(box: list[float], degrees: Any) -> list[float]:
     """Return the upright box around one that is rotated about its centre, as CVAT records it."""
-    if not math.isfinite(angle := math.radians(_number(degrees or 0))):
+    if not math.isfinite(angle := math.radians(as_number(degrees or 0))):
         raise InputError(f'an object\'s "rotation" is {degrees}. Give it in degrees.')
     if not angle:
         return box
@@ -98,10 +103,11 @@ def _objects(given: Any) -> list[dict[str, Any]]:
     """Return a mapping for each object, given those or a mapping of lists."""
     if isinstance(given, dict):
         keys = (*_BOXES, *_CLASSES, *_UNSCORED, "rotation")
-        columns = {key: parsed(given[key]) for key in keys if given.get(key) is not None}
+        columns = {key: parsed(given[key]) for key in (*keys, *_MODES) if given.get(key) is not None}
+        shared = {key: columns.pop(key) for key in _MODES if not isinstance(columns.get(key, []), list)}
         if not all(isinstance(one, list) for one in columns.values()) or len({*map(len, columns.values())}) != 1:
             raise InputError(f"the lists of boxes and of classes differ in length, or are missing. {_LAYOUT}")
-        given = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        given = [shared | dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     if not isinstance(given, list) or not all(isinstance(one, dict) for one in given):
         raise InputError(f'"objects" is not a list of objects. {_LAYOUT}')
     return given
@@ -109,18 +115,10 @@ def _objects(given: Any) -> list[dict[str, Any]]:
 
 def _name_and_box(one: dict[str, Any]) -> tuple[str, list[float]]:
     box, name = (next((one[key] for key in keys if key in one), None) for keys in (_BOXES, _CLASSES))
-    box = list(map(_number, box)) if isinstance(box := parsed(box), list) else []
+    box = list(map(as_number, box)) if isinstance(box := parsed(box), list) else []
     if not (name := as_class_name(as_text(name, "category"))) or len(box) != 4 or not all(map(math.isfinite, box)):
         raise InputError(f"an object has no class, or no box of four numbers. {_LAYOUT}")
-    return name, box
-
-
-def _number(value: Any) -> float:
-    """Return NaN for what is not a number. Some tools write their numbers as text."""
-    with ignoring(TypeError, ValueError, OverflowError):
-        return float(value)
-    return math.nan
-
-
-def _is_set(mark: Any) -> bool:
-    return str(mark).strip().lower() in ("1", "1.0", "true")
+    mode = next((str(one[key]).lower() for key in _MODES if one.get(key) not in (None, "")), "xywh")
+    if mode not in _ARE_CORNERS:
+        raise InputError(f'the boxes\' format is "{mode}", and only xywh and xyxy are read. {_LAYOUT}')
+    return name, [*box[:2], box[2] - box[0], box[3] - box[1]] if _ARE_CORNERS[mode] else box

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import InputError, UnusableRow, ignoring
+from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, Message, as_text, normalised
+from ..nested import as_number
 from .lists import parsed
 
 _QUERIES = (
@@ -18,16 +19,18 @@ _QUERIES = (
 _CANDIDATES = ("passages", "documents", "docs")
 _POSITIVES = (
     *("positive", "pos", "positives", "positive_passages", "positive_ctxs", "positive_1"),
+    *("positive_passage", "positive_document", "positive_doc", "pos_doc", "positive_text"),
     *("passage", "document", "answer", "sentence2", "sentence_1"),
     *("hypothesis", "question2", "text2", "text_b", "sentence_b", "sent1", *_CANDIDATES),
 )
 _MORE_POSITIVES = re.compile(r"pos(itive)?_?\d+")
-_NEGATIVES = re.compile(r"(hard_)?neg(ative)?(s|_?\d+|_passages|_ctxs)?")
+_NEGATIVES = re.compile(r"(hard_)?neg(ative)?(s|_?\d+|_(passage|ctx|doc|document|text|answer|sentence)s?)?")
 _SCORES = re.compile(
-    r"(?!pos|neg|hard_neg)(.+[_ -])?"
+    r"(?!pos|neg|hard_neg|annotator)(.+[_ -])?"
     r"(scores?|labels?|sim(ilar|ilarity)?|rel(evant|evance|atedness)?|rating|grade|judge?ment|duplicate|match)"
-    r"|is_(paraphrase|selected|positive)|target|gold"
+    r"|is_(paraphrase|selected|positive)|target|gold|quality"
 )
+_DISTANCES = ("distance", "dissimilarity", "is_different")
 _NLI = {0: "entailment", 1: "neutral", 2: "contradiction"}
 _WORDS = {
     **dict.fromkeys(("true", "yes", "positive", "entailment", "entails", "duplicate", "equivalent"), 1.0),
@@ -60,7 +63,7 @@ def query_and_passages(cells: Cells) -> Texts:
         text = _filled(cells.first(*names), "anchor")
         alone = cells.unlabelled("positive", [*names, "prompt"], text=text, parts=[text])
         return Texts(**vars(alone), query_prompt=prompt, is_document=not cells.has_column(*_QUERIES, "prompt"))
-    cells.refuse(["distance"], 'Give how alike the texts are as "score", which is higher for a better match.')
+    cells.refuse(_DISTANCES, 'Give how alike the texts are as "score", which is higher for a better match.')
     query, positives = _filled(cells.first(*_QUERIES), "anchor"), _passages(cells.first(*_POSITIVES), "positive")
     positives += _in_columns(cells, filter(_MORE_POSITIVES.fullmatch, cells.values), but=positives)
     names = sorted(filter(_NEGATIVES.fullmatch, cells.values), key=lambda name: not name.startswith("hard"))
@@ -167,10 +170,7 @@ def _number(text: str) -> float | None:
     word = re.sub(r"^no[tn]?[_ -]", "", text.lower())
     if word in _WORDS:
         return _WORDS[word] if word == text.lower() else 1 - _WORDS[word]
-    with ignoring(ValueError):
-        if math.isfinite(number := float(text.replace(",", "."))):
-            return number
-    return None
+    return number if math.isfinite(number := as_number(text.replace(",", "."))) else None
 
 
 def are_all_matches(rows: Iterable[Example]) -> bool:

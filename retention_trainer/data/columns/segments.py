@@ -5,13 +5,16 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from ...errors import InputError, UnusableRow, ignoring
+from ...errors import InputError, UnusableRow
 from ..examples import Cells, as_text
+from ..nested import as_number
 
-_STARTS = ("offset", "start", "start_time", "begin", "begin_time", "start_ts", "start_sec", "offset_ms", "start_ms")
-_ENDS = ("end", "end_time", "stop", "end_ts", "end_sec", "end_ms")
-_DURATIONS = ("duration", "duration_sec", "duration_ms")
-_IN_SAMPLES = ("start_sample", "end_sample", "start_frame", "end_frame", "frame_offset")
+#: A column of times, as in `start`, `segment_end`, `startTime`, `offset_ms` and `End (s)`.
+_TIME = re.compile(
+    r"(?:(?:seg|segment|clip|audio|utt|utterance|time|frame(?=_offset))[ _]?)?"
+    r"(?:(?P<start>offset|start|begin)|(?P<end>end|stop)|(?P<duration>duration))(?:[ _]?(?:time(?:stamp)?|ts))?"
+    r"[ _(\[]*(?:s|secs?|seconds|(?P<ms>ms|millis|milliseconds)|(?P<samples>samples?|frames?))?[)\]]?"
+)
 _CHANNEL_NAMES = {"a": "0", "left": "0", "b": "1", "right": "1"}
 #: Manifests round their times, so spans that differ by less than these seconds are the same.
 _ROUNDING = 0.1
@@ -29,8 +32,7 @@ class Segment:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        cells.refuse(_IN_SAMPLES, 'Give "offset" and "duration" in seconds instead.')
-        start, end, duration = (_seconds(cells, names) for names in (_STARTS, _ENDS, _DURATIONS))
+        start, end, duration = map(_times(cells).get, ("start", "end", "duration"))
         if end is not None and end >= 0:  # Kaldi ends a segment at -1, and NeMo gives it a duration of 0, to read on.
             duration = end - (start := start or 0.0)
             if duration <= 0:
@@ -55,18 +57,23 @@ class Segment:
         return start, min(end, seconds)
 
 
-def _seconds(cells: Cells, names: tuple[str, ...]) -> float | None:
-    """Return the time in the first of these columns that has one: a number, or as in `01:02:03.5`."""
-    for name in names:
-        if text := as_text(cells.values.get(name), name).strip():
-            seconds = math.nan
-            with ignoring(ValueError):
-                parts = reversed(text.replace(",", ".").split(":"))
-                seconds = sum(float(part) * 60**power for power, part in enumerate(parts))
-            if not math.isfinite(seconds):
-                raise InputError(f'"{name}" is "{text}", which is not a time. Give seconds, or rename the column.')
-            return seconds / 1000 if name.endswith("_ms") else seconds
-    return None
+def _times(cells: Cells) -> dict[str, float]:
+    """Return the `start`, `end` and `duration` that a row or its `audio` has: numbers, or as in `01:02:03.5`."""
+    inner = audio if isinstance(audio := cells.values.peek("audio"), dict) else {}
+    times: dict[str, float] = {}
+    for name in sorted([*cells.values, *map(str, inner)], key=lambda name: name not in ("offset", "duration")):
+        if not (match := _TIME.fullmatch(name.lower())):
+            continue
+        kind = next(kind for kind in ("start", "end", "duration") if match[kind])
+        if kind in times or not (text := as_text(cells.values.get(name, inner.get(name)), name).strip()):
+            continue
+        if match["samples"] or name.startswith("frame"):
+            raise InputError(f'"{name}" counts samples. Give seconds, or leave it out with columns: {{{name}: null}}.')
+        parts = reversed(text.replace(",", ".").split(":"))
+        if not math.isfinite(seconds := sum(as_number(part) * 60**power for power, part in enumerate(parts))):
+            raise InputError(f'"{name}" is "{text}", which is not a time. Give seconds, or rename the column.')
+        times[kind] = seconds / 1000 if match["ms"] else seconds
+    return times
 
 
 def _channels(cells: Cells) -> list[int] | None:

@@ -7,6 +7,7 @@ import regex
 
 from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, Unlabelled, as_class_name, as_text
+from ..nested import is_list_of
 from .lists import parsed
 
 SPANS = ("spans", "ents", "entities", "annotations", "completions")
@@ -23,9 +24,9 @@ _OF_THE_TOOL = regex.compile(
     r"|(updated|last_comment|comment|unresolved|total|cancelled)_.*"
 )
 _KEYS = (
-    ("start", "start_offset", "start_char", "begin"),
-    ("end", "end_offset", "end_char"),
-    ("label", "labels", "type", "entity", "entity_group", "tag"),
+    ("start", "start_offset", "start_char", "start_position", "begin"),
+    ("end", "end_offset", "end_char", "end_position"),
+    ("label", "labels", "type", "entity", "entity_group", "entity_type", "tag"),
 )
 #: Scripts in which an entity may end at any letter: they have no spaces, or join particles to their words.
 _UNSPACED = "".join(rf"\p{{{name}}}" for name in ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer"))
@@ -62,7 +63,11 @@ def text_with_spans(cells: Cells, offsets: Offsets) -> Example:
     words, remarks = _words(text, offsets), set[str]()
     given = _items(cells.values[column], column, remarks) if (column := _column(cells)) else []
     tags = ["O"] * len(words)
-    for span in sorted({_span(one, text) for one in given}, key=lambda span: (span.start - span.end, span)):
+    spans = sorted({_span(one, text) for one in given}, key=lambda span: (span.start - span.end, span))
+    tokens, ends = parsed(cells.values.peek("tokens")), {span.end for span in spans}
+    if is_list_of(tokens, str) and ends - {end for _, end in words} and max(ends) <= len(tokens):
+        raise InputError('the spans seem to count "tokens", and not characters. Give "tags", with one for each token.')
+    for span in spans:
         inside = [number for number, (start, end) in enumerate(words) if start < span.end and span.start < end]
         if not inside:
             remarks.add("a span holds no word, and is left out.")
@@ -89,7 +94,7 @@ def _column(cells: Cells) -> str | None:
 
 
 def _text(cells: Cells) -> str:
-    text = cells.first("text", "data", "sentence", "content")
+    text = cells.first("text", "data", "sentence", "content", "full_text")
     if isinstance(text, dict):  # A task of Label Studio.
         texts = [value for value in text.values() if isinstance(value, str)]
         text = text.get("text", texts[0] if len(texts) == 1 else text)

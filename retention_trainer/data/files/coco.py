@@ -63,9 +63,11 @@ def coco_rows(document: dict[str, Any], path: Path) -> list[Record]:
 
 def _object(annotation: dict[str, Any], name: Any) -> Record:
     box, outline = annotation.get("bbox"), annotation.get("segmentation")
-    if outline and not any(box or ()):
-        box = _box_around(outline)
     own = {"bbox": box, "category": name, "iscrowd": annotation.get("iscrowd") or annotation.get("ignore")}
+    if outline and not any(box or ()):
+        own["bbox"] = _box_around(outline)
+    elif "bbox_mode" in annotation:
+        own["bbox_mode"] = annotation["bbox_mode"]
     attributes = annotation.get("attributes")
     return own | {"rotation": attributes.get("rotation") if isinstance(attributes, dict) else None}
 

@@ -5,17 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import islice
+from os.path import commonprefix
 from pathlib import Path
 from typing import TextIO
 
 from ...errors import InputError
-from .lines import Placed, Record, lines
+from .lines import MAX_LINE_CHARACTERS, Placed, Record, lines
 
 SUFFIXES = (".conll", ".conllu", ".conllup", ".iob", ".iob1", ".iob2", ".bio", ".bioes", ".bilou", ".bmes")
 
-_TAG = re.compile(r"O|[BIESLUM]-\S+")
-_UPOS = re.compile(r"AD[JPV]|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SYM|VERB|X")
+_TAG = re.compile(r"O|[BIESLUM]-\S+|[BIES]_\S+|[A-Z]+[-_][BI]|[BI]")
+#: Parts of speech, of Universal Dependencies and of the Penn Treebank.
+_POS = re.compile(
+    r"AD[JPV]|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SYM|VERB|X"
+    r"|NNP?S?|VB[DGNPZ]?|(JJ|RB)[RS]?|(PRP|WP)\$?|[PW]?DT|C[CD]|IN|TO|MD|EX|FW|UH|RP|WRB|POS|-[LR]RB-|[.,:$]|``|''"
+)
 #: CoNLL-2003 has a column of phrases, tagged in the same way, before its entities.
 _CHUNK = re.compile(r"[BI]-[NVP][PC]")
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
@@ -23,14 +28,17 @@ _NUMBER = re.compile(r"\d+([-.]\d+)?")
 _NO_WORD = re.compile(r"\d+[-.]\d+")
 _COMMENT = re.compile(r"# [\w. ]+=|# new(doc|par)\b")
 _DECLARATION = re.compile(r"#\s*global\.columns\s*=(.*)")
-_ENTITY_IN_MISC = re.compile(rf"(?:^|[|\t])(?i:ner?|name|entity)=({_TAG.pattern}?)(?:\||\s*$)")
+_ENTITY_IN_MISC = re.compile(r"(?:^|[|\t])(?i:ner?|name|entity)=(O|[BIESLUM]-[^\s|]+)(?:\||\s*$)")
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NAMES = ("form", "word", "words", "token", "tokens")
+_TEXT_NAMES = {"text", "sentence", "prompt", "question"}
 #: In order of preference.
 _TAG_NAMES = ("ner", "ne", "ner_tag", "ner_tags", "entity", "tag", "tags", "label", "labels", "upos", "pos", "xpos")
+_SENTENCE_NAME = re.compile(r"sent(ence)?[ _]?(#|id|idx|no|num|number)")
 _OTHER_TAGS = ("upos", "xpos", "pos", "chunk")
-#: How many lines tell which columns hold the words and the tags.
+#: How many lines, and how much of each, tell which columns hold the words and the tags.
 _HEAD_LINES = 1000
+_HEAD_CHARACTERS = 2000
 
 
 @dataclass
@@ -44,6 +52,13 @@ class _Layout:
     has_entities: bool
     #: The columns' names, if the file gives them or is CoNLL-U.
     names: list[str] = field(default_factory=list)
+    #: What every word begins with, such as WikiANN's `en:`.
+    prefix: str = ""
+
+    @property
+    def sentence(self) -> int | None:
+        """The column of sentences' ids, in a table with a word in each row."""
+        return next((number for number, name in enumerate(self.names) if _SENTENCE_NAME.fullmatch(name)), None)
 
     def is_word(self, line: str) -> bool:
         """Whether a line is neither a header nor a comment. `#` and hashtags are words, if they come with a tag."""
@@ -57,51 +72,66 @@ class _Layout:
 
     def record(self, rows: list[list[str]], has_entities_in_misc: bool) -> Record:
         columns = list(map(list, zip(*rows, strict=True)))
-        record = {"tokens": columns[self.word]} | ({} if self.tag is None else {"tags": columns[self.tag]})
+        words = [word.removeprefix(self.prefix) for word in columns[self.word]]
+        record = {"tokens": words} | ({} if self.tag is None else {"tags": columns[self.tag]})
         if has_entities_in_misc:
             found = map(_ENTITY_IN_MISC.search, columns[self.names.index("misc")])
             record["tags"] = [match[1] if match else "O" for match in found]
-        # These can be mapped to "tags" instead.
+        # The other columns of tags can be mapped to "tags" instead.
         named = zip(self.names, columns, strict=False)
         return record | {name: own for name, own in named if name in _OTHER_TAGS and set(own) != {"_"}}
 
 
 def looks_like_conll(file: TextIO, path: Path) -> bool:
-    head = _head(file, path)
+    """Whether a file whose suffix does not say so has words with their tags."""
+    head = _head(_lines(file, path))
     if separator := _separator(head):
-        tags = [item.rpartition(separator)[2] for line in _plain(head) for item in line.split()]
-        return _mostly(map(_TAG.fullmatch, tags)) or _mostly(map(_UPOS.fullmatch, tags))
+        return _are_tags([item.rpartition(separator)[2] for line in _plain(head) for item in line.split()])
+    head = _head(_word_lines(file, path))
     if (layout := _layout(head)) is None or layout.tag is None:
         return False
     rows = [_fields(line) for line in head if line and layout.is_word(line)]
+    has_sentences = "" in head or layout.names == _CONLLU or layout.sentence is not None
     tags = [row[layout.tag] if len(row) == layout.width else "" for row in rows]
-    has_tags = _mostly(map(_TAG.fullmatch, tags)) or _mostly(map(_UPOS.fullmatch, tags))
-    return len(rows) > 1 and has_tags and ("" in head or layout.names == _CONLLU)
+    is_one_sentence = not layout.names and "O" in tags and any(tag.startswith("B-") for tag in tags)
+    if len(rows) < 2 or not (_are_tags(tags) and (has_sentences or is_one_sentence)):
+        return False
+    # A classifier's labels may look like tags. Its table has a header of its own, or texts of several words.
+    has_header = not _is_tag(tags[0]) and not _TEXT_NAMES.isdisjoint(map(str.lower, rows[0]))
+    return not has_header and 2 * sum(" " in row[layout.word] for row in rows if len(row) == layout.width) < len(rows)
 
 
 def read_conll(file: TextIO, path: Path) -> Iterator[Placed]:
     """Yield each sentence's `tokens` and `tags`."""
-    head = _head(file, path)
-    if separator := _separator(head):
+    if separator := _separator(head := _head(_lines(file, path))):
         yield from _read_sentence_lines(file, path, head, separator)
-    elif layout := _layout(head):
-        yield from _read_word_lines(file, path, layout)
+    elif layout := _layout(_head(_word_lines(file, path))):
+        in_misc = "misc" in layout.names and not layout.has_entities
+        in_misc = in_misc and any(map(_ENTITY_IN_MISC.search, lines(file, path)))
+        for rows in _sentences(file, path, layout):
+            yield f"{path}, line {min(rows)}", layout.record(list(rows.values()), in_misc)
 
 
-def _read_word_lines(file: TextIO, path: Path, layout: _Layout) -> Iterator[Placed]:
-    in_misc = (
-        "misc" in layout.names and not layout.has_entities and any(map(_ENTITY_IN_MISC.search, lines(file, path)))
-    )
-    for is_sentence, group in groupby(enumerate(_lines(file, path), 1), lambda pair: bool(pair[1])):
-        if not is_sentence or not (rows := {number: _fields(line) for number, line in group if layout.is_word(line)}):
+def _sentences(file: TextIO, path: Path, layout: _Layout) -> Iterator[dict[int, list[str]]]:
+    """Yield each sentence's rows, by their lines. It ends where its id changes or, with no ids, at an empty line."""
+    rows: dict[int, list[str]] = {}
+    sentence = ""
+    for number, line in enumerate(_word_lines(file, path), 1):
+        if not (layout.is_word(line) if line else layout.sentence is None):
             continue
-        for number, row in rows.items():
-            if len(row) != layout.width:
-                raise InputError(
-                    f"{path}, line {number}: {len(row)} columns, where other words have {layout.width}. Give each "
-                    "line a word and its tag, with a tab between them."
-                )
-        yield f"{path}, line {min(rows)}", layout.record(list(rows.values()), in_misc)
+        if line and len(row := _fields(line)) != layout.width:
+            raise InputError(
+                f"{path}, line {number}: {len(row)} columns, where other words have {layout.width}. Give each "
+                "line a word and its tag, with a tab between them."
+            )
+        own = (row[layout.sentence] if line and layout.sentence is not None else "") or sentence
+        if rows and (not line or own != sentence):
+            yield rows
+            rows = {}
+        if line:
+            rows[number], sentence = row, own
+    if rows:
+        yield rows
 
 
 def _read_sentence_lines(file: TextIO, path: Path, head: list[str], separator: str) -> Iterator[Placed]:
@@ -122,8 +152,50 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
     return (line.lstrip("\ufeff ").rstrip() for line in lines(file, path))
 
 
-def _head(file: TextIO, path: Path) -> list[str]:
-    return list(islice(_lines(file, path), _HEAD_LINES))
+def _word_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield each line with tabs for any commas or semicolons between its columns, and an empty one for a title."""
+    head = _head(_lines(file, path))
+    plain = _plain(head)
+    delimiter = next((one for one in ",;" if _mostly(one in line and "\t" not in line for line in plain[1:])), "")
+    is_pairs = bool(delimiter) and 2 * sum(line.count(delimiter) == 1 for line in plain) > len(plain)
+
+    def with_tabs(line: str) -> str:
+        if not delimiter or line.startswith("# "):
+            return line
+        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        is_bare = is_pairs and not ('"' in line[1:] and line[0] == '"')  # The word may be the delimiter itself.
+        cells = line.rsplit(delimiter, 1) if is_bare else next(csv.reader([line], delimiter=delimiter), [])
+        return "\t".join(cells).rstrip()
+
+    title = _title(list(map(with_tabs, head)))
+    return ("" if number == title else with_tabs(line) for number, line in enumerate(_lines(file, path)))
+
+
+def _title(head: list[str]) -> int | None:
+    """Return the index of a first line of several words with no tag, if every later line has one."""
+    lacking = [line for line in _plain(head) if not _is_header(row := _fields(line)) and not any(map(_is_tag, row))]
+    if len(lacking) != 1 or len(_plain(head)) < 2 or lacking != _plain(head)[:1] or "\t" in lacking[0]:
+        return None
+    return index if " " in head[index := head.index(lacking[0])] or head[index + 1] == "" else None
+
+
+def _head(texts: Iterator[str]) -> list[str]:
+    return [text[:_HEAD_CHARACTERS] for text in islice(texts, _HEAD_LINES)]
+
+
+def _is_header(row: list[str]) -> bool:
+    names = {name.lower() for name in row}
+    return bool(names & set(_WORD_NAMES) and names & set(_TAG_NAMES))
+
+
+def _is_tag(text: str) -> bool:
+    return bool(_TAG.fullmatch(text) or _POS.fullmatch(text))
+
+
+def _are_tags(column: Sequence[str]) -> bool:
+    """Whether a column has tags of a known form, or so many an `O` that the rest are types, as in Few-NERD."""
+    is_known = _mostly(map(_is_tag, column)) and 2 * sum(tag[:1].isupper() for tag in column) >= len(column)
+    return is_known or 2 * column.count("O") >= len(column) > 0
 
 
 def _plain(head: list[str]) -> list[str]:
@@ -162,7 +234,7 @@ def _layout(head: list[str]) -> _Layout | None:
     width = Counter(map(len, rows)).most_common(1)[0][0]
     rows = [row for row in rows if len(row) == width]
     names = [name.lower() for name in rows[0]]
-    if set(names) & set(_WORD_NAMES) and set(names) & set(_TAG_NAMES) and rows[1:]:
+    if _is_header(names) and rows[1:]:
         rows = rows[1:]
     elif declared := next(filter(None, map(_DECLARATION.match, head)), None):
         names = declared[1].lower().split()
@@ -182,7 +254,8 @@ def _layout(head: list[str]) -> _Layout | None:
     unnamed = [n for n in others if n > word or not _are_numbers(columns[n])]
     choices = [n for n in (*named, *entities) if n in entities and n != word] + named + unnamed[::-1]
     tag = choices[0] if choices else None
-    return _Layout(width, word, tag, tag in tagged, names)
+    language = re.match(r"[a-z][a-z-]+:", commonprefix(columns[word])) if len(set(columns[word])) > 1 else None
+    return _Layout(width, word, tag, tag in tagged, names, language[0] if language else "")
 
 
 def _word_column(columns: dict[int, tuple[str, ...]]) -> int:

@@ -4,19 +4,21 @@ import glob
 import os
 import re
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS, DataFilesDict, get_data_patterns
 
 from ...errors import InputError
 from .decoding import warn_once
+from .paths import files_under
 from .text_files import READERS, format_of
 
 FORMATS = (*READERS, ".parquet", ".xlsx")
 #: Formats that `datasets` reads and we do not.
 _PACKED = (".arrow", ".zip", ".tar", ".zst", ".lz4")
-#: Hidden files, and what archivers, Python and an open workbook leave.
-_STRAY = (".", "__", "~$", "@eaDir")
+#: What Python and an open workbook leave.
+_STRAY = re.compile(r"(^|/)(__|~\$)")
 _HELD_OUT_WORDS = "|".join(word for split, words in SPLIT_KEYWORDS.items() if split != "train" for word in words)
 #: `train_01.csv`, `test/a.csv` and `sft-00000-of-00002.parquet`; but not `train-tickets.csv` or `training_2025.csv`.
 _NAMED_AS_SPLIT = re.compile(
@@ -54,7 +56,7 @@ def folder_files(folder: Path, split: str | None) -> list[Path]:
     base = glob.escape(str(folder.absolute()))
     everything = [path for path in _walk(folder) if path.name not in FILES_TO_IGNORE]
     files = _without_strays([path for path in everything if format_of(path) in (*FORMATS, *_PACKED)])
-    if not files or _mostly(files, _PACKED):
+    if not files or 2 * sum(format_of(path) in _PACKED for path in files) > len(files):
         return []
     by_name = {str(path.absolute()): path for path in files}
     splits = {
@@ -78,16 +80,10 @@ def folder_files(folder: Path, split: str | None) -> list[Path]:
 
 
 def _walk(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # A link back to a folder that has been read.
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = [name for name in folders if not name.startswith(_STRAY)]
-        found += [Path(parent, name) for name in names if not name.startswith(_STRAY)]
-    return sorted(found, key=str)
+    """Return the files under a folder in order, each once although links may lead to its folder again."""
+    files = (file for file in files_under(folder) if not _STRAY.search(file.relative_to(folder).as_posix()))
+    real = cache(Path.resolve)
+    return sorted({real(file.parent) / file.name: file for file in files}.values(), key=str)
 
 
 def _without_strays(files: list[Path]) -> list[Path]:
@@ -100,10 +96,6 @@ def _without_strays(files: list[Path]) -> list[Path]:
         if any(kinds[other] >= kinds[kind] for other in others)
     }
     return [path for path in files if format_of(path) not in strays]
-
-
-def _mostly(files: list[Path], formats: tuple[str, ...]) -> bool:
-    return 2 * sum(format_of(path) in formats for path in files) > len(files)
 
 
 def _name_left_out(source: Path, paths: list[Path]) -> None:

@@ -73,6 +73,8 @@ def _rows_in(document: Any) -> Iterable[Any] | None:
     for rows in map(document.get, _WRAPPERS):
         if isinstance(rows, list) and all(isinstance(row, dict) for row in rows[:1]):
             return rows
+    if isinstance(document.get("annotations"), list) and "classes" in document:  # NER Annotator: spaCy's pairs.
+        return [pair for pair in document["annotations"] if pair is not None]
     names, rows = document.get("columns"), document.get("data")
     if isinstance(names, list) and isinstance(rows, list):  # orient="split"
         return (dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows)

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ...errors import InputError
-from .decoding import SAVE_AS_UTF8
+from .decoding import SAVE_AS_UTF8, open_text
+from .paths import place_of
 
 Record = dict[str, Any]
 #: A row with the place that an error about it should name.
 Placed = tuple[str, Record]
+#: Rows, with the folder that their own paths start from.
+Part = tuple[Path, Iterator[Placed]]
 
 #: The longest line of text, or cell from any source. A tokenizer needs up to a kilobyte for each character.
 MAX_ROW_CHARACTERS = 2_000_000
@@ -28,17 +31,12 @@ _INLINE_DATA = re.compile(r";base64,[A-Za-z0-9+/=\\]+")
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     """Yield the file's lines from its start. One that is too long is refused before all of it is in memory."""
     file.seek(0)
-    number = 0
-    try:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 3), ""), 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                _check_length(line.removesuffix("\n").removesuffix("\r"), f"{path}, line {number}")
-            if "\0" in line:
-                raise InputError(f"{path}, line {number}: a NUL character, as in UTF-16 with no BOM. {SAVE_AS_UTF8}")
-            yield line
-    except UnicodeDecodeError as error:  # Text is decoded a block ahead of the line.
-        number += 1 + error.object[: error.start].count(b"\n")
-        raise InputError(f"{path}, line {number}: damaged text, or a mix of encodings. {SAVE_AS_UTF8}") from error
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 3), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            _check_length(line.removesuffix("\n").removesuffix("\r"), f"{path}, line {number}")
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}: a NUL character, as in UTF-16 with no BOM. {SAVE_AS_UTF8}")
+        yield line
 
 
 def _check_length(line: str, place: str) -> None:
@@ -53,3 +51,10 @@ def _check_length(line: str, place: str) -> None:
 
 def first_lines(file: TextIO, path: Path) -> list[str]:
     return list(islice((line for line in lines(file, path) if line.strip()), HEAD_ROWS))
+
+
+def listed_lines(path: Path) -> list[tuple[str, str]]:
+    """Return a small file's lines that are not blank, each after its place."""
+    with open_text(path) as file:
+        texts = enumerate(map(str.strip, lines(file, path)), 1)
+        return [(f"{place_of(path)}, line {number}", text) for number, text in texts if text]

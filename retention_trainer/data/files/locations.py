@@ -3,16 +3,17 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
 from .decoding import COMPRESSIONS
 from .folders import FORMATS, folder_files, glob_files, matches
-from .lines import Placed
-from .media_folders import Part, open_media_folder
+from .lines import Part, Placed
+from .media_folders import open_media_folder
 from .paths import exists
 from .stored import describes_itself, read_dataset, read_parquet, sliced
 from .text_files import READERS, format_of, read_text_file
@@ -44,25 +45,25 @@ def local_files(rows: Any) -> list[Path]:
     return found
 
 
-def open_parts(rows: Any, needs_labels: bool = True) -> list[Part]:
+def open_parts(rows: Any, needs_labels: bool = True) -> Iterator[Part]:
     """Return a part for each file or folder that is named. A wrong name is refused before any row is read."""
-    return [part for name in _names(rows) for part in _open(name, needs_labels)]
+    return chain(*(_open(name, needs_labels) for name in _names(rows)))
 
 
-def _open(name: str, needs_labels: bool) -> list[Part]:
+def _open(name: str, needs_labels: bool) -> Iterable[Part]:
     parts = _parts(name)
     path = Path(parts["path"])
     if not exists(path):
         if not is_local(name, Path()):
-            return [(Path(), read_dataset(name, parts["path"], parts["name"], parts["split"] or "train"))]
+            return read_dataset(name, parts["path"], parts["name"], parts["split"] or "train")
         if glob.escape(name) != name and ("*" in name or "?" in name or matches(Path(name))):
             return [part for found in glob_files(Path(name)) for part in _open(str(found), needs_labels)]
     elif path.is_dir():
-        return _open_folder(name, path, parts["name"], parts["split"], needs_labels)
+        return sliced(name, parts["split"], partial(_open_folder, name, path, parts["name"], needs_labels))
     elif format_of(path) == ".xlsx":
         return [(path.parent, read_workbook(path, parts["split"]))]
     elif path.suffix.lower() in YAML:
-        return [(path.parent, read_yolo_config(path, parts["split"]))]
+        return sliced(name, parts["split"], lambda split: [(path.parent, read_yolo_config(path, split))])
     elif parts["path"] == name and path.is_file():
         return [(path.parent, _read_file(path))]
     raise InputError(f"{name}: no such file or folder. Correct the path; in a recipe it is relative to the recipe.")
@@ -85,27 +86,13 @@ def _rows_of(path: Path, kind: str) -> Iterator[Placed]:
         yield from read_workbook(path) if kind == ".xlsx" else read_parquet(path)
 
 
-def _open_folder(name: str, path: Path, config: str | None, split: str | None, needs_labels: bool) -> list[Part]:
-    is_sliced = split and not re.fullmatch(r"[\w.]+", split)
-    for_datasets = bool(config or is_sliced or describes_itself(path))
+def _open_folder(name: str, path: Path, config: str | None, needs_labels: bool, split: str | None) -> Iterable[Part]:
+    for_datasets = bool(config or describes_itself(path))
     if parts := open_media_folder(path, split, needs_labels, for_datasets, _read_file):
         return parts
     if not for_datasets and (files := folder_files(path, split)):
         return [(file.parent, _read_file(file)) for file in files]
-    if split and is_sliced and not (config or describes_itself(path)) and (parts := _slice_of(name, path, split)):
-        return parts
-    return [(path, read_dataset(name, str(path.absolute()), config, split or "train"))]
-
-
-def _slice_of(name: str, folder: Path, split: str) -> list[Part]:
-    """Return a part for each run of one file's rows that a slice such as `train[:100]` takes."""
-
-    def numbered(whole: str) -> Iterator[tuple[Path, int]]:
-        return ((file, number) for file in folder_files(folder, whole) for number, _ in enumerate(_read_file(file)))
-
-    runs = groupby(enumerate(sliced(name, split, numbered)), lambda one: (one[1][0], one[1][1] - one[0]))
-    spans = ((file, [number for _, (_, number) in run]) for (file, _), run in runs)
-    return [(file.parent, islice(_read_file(file), numbers[0], numbers[-1] + 1)) for file, numbers in spans]
+    return read_dataset(name, str(path.absolute()), config, split or "train")
 
 
 def is_local(name: str, folder: Path) -> bool:
@@ -121,9 +108,9 @@ def is_local(name: str, folder: Path) -> bool:
 
 
 def _parts(name: str) -> dict[str, Any]:
-    return {"path": name, "name": None, "split": None} if exists(name) else _hub_parts(name)
+    return _hub_parts(name, is_whole=exists(name))
 
 
-def _hub_parts(name: str) -> dict[str, Any]:
-    match = _HUB_ID.fullmatch(name)
+def _hub_parts(name: str, is_whole: bool = False) -> dict[str, Any]:
+    match = None if is_whole else _HUB_ID.fullmatch(name)
     return match.groupdict() if match else {"path": name, "name": None, "split": None}

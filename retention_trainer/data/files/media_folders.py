@@ -8,14 +8,12 @@ from ...errors import InputError
 from .coco import looks_like_coco
 from .decoding import warn_once
 from .images import is_image, read_image_folder, split_folder
-from .lines import Placed
+from .lines import Part, Placed
 from .paths import exists, files_under, listing, place_of
 from .splits import SPLIT, of_split, split_in, split_of
 from .voc import open_voc
 from .yolo import YAML, open_yolo
 
-#: Rows, with the folder that their own paths start from.
-Part = tuple[Path, Iterator[Placed]]
 Reader = Callable[[Path], Iterator[Placed]]
 
 _AUDIO = (".aif", ".aiff", ".au", ".caf", ".flac", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav")
@@ -27,7 +25,9 @@ _ANNOTATIONS = (*_TABLES, *YAML, ".json", ".xml", ".txt", ".parquet", ".xlsx", "
 _NOTES = re.compile(r"(readme|licen[cs]e|notes\.json)", re.IGNORECASE)
 #: What tools call a folder of images. Such a name is not a class's.
 _NOT_A_CLASS = re.compile(r"(jpeg)?images|imgs?|data|default|segmentation\w+", re.IGNORECASE)
-_IMAGE_COLUMN = re.compile(rb'(?i)(^|[",;\t])(images?|img|\w*file_name)[",;\t\r\n]')
+_INPUT_COLUMN = re.compile(
+    rb'(?i)(^|[",;\t])(images?|img|\w*file_name|text|prompt|instruction|messages|conversations)[",;\t\r\n]'
+)
 
 
 def open_media_folder(
@@ -39,7 +39,7 @@ def open_media_folder(
         folder: The folder.
         split: The split that is asked for, if any.
         needs_labels: Whether each image must have a class.
-        for_datasets: Whether the folder's card, or a config or slice that is asked for, calls for `datasets`.
+        for_datasets: Whether the folder's card, or a config that is asked for, calls for `datasets`.
         read: Reads a data file.
     """
     files = list(files_under(folder))
@@ -53,7 +53,7 @@ def open_media_folder(
     tables = [file for file in files if file.name.lower() in _METADATA]
     if not recordings and all(split_of(image.parent, folder) for image in images):
         # Above the splits, a table of that name may be about something else, such as the classes.
-        tables = [one for one in tables if one.parent != folder or one.suffix == ".parquet" or _lists_images(one)]
+        tables = [one for one in tables if one.parent != folder or one.suffix == ".parquet" or _holds_rows(one)]
     if (images or recordings) and tables:
         parts, known = _with_metadata(folder, tables, recordings or images, split, read)
     elif len(images) <= len(recordings):
@@ -66,7 +66,7 @@ def open_media_folder(
         or open_voc(folder, files, split)
     ):
         parts, known = [(folder, found[0])], found[1]
-    elif not has_classes and any(map(_lists_images, files)):
+    elif not has_classes and any(map(_holds_rows, files)):
         return []
     else:
         files += _beside(folder)
@@ -96,12 +96,12 @@ def _has_class_folders(folder: Path, images: list[Path]) -> bool:
     return sum(not (_NOT_A_CLASS.fullmatch(name) or split_in(name)) for name in names) > 1
 
 
-def _lists_images(path: Path) -> bool:
-    """Whether a file is a table with a column of images."""
+def _holds_rows(path: Path) -> bool:
+    """Whether a file is a table of inputs. The images beside it are then its own, or only illustrate it."""
     if path.suffix.lower() not in _TABLES or not exists(path):
         return False
     with path.open("rb") as file:
-        return bool(_IMAGE_COLUMN.search(file.readline(2**16).removeprefix(b"\xef\xbb\xbf")))
+        return bool(_INPUT_COLUMN.search(file.readline(2**16).removeprefix(b"\xef\xbb\xbf")))
 
 
 def _with_metadata(

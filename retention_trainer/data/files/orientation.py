@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from PIL import ExifTags, Image
 
-from ...errors import ignoring, located
+from ...errors import located
+from ..nested import as_number
 from .images import decoding
 from .lines import Record
 from .paths import exists
@@ -66,10 +67,8 @@ class Orientation:
 
 def recorded_size(width: Any, height: Any) -> Size | None:
     """Return the size that a row records. Tools that could not open the image write nothing there, or 0."""
-    with ignoring(TypeError, ValueError):
-        size = float(width), float(height)
-        return size if all(0 < side < math.inf for side in size) else None
-    return None
+    size = as_number(width), as_number(height)
+    return size if all(0 < side < math.inf for side in size) else None
 
 
 def settle_frames(rows: list[Record]) -> None:

@@ -55,7 +55,10 @@ def listed_path(folder: Path, name: str | os.PathLike[str]) -> Path:
     if exists(path := folder / name):
         return path
     candidates = tails(folder, str(name))
-    return next(filter(exists, candidates if PureWindowsPath(name).anchor else candidates[:1]), path)
+    if not PureWindowsPath(name).anchor:  # In a repository, a path may also start from the folder of its card.
+        top = next((one for one in folder.absolute().parents if exists(one / "README.md")), folder)
+        candidates = candidates[:1] + tails(top, str(name))[:1]
+    return next(filter(exists, candidates), path)
 
 
 class FilesByName:

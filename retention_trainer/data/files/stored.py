@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -17,8 +17,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from .folders import folder_files
-from .lines import Placed, Record
+from .lines import Part, Placed, Record
 from .text_files import READERS, format_of, read_text_file
 
 #: Rows read from Parquet at once. They are few, because a row may hold a photograph.
@@ -121,25 +120,28 @@ def describes_itself(folder: Path) -> bool:
         )
 
 
-def sliced(label: str, splits: str, read_split: Callable[[str], Iterator[Any]]) -> Iterator[Any]:
-    """Yield the rows that `datasets` takes for `splits`, such as `train[:10%]+test`, from a reader of whole splits."""
-    for spec in map(str.strip, splits.split("+")):
-        name, _, bounds = spec.partition("[")
-        if not bounds:
-            yield from read_split(name)
-            continue
-        count = sum(1 for _ in read_split(name)) if {"%", "-"} & set(bounds) else sys.maxsize
-        with _loading(label):
-            (span,) = datasets.ReadInstruction.from_spec(spec).to_absolute({name: count})
-        yield from islice(read_split(name), span.from_, span.to)
+def sliced(label: str, splits: str | None, open_split: Callable[[Any], Iterable[Part]]) -> Iterable[Part]:
+    """Return the rows that `datasets` takes for `splits`, such as `train[:10%]+test`, given whole splits."""
+
+    def taken(spec: str) -> Iterable[Part]:
+        name, _, bounds = spec.strip().partition("[")
+        rows = ((folder, row) for folder, part in open_split(name) for row in part)
+        if bounds:
+            count = sum(1 for _, part in open_split(name) for _ in part) if {"%", "-"} & set(bounds) else sys.maxsize
+            with _loading(label):
+                (span,) = datasets.ReadInstruction.from_spec(spec.strip()).to_absolute({name: count})
+        for folder, row in islice(rows, span.from_, span.to) if bounds else rows:
+            yield folder, iter([row])
+
+    if splits and {"[", "+"} & set(splits):
+        return chain.from_iterable(map(taken, splits.split("+")))
+    return open_split(splits)
 
 
-def read_dataset(label: str, path: str, config: str | None, split: str) -> Iterator[Placed]:
-    """Yield a split or a slice of a dataset's folder, or of a repository on the hub."""
+def read_dataset(label: str, path: str, config: str | None, split: str) -> Iterator[Part]:
+    """Yield a split of a dataset's folder, or a split or a slice of a repository on the hub."""
     folder = Path(path)
-    names = [spec.partition("[")[0].strip() for spec in split.split("+")]
-    is_plain = folder.is_dir() and not (config or describes_itself(folder))
-    files = {name: folder_files(folder, name) if is_plain else [] for name in names}
+    files: dict[str, list[Path]] = {spec.partition("[")[0].strip(): [] for spec in split.split("+")}
     with _loading(label, "cannot be loaded" if folder.exists() else "no such file, and the hub cannot give it"):
         if (folder / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder)
@@ -147,17 +149,21 @@ def read_dataset(label: str, path: str, config: str | None, split: str) -> Itera
                 raise ValueError(f'it holds one set of rows, and no split "{split}"')
         elif (folder / datasets.config.DATASETDICT_JSON_FILENAME).exists():
             rows = datasets.load_from_disk(folder / split)
-        elif not all(map(_are_text, files.values())):
+        else:
             with _without_wildcards(path) as plain:
                 builder = datasets.load_dataset_builder(plain, config)
-                for name in names:
+                for name in files:
                     files[name] = [file if plain == path else file.resolve() for file in _text_files(builder, name)]
                 if not all(files.values()):
                     rows = datasets.load_dataset(plain, config, split=split)
+
+    def parts(name: str) -> list[Part]:
+        return [(file.parent if folder.exists() else Path(), read_text_file(file)) for file in files[name]]
+
     if all(files.values()):
-        yield from sliced(label, split, lambda name: chain.from_iterable(map(read_text_file, files[name])))
+        yield from sliced(label, split, parts)
     else:
-        yield from read_rows(rows, label)
+        yield folder if folder.exists() else Path(), read_rows(rows, label)
 
 
 @contextmanager
@@ -170,16 +176,12 @@ def _without_wildcards(path: str) -> Iterator[str]:
         yield shutil.copytree(path, f"{links}/rows", copy_function=os.symlink, ignore=shutil.ignore_patterns(".git"))
 
 
-def _are_text(files: list[Any]) -> bool:
-    return bool(files) and all(format_of(Path(file)) in READERS for file in files)
-
-
 def _text_files(builder: Any, split: str) -> list[Path]:
     """Return a split's files if they can be read as any text file is, with no types guessed."""
     files = [file for name, own in (builder.config.data_files or {}).items() if split in (name, "all") for file in own]
     has_classes = _has_classes(builder.info.features or {})
     is_plain = all(getattr(builder.config, name, value) == value for name, value in _LOADER_DEFAULTS.items())
-    if has_classes or not is_plain or not _are_text(files):
+    if has_classes or not is_plain or not all(format_of(Path(file)) in READERS for file in files):
         return []
     return [Path(file) for file in datasets.DownloadManager().download(files)]
 

@@ -33,9 +33,12 @@ def under_header(rows: Iterable[PlacedCells]) -> Iterator[Placed]:
         return
     if head[0][1][0].startswith("```"):  # A Markdown fence would be taken for a title, and the closing one for a row.
         raise InputError(f"{head[0][0]}: a Markdown fence. Remove it, and the one that ends the table.")
-    if names := _names_of_choices([cells for _, cells in head]):
-        head.insert(0, (head[0][0], names))
-    (place, names), *head = head[_titles([cells for _, cells in head]) :]
+    table = [cells for _, cells in head]
+    titles = next((number for number, cells in enumerate(table) if len(_filled(cells)) > 1), 0)
+    if names := _names_of_choices([cells[: _filled(cells)[-1] + 1] for cells in table[titles:]]):
+        place, head = head[titles][0], head[titles:]
+    else:
+        (place, names), *head = head[_titles(table) :]
     header = [name.strip() for name in names]
     if not any(header[1:]):  # A spreadsheet pads each row to the table's width.
         header = header[:1]

@@ -12,10 +12,8 @@ from typing import TextIO
 from .conll import SUFFIXES, looks_like_conll, read_conll
 from .decoding import COMPRESSIONS, open_text
 from .json_files import read_json
-from .lines import MAX_ROW_CHARACTERS, Placed, Record, first_lines, lines
+from .lines import Placed, first_lines, lines
 from .tables import read_table
-
-__all__ = ["MAX_ROW_CHARACTERS", "READERS", "Placed", "Record", "format_of", "read_text_file"]
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 #: A line of one-word column names, of which one is a name that rows commonly have.
@@ -45,7 +43,7 @@ def _read_txt(file: TextIO, path: Path) -> Iterator[Placed]:
     return (read_table if any(map(_HEADER.fullmatch, first_lines(file, path)[:3])) else _read_prose)(file, path)
 
 
-def _read_tsv(file: TextIO, path: Path) -> Iterator[Placed]:
+def _read_table_or_tags(file: TextIO, path: Path) -> Iterator[Placed]:
     return (read_conll if looks_like_conll(file, path) else read_table)(file, path)
 
 
@@ -59,8 +57,8 @@ READERS: dict[str, Callable[[TextIO, Path], Iterator[Placed]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
-    ".csv": read_table,
-    ".tsv": _read_tsv,
+    ".csv": _read_table_or_tags,
+    ".tsv": _read_table_or_tags,
     ".txt": _read_txt,
     **dict.fromkeys(SUFFIXES, read_conll),
 }

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from ...errors import InputError, located
 from .decoding import open_text, warn_once
 from .images import is_image
-from .lines import Placed, Record, lines
+from .lines import Placed, Record, listed_lines
 from .orientation import settle_frames
 from .paths import FilesByName, place_of
 from .splits import of_split
@@ -34,13 +34,11 @@ def open_voc(folder: Path, files: list[Path], split: str | None) -> tuple[Iterat
 def _listed(path: Path, documents: list[Path]) -> Iterator[Path]:
     root = path.parents[2]
     by_name = FilesByName(file for file in documents if file.is_relative_to(root))
-    with open_text(path) as file:
-        for number, line in enumerate(lines(file, path), 1):
-            if name := line.strip():
-                with located(f"{path}, line {number}"):
-                    if not (found := by_name.find(f"Annotations/{name}.xml")):
-                        raise InputError(f"there is no Annotations/{name}.xml. Add it, or remove the line.")
-                yield found
+    for place, name in listed_lines(path):
+        with located(place):
+            if not (found := by_name.find(f"Annotations/{name}.xml")):
+                raise InputError(f"there is no Annotations/{name}.xml. Add it, or remove the line.")
+        yield found
 
 
 def _parsed(path: Path) -> ElementTree.Element:

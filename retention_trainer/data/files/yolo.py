@@ -12,7 +12,7 @@ import yaml
 from ...errors import InputError, located
 from .decoding import open_text, warn_once
 from .images import image_files, is_image
-from .lines import Placed, Record, lines
+from .lines import Placed, Record, listed_lines
 from .paths import FilesByName, exists, listing, place_of, tails
 from .splits import SPLIT, of_split, split_in
 
@@ -83,18 +83,13 @@ def _config(path: Path) -> dict[str, Any] | None:
 
 def _classes(path: Path) -> _Classes:
     config = _config(path) if path.suffix.lower() in YAML else None
-    names = config["names"] if config else [text for _, text in _lines(path)]
+    names = config["names"] if config else [text for _, text in listed_lines(path)]
     if not isinstance(names, list | dict):
         raise InputError(f'{path}: "names" is not a list. Write it as names: [cat, dog].')
     numbered = names if isinstance(names, dict) else {str(number): name for number, name in enumerate(names)}
+    if not config and all(name.split()[:-1][:1] == [number] for number, name in numbered.items()):  # As in `0 cat`.
+        numbered = {number: name.split(maxsplit=1)[1] for number, name in numbered.items()}
     return _Classes(path, numbered, "kpt_shape" in (config or ()))
-
-
-def _lines(path: Path) -> list[tuple[str, str]]:
-    """Return the lines that are not blank, each with its place."""
-    with open_text(path) as file:
-        texts = enumerate(map(str.strip, lines(file, path)), 1)
-        return [(f"{place_of(path)}, line {number}", text) for number, text in texts if text]
 
 
 def _configured_images(path: Path, config: dict[str, Any], split: str | None) -> list[Path]:
@@ -118,7 +113,7 @@ def _configured_images(path: Path, config: dict[str, Any], split: str | None) ->
 
 def _listed_images(path: Path, root: Path) -> Iterator[Path]:
     by_name = FilesByName(image_files(root))
-    for place, name in _lines(path):
+    for place, name in listed_lines(path):
         with located(place):
             if not (found := path.parent / name if exists(path.parent / name) else by_name.find(name)):
                 raise InputError(f'"{name}" is not under {root}. Add the image, or remove the line.')
@@ -146,7 +141,7 @@ def _rows(images: list[Path], classes: _Classes) -> Iterator[Placed]:
         )
     for image, label in zip(images, labels, strict=True):
         objects = []
-        for place, text in _lines(label) if label else ():
+        for place, text in listed_lines(label) if label else ():
             with located(place):
                 objects.append(_object(text, classes))
         yield place_of(image), {"image": str(image.absolute()), "box_frame": "shares", "objects": objects}

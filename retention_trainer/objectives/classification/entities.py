@@ -11,6 +11,8 @@ import numpy as np
 
 OUTSIDE = "O"
 _PREFIX = re.compile(r"[BIESLUM]-(?=.)")
+#: Other spellings of `B-PER`: `B_PER`, `PER-B` and `PER_B`.
+_RESPELT = re.compile(r"^(?:([BIES])_(.+)|(?!.-)(.+)[-_]([BI]))$")
 #: BILOU's and BMES's prefixes, as seqeval spells them.
 _SAME_PREFIX = {"L-": "E-", "U-": "S-", "M-": "I-"}
 #: A scheme is the prefixes of an entity's only word, and of its first, middle and last ones.
@@ -52,8 +54,10 @@ def scheme_of(names: Collection[str]) -> str:
     return BIO if not begun < inside else IOB1 if begun else IO
 
 
-def in_scheme(tags: list[str], scheme: str, names: Container[str]) -> list[str]:
+def in_scheme(tags: list[str], scheme: str, names: Collection[str]) -> list[str]:
     """Return the same entities as a model with the classes `names` tags them."""
+    if any(map(_RESPELT.fullmatch, tags)) and not any(map(_RESPELT.fullmatch, names)):
+        tags = [tag if _PREFIX.match(tag) else _RESPELT.sub(r"\1\4-\2\3", tag) for tag in tags]
     # Where the model has prefixes for a type and the file has none, a run of that type is one entity.
     tags = [f"I-{tag}" if tag not in names and any(f"{one}-{tag}" in names for one in "BISU") else tag for tag in tags]
     converted, before = list(tags), None

@@ -51,6 +51,14 @@ def read(tmp_path: Path, text):
         (written("{word}|{tag}", "# A comment.\n", between=" ", end="\n"), TAGS),
         (written("{word}|{pos}|{tag}", between=" ", end="\n"), TAGS),
         (written("{word}/{pos}", between="\t"), POS),
+        (written("{word},{tag}"), TAGS),
+        (written('"{word}";"{tag}"', "Export of May;\nword;tag\n", end="\n;\n"), TAGS),
+        (written("{word} {tag}", "My tagged words\n\n"), TAGS),
+        (written("pt-br:{word}\t{tag}"), TAGS),
+        ("Sentence #,Word,Tag\ns 1,Café,B-ORG\n,#,O\n,Zoë,B-PER\n,a/b,O\ns 2,#tag,B-ORG\n,1,O\n", TAGS),
+        ("sent_id,words,labels\n0,Café,B-ORG\n0,#,O\n\n0,Zoë,B-PER\n0,a/b,O\n1,#tag,B-ORG\n1,1,O", TAGS),
+        ("Café\tshop\n#\tO\nZoë\tO\na/b\tO\n\n#tag\tshop\n1\tO\n", [["shop", *"OOO"], ["shop", "O"]]),
+        ("Café NNP\n# NN\nZoë NNP\na/b CC\n\n#tag NN\n1 CD\n", [["NNP", "NN", "NNP", "CC"], ["NN", "CD"]]),
     ],
 )
 def test_layouts(tmp_path, text, tags):
@@ -60,7 +68,15 @@ def test_layouts(tmp_path, text, tags):
 
 
 @pytest.mark.parametrize(
-    "text", ["TCP/IP\nand/or\n", "text\tlabel\ngood\tpos\n\nbad\tneg\n", "Plan B-52\n\nPlan two\n"]
+    "text",
+    [
+        "TCP/IP\nand/or\n",
+        "text\tlabel\ngood\tpos\n\nbad\tneg\n",
+        "Plan B-52\n\nPlan two\n",
+        "the cat sat .\n\na dog ran .\n",
+        "text,label\n\n" + "hello,O\n\n" * 20,
+        "address,state\n\n" + "1 Main Street,MD\n\n2 Oak Road,IN\n\n" * 10,
+    ],
 )
 def test_other_files_are_not_taken_for_tagged_ones(tmp_path, text):
     assert not read(tmp_path, text)[0]

@@ -133,7 +133,7 @@ def test_a_damaged_byte_far_into_a_file_is_named_by_its_line(tmp_path):
 def test_a_compressed_file_is_streamed(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((json.dumps({"text": "a" * 10_000}) + "\n").encode() * 2000))
     tracemalloc.start()
-    count = sum(1 for _ in open_parts(tmp_path / "a.jsonl.gz")[0][1])
+    count = sum(1 for _ in next(open_parts(tmp_path / "a.jsonl.gz"))[1])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (count, peak < 2_000_000) == (2000, True)

@@ -125,7 +125,7 @@ def test_segments_and_channels_of_one_file_are_different_rows():
         ({"start": 1000, "end": 2000}, "from 1000 to 2000 s is not within the audio's 4.4 s"),
         ({"start": 2, "end": 1}, "does not end after its start"),
         ({"offset": "soon"}, '"offset" is "soon"'),
-        ({"start_sample": 16}, '"start_sample" changes what the row means'),
+        ({"start_sample": 16}, '"start_sample" counts samples'),
         ({"channel": 2}, "Count them from 0"),
         ({"source_lang": "de", "target_lang": "en"}, '"target_lang" changes what the row means'),
     ],
