@@ -43,7 +43,7 @@ def row_from_json(payload: bytes) -> Record:
 
 
 def _image_file(image: Any, folder: Path) -> bytes:
-    """An image keeps its mode, since it may be a mask or a map of depths. TIFF has them all."""
+    """Return an image as a file. It keeps its mode, since it may be a mask or a map of depths. TIFF has them all."""
     if not isinstance(image, Image.Image):
         return image_bytes(image, folder)
     image.save(file := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")
@@ -51,7 +51,7 @@ def _image_file(image: Any, folder: Path) -> bytes:
 
 
 def _is_stored_image(value: Any) -> bool:
-    """`datasets` stores an image as its bytes and its path, and a recording too."""
+    """Whether a cell is an image as `datasets` stores it: bytes and a path, which a recording also has."""
     if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
         return False
     if value["bytes"] is None:

@@ -23,7 +23,7 @@ _LAYOUT = 'Give "objects" as {"bbox": [[x, y, width, height], ...], "category": 
 
 
 def image_with_objects(cells: Cells) -> Example:
-    """The label lists each object as `[class, x, y, width, height]`, in pixels of the upright image."""
+    """Read an image with a label of `[class, x, y, width, height]` for each object, in upright pixels."""
     size = recorded_size(*(cells.values.get(side, cells.values.get(f"image_{side}")) for side in ("width", "height")))
     frame = as_text(cells.values.get("box_frame"), "box_frame").strip()
     if not cells.has_column("objects"):

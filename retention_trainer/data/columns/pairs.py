@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import InputError, UnusableRow
 from ..examples import Cells, Example, Message, as_text, normalised
-from ..nested import as_number
+from ..nested import as_number, is_list_of
 from .lists import parsed
 
 _QUERIES = (
@@ -86,10 +86,8 @@ def _in_columns(cells: Cells, names: Iterable[str], but: Iterable[str] = ()) -> 
 
 def _passages(value: Any, column: str) -> list[str]:
     """Return a cell's texts. A passage with a title follows it after a space, as in Tevatron and BEIR."""
-    listed = parsed(value)
-    is_list = isinstance(listed, list) and all(isinstance(one, str | dict | None) for one in listed)
-    texts = []
-    for one in listed if is_list or isinstance(value, list) else [value]:
+    listed, texts = parsed(value), []
+    for one in listed if is_list_of(listed, str | dict | None) or isinstance(value, list) else [value]:
         if isinstance(one, dict) and "text" not in one:
             raise InputError(f'a passage in "{column}" has no "text" (found {", ".join(map(str, one))}). Add it.')
         parts = [one.get("title"), one["text"]] if isinstance(one, dict) else [one]
@@ -195,7 +193,7 @@ def are_all_matches(rows: Iterable[Example]) -> bool:
 
 
 def preference(cells: Cells) -> Example:
-    """`parts` has the chosen and the rejected side, each after the prompt: two texts, or two conversations."""
+    """Read a preference pair into `parts`: the chosen and the rejected text or conversation, after the prompt."""
     prompt = parsed(cells.values.get("prompt", ""))
     sides: list[Any] = [parsed(cells.first(name)) for name in ("chosen", "rejected")]
     if any(map(_is_conversation, [prompt, *sides])):
@@ -208,9 +206,7 @@ def preference(cells: Cells) -> Example:
 
 
 def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in value
-    )
+    return is_list_of(value, dict) and all({"role", "content"} <= turn.keys() for turn in value)
 
 
 def _turns(value: Any, role: str, column: str) -> list[Message]:

@@ -24,7 +24,7 @@ _MOST_OVERRUN = 0.5
 
 @dataclass
 class Segment:
-    """Times are in seconds. `None` stands for the file's start, the rest of the file, and all channels."""
+    """A part of a recording, in seconds. `None` stands for the file's start, the rest of it, and all channels."""
 
     start: float | None = None
     duration: float | None = None

@@ -45,10 +45,7 @@ def has_spans(cells: Cells) -> bool:
 
 
 def holds_spans(value: Any) -> bool:
-    value = parsed(value)
-    if isinstance(value, list):
-        return all(isinstance(one, dict | list | tuple) for one in value)
-    return isinstance(value, dict)
+    return isinstance(value := parsed(value), dict) or is_list_of(value, dict | list | tuple)
 
 
 def text_with_spans(cells: Cells, offsets: Offsets) -> Example:

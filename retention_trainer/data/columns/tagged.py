@@ -37,7 +37,7 @@ def tagged_words(cells: Cells, offsets: Offsets) -> Example:
 
 
 def _is_text_with_spans(cells: Cells) -> bool:
-    """Spans need the text that they count in. Beside words alone, an empty list is one of tags."""
+    """Whether a row has spans. Beside words with no text, an empty list is one of tags."""
     return has_spans(cells) and (
         cells.has_column("text") or not cells.has_column(*WORDS) or not cells.has_column(*TAGS)
     )

@@ -135,7 +135,7 @@ def _sentences(file: TextIO, path: Path, layout: _Layout) -> Iterator[dict[int, 
 
 
 def _read_sentence_lines(file: TextIO, path: Path, head: list[str], separator: str) -> Iterator[Placed]:
-    """An item is `word|TAG`, or as spaCy also has it, `word|POS|TAG`. The word may hold the separator."""
+    """Yield a row for each line of `word|TAG` or spaCy's `word|POS|TAG`. A word may hold the separator."""
     splits = 2 if _mostly(item.count(separator) > 1 for line in _plain(head) for item in line.split()) else 1
     for number, line in enumerate(_lines(file, path), 1):
         if not line or line.startswith("-DOCSTART-") or (line[0] == "#" and separator not in line.split()[0]):
@@ -156,7 +156,8 @@ def _word_lines(file: TextIO, path: Path) -> Iterator[str]:
     """Yield each line with tabs for any commas or semicolons between its columns, and an empty one for a title."""
     head = _head(_lines(file, path))
     plain = _plain(head)
-    delimiter = next((one for one in ",;" if _mostly(one in line and "\t" not in line for line in plain[1:])), "")
+    has = Counter(one for line in plain if "\t" not in line for one in ",;" if one in line)
+    delimiter = next((one for one, count in has.most_common(1) if 2 * count > len(plain)), "")
     is_pairs = bool(delimiter) and 2 * sum(line.count(delimiter) == 1 for line in plain) > len(plain)
 
     def with_tabs(line: str) -> str:
@@ -193,9 +194,9 @@ def _is_tag(text: str) -> bool:
 
 
 def _are_tags(column: Sequence[str]) -> bool:
-    """Whether a column has tags of a known form, or so many an `O` that the rest are types, as in Few-NERD."""
+    """Whether a column has tags. If half are `O` and the like, the rest are bare types or broken lines."""
     is_known = _mostly(map(_is_tag, column)) and 2 * sum(tag[:1].isupper() for tag in column) >= len(column)
-    return is_known or 2 * column.count("O") >= len(column) > 0
+    return is_known or ("O" in column and 2 * sum(bool(_TAG.fullmatch(tag)) for tag in column) >= len(column))
 
 
 def _plain(head: list[str]) -> list[str]:

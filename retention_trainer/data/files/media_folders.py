@@ -58,9 +58,7 @@ def open_media_folder(
         parts, known = _with_metadata(folder, tables, recordings or images, split, read)
     elif len(images) <= len(recordings):
         return []
-    elif (has_classes := _has_class_folders(folder, images)) and needs_labels:
-        parts, known = _of_images(folder, split, needs_labels)
-    elif (
+    elif not ((has_classes := _has_class_folders(folder, images)) and needs_labels) and (
         found := _open_coco(folder, files, split, read)
         or open_yolo(folder, files, split)
         or open_voc(folder, files, split)
@@ -69,8 +67,9 @@ def open_media_folder(
     elif not has_classes and any(map(_holds_rows, files)):
         return []
     else:
-        files += _beside(folder)
-        parts, known = _of_images(folder, split, needs_labels)
+        files += [] if has_classes and needs_labels else _beside(folder)
+        inner = split_folder(folder, split)
+        parts, known = [(inner, read_image_folder(inner, needs_labels))], []
     _name_unread(folder, files, known, split)
     return parts
 
@@ -84,11 +83,6 @@ def _common_voice_tables(files: list[Path], split: str | None) -> list[Path]:
         splits = [file for file in own if split_in(file.stem) or file.stem == split]
         chosen += of_split(folder, splits, split) if splits else of_split(folder, own, split or "validated")
     return chosen
-
-
-def _of_images(folder: Path, split: str | None, needs_labels: bool) -> tuple[list[Part], list[Path]]:
-    inner = split_folder(folder, split)
-    return [(inner, read_image_folder(inner, needs_labels))], []
 
 
 def _has_class_folders(folder: Path, images: list[Path]) -> bool:

@@ -87,7 +87,7 @@ class FilesByName:
 
 
 def _comparable(name: str) -> str:
-    """Windows and macOS ignore letter case, and macOS stores accents apart."""
+    """Return a name with no letter case, which Windows and macOS ignore, and with its accents composed."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

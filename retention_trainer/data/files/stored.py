@@ -81,7 +81,7 @@ def _named(value: Any, kind: Any) -> Any:
 
 
 def _is_list_like(value: Any) -> bool:
-    """pandas holds a list of turns as an array of objects. An array of numbers stays one."""
+    """Whether a cell is a tuple or an array of objects, which is how pandas holds a list of turns."""
     return isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU")
 
 
@@ -168,7 +168,7 @@ def read_dataset(label: str, path: str, config: str | None, split: str) -> Itera
 
 @contextmanager
 def _without_wildcards(path: str) -> Iterator[str]:
-    """`datasets` takes a folder's path for a glob, so one such as `set [v2]` is shown to it through links."""
+    """Yield a path of links to a folder such as `set [v2]`, whose own path `datasets` would take for a glob."""
     if glob.escape(path) == path or not Path(path).is_dir():
         yield path
         return

@@ -149,7 +149,7 @@ class TokenClassification(GrowingHead, PredictsValues):
         return [self._output(row, own[: len(row)], as_old) for row, own in zip(rows, logits, strict=True)]
 
     def _output(self, row: Row, logits: Tensor, as_old: bool) -> ValueOutput:
-        """Half of a row's weight is on its entities, which a mean over its words would drown."""
+        """Return a row's loss and KL. Half of each is from its entities, which a mean over its words would drown."""
         count, device = self.scored_classes(row, len(row), as_old), logits.device
         log_probs = (logits[:, :count] if as_old else logits).log_softmax(-1)
         old = old_values(row, log_probs[:, :count]).reshape(len(row), count)
@@ -223,7 +223,7 @@ class TokenClassification(GrowingHead, PredictsValues):
         return {"input_ids": row.input_ids.tolist(), "labels": labels.tolist()}
 
     def check_collator(self) -> None:
-        """`DataCollatorForTokenClassification` takes these records."""
+        """Accept any collator, since the records are those of `DataCollatorForTokenClassification`."""
 
     def collate(self, records: list[Record]) -> dict[str, Tensor]:
         labels = pad([record["labels"] for record in records], IGNORED)
@@ -282,7 +282,7 @@ class TokenClassification(GrowingHead, PredictsValues):
         return losses.sum() / (batch["labels"] != IGNORED).sum().clamp(min=1), outputs
 
     def for_outside_loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        """Such a loss takes one tag for a word, so it gets the old model's likeliest."""
+        """Return the batch with one tag for each word: the old model's likeliest of those that are allowed."""
         if "tag_shares" not in batch:
             return batch
         shares, labels = (batch := dict(batch)).pop("tag_shares"), batch["labels"]

@@ -89,3 +89,9 @@ def test_other_files_are_not_taken_for_tagged_ones(tmp_path, text):
 def test_a_word_with_no_tag_is_named(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, text)
+
+
+def test_a_few_broken_lines_do_not_make_a_file_prose(tmp_path):
+    (path := tmp_path / "a.txt").write_text("```\nAnn,B-PER\nran,O\n\nIt,O\nfell,O\n```\n")
+    with open_text(path) as file:
+        assert looks_like_conll(file, path)
