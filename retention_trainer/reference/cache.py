@@ -1,21 +1,23 @@
 """The old model's scores on disk: Arrow files, in which each row stands under a hash of all that shaped it."""
 
-import logging
 import uuid
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain, compress, pairwise
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..data.examples import digest
+from ..errors import InputError, ignoring
 from ..objectives.rows import ScoredRow
 from .batches import chunks
 
-logger = logging.getLogger("retention_trainer")
 FORMAT_VERSION = 1
 #: Linux lets a process map about 65,000 files.
 MOST_MAPPED_FILES = 4096
@@ -49,11 +51,9 @@ class ScoredRows(Sequence[ScoredRow]):
     @classmethod
     def find(cls, path: Path) -> "ScoredRows | None":
         """Open a file if it is there and whole. Anything else can be computed again."""
-        try:
+        with ignoring(OSError, pa.ArrowInvalid):
             return cls(path)
-        except (OSError, pa.ArrowInvalid) as error:
-            logger.debug("%s is not used: %s", path, error)
-            return None
+        return None
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -84,7 +84,8 @@ class RowCache:
     def __init__(self, folders: Sequence[Path], key: object, model_name: str) -> None:
         self.folders, self.prefix, self.model_name = folders, f"scores-{digest(key):016x}", model_name
         self._files: dict[Path, ScoredRows] = {}
-        self._places: dict[int, tuple[ScoredRows, int]] = {}
+        #: The keys of each of those files, in arrays, since other runs may have left millions.
+        self._keys: list[np.ndarray] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -93,14 +94,23 @@ class RowCache:
         for path in paths:
             if path not in self._files and (rows := ScoredRows.find(path)) is not None:
                 self._files[path] = rows
-                for index, key in enumerate(_mapped(rows)["key"].to_pylist()):
-                    self._places.setdefault(key, (rows, index))
+                self._keys.append(_mapped(rows)["key"].to_numpy().copy())
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._places
+    def lacks(self, keys: list[int]) -> list[int]:
+        return list(compress(keys, self._positions(keys) < 0))
 
-    def rows(self, keys: list[int]) -> Sequence[ScoredRow]:
-        return _Scattered([self._places[key] for key in keys])
+    def rows(self, keys: list[list[int]]) -> list[Sequence[ScoredRow]]:
+        """Return the rows of each list of keys."""
+        if ((positions := self._positions(list(chain(*keys)))) < 0).any():
+            raise InputError(f"{self.folders[-1]}: scores were deleted as the run wrote them. Start it again.")
+        files, starts = list(self._files.values()), list(accumulate(map(len, self._keys), initial=0))
+        ends = pairwise(accumulate(map(len, keys), initial=0))
+        return [_Scattered(files, starts, positions[start:end]) for start, end in ends]
+
+    def _positions(self, keys: list[int]) -> np.ndarray:
+        """Return where each key first stands among all the files' rows, or -1."""
+        wanted, known = pa.array(keys, pa.uint64()), pa.chunked_array(self._keys, pa.uint64())
+        return pc.index_in(wanted, known).fill_null(-1).to_numpy()
 
     def add(self, keys: list[int], rows: list[ScoredRow]) -> None:
         self.folders[-1].mkdir(parents=True, exist_ok=True)
@@ -109,16 +119,18 @@ class RowCache:
 
 @dataclass
 class _Scattered(Sequence[ScoredRow]):
-    """Rows that lie in any files, each given by its file and its number there."""
+    """Rows by their `positions` among all those of `files`. `starts` has the position of each file's first row."""
 
-    places: list[tuple[ScoredRows, int]]
+    files: list[ScoredRows]
+    starts: list[int]
+    positions: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.positions)
 
     def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        rows, number = self.places[index]
-        return rows[number]
+        file = bisect_right(self.starts, position := int(self.positions[index])) - 1
+        return self.files[file][position - self.starts[file]]
 
 
 @dataclass

@@ -131,7 +131,8 @@ class Reference:
                     cache.add(*bundle)
         self.scorer.accelerator.wait_for_everyone()
         cache.refresh()
-        return [found[number] if number in found else cache.rows(keys[number]) for number in range(len(requests))]
+        found |= dict(zip(keys, cache.rows(list(keys.values())), strict=True))
+        return [found[number] for number in range(len(requests))]
 
     def has(self, requests: list[Request]) -> bool:
         """Whether `scores` would compute nothing."""
@@ -149,7 +150,7 @@ class Reference:
         settings = self._generation, self.args.generation_kwargs
         keys = {number: request.keys(*settings) for number, request in waiting.items() if number not in found}
         cache, missing = self._cache(view), []
-        absent = set(gather_object([key for own in keys.values() for key in own if key not in cache]))
+        absent = set(gather_object(cache.lacks([key for own in keys.values() for key in own])))
         for number, own in keys.items():
             if indices := [index for index, key in enumerate(own) if key in absent]:
                 missing.append(Piece(requests[number], indices, [own[index] for index in indices]))
