@@ -20,12 +20,13 @@ class StopOnDivergence(TrainerCallback):
     """
 
     def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator = accelerator
+        self.accelerator, self._before = accelerator, 0
+
+    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        self._before = _count_not_finite(model)  # A model may come with some, such as a mask's.
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, model: Any, **__: Any) -> None:
-        shards = [_local_values(weight) for weight in model.parameters() if weight.requires_grad]
-        # The norm takes one fused pass. It can also overflow, so only the weights themselves settle it.
-        is_sound = torch.nn.utils.get_total_norm(shards).isfinite() or all(one.isfinite().all() for one in shards)
+        is_sound = _count_not_finite(model) <= self._before
         if is_sharded(self.accelerator):
             is_sound = not self.accelerator.reduce(torch.tensor(int(not is_sound), device=args.device), "sum")
         if is_sound:
@@ -37,6 +38,14 @@ class StopOnDivergence(TrainerCallback):
             + (f"The last finite weights are in {last}. " if last else "No checkpoint was saved before it. ")
             + "Lower the learning rate, use bf16 in place of fp16, or look for a row whose loss is not finite."
         )
+
+
+def _count_not_finite(model: Any) -> int:
+    shards = [_local_values(weight) for weight in model.parameters() if weight.requires_grad]
+    # The norm takes one fused pass. It can also overflow, so only the weights themselves settle it.
+    if torch.nn.utils.get_total_norm(shards).isfinite():
+        return 0
+    return sum(int(one.isfinite().logical_not().sum()) for one in shards)
 
 
 def _local_values(weight: torch.Tensor) -> torch.Tensor:

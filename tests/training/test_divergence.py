@@ -27,3 +27,10 @@ def test_weights_whose_norm_overflows_are_still_finite(make_trainer):
     trainer = make_trainer(max_steps=1, method="none")
     trainer.model.register_parameter("large", torch.nn.Parameter(torch.full((4,), 3e38)))
     assert trainer.train().global_step == 1
+
+
+def test_a_weight_that_was_never_finite_is_not_blamed_on_a_step(make_trainer):
+    trainer = make_trainer(trainer={"callbacks": [Poison()]}, max_steps=9, method="none")
+    trainer.model.register_parameter("mask", torch.nn.Parameter(torch.tensor([0, -torch.inf])))
+    with pytest.raises(InputError, match="step 5 made"):
+        trainer.train()
