@@ -1,6 +1,6 @@
 """All that opens what an earlier release stored. No other module knows of those releases."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -64,8 +64,19 @@ def state_without_checkpoint(has_report: bool, has_record: bool) -> dict[str, An
     return {"roles": _FirstRoles.version} if has_report and not has_record else {}
 
 
-def with_todays_hashes(stored: dict[str, Any], today: dict[str, Any], warnings: RunWarnings) -> dict[str, Any]:
+def as_once_hashed(target: Any) -> Iterator[Any]:
+    """Yield the forms in which an earlier release may have hashed a target: as encoded, and with no `payload`."""
+    yield target
+    if "payload" in (getattr(target, "column_names", None) or ()):
+        yield target.remove_columns("payload")
+
+
+def with_todays_hashes(
+    stored: dict[str, Any], today: dict[str, Any], target_hashes: Iterable[object], warnings: RunWarnings
+) -> dict[str, Any]:
     """Return an earlier encoding's settings with today's hashes of the rows, which the same rows need not share."""
+    if (name := "the target's rows") in stored.keys() & today.keys() and stored[name] in target_hashes:
+        stored = stored | {name: today[name]}
     of_rows = [name for name in today if name.startswith(("the data of", "the target's rows", "the stage's"))]
     changed = {name: today[name] for name in of_rows if stored.get(name, today[name]) != today[name]}
     if changed:

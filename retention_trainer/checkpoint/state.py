@@ -9,13 +9,14 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ..config import RetentionConfig
 from ..errors import InputError, ignoring, require_format
-from ..migrations import migrate_checkpoint, state_without_checkpoint, with_todays_hashes
+from ..migrations import as_once_hashed, migrate_checkpoint, state_without_checkpoint, with_todays_hashes
 from ..report.results import REPORT_NAME
 from ..run_warnings import RunWarnings
 from ..tasks.inputs import Inputs
 from ..tasks.task import rows_digest
 from .folders import checkpoints_in, is_complete
 from .record import RECORD_NAME
+from .resuming import target_digest
 
 FORMAT_VERSION = 1
 #: The version of the rules by which rows become tokens.
@@ -98,12 +99,12 @@ def require_engine(checkpoint: Path, engine: str | None) -> None:
         raise InputError(f"{checkpoint}: saved under {then}, it cannot resume under {now}. Launch it as before.")
 
 
-def require_settings(checkpoint: Path, settings: dict[str, Any], warnings: RunWarnings) -> None:
-    """Refuse a checkpoint that was saved under other `settings`."""
+def require_settings(checkpoint: Path, settings: dict[str, Any], warnings: RunWarnings, target: Any = None) -> None:
+    """Refuse a checkpoint that was saved under other `settings`. `target` is the trainer's encoded dataset."""
     saved = read(checkpoint)
     before = saved["settings"]
     if saved["encoding"] != ENCODING:
-        before = with_todays_hashes(before, settings, warnings)
+        before = with_todays_hashes(before, settings, map(target_digest, as_once_hashed(target)), warnings)
     changed = [
         name if name.startswith("the ") else f"{name} (from {before[name]} to {value})"
         for name, value in settings.items()

@@ -1,6 +1,11 @@
 """The constraints' state of earlier releases, in today's layout."""
 
-from retention_trainer.migrations import migrate_constraints
+import pytest
+from datasets import Dataset
+
+from retention_trainer.checkpoint.resuming import target_digest
+from retention_trainer.migrations import as_once_hashed, migrate_constraints, with_todays_hashes
+from retention_trainer.run_warnings import RunWarnings
 
 HISTORY = {"steps": [0], "estimates": [[0.1, 0.2]], "multipliers": [[0.5, 0.75]]}
 TODAY = {
@@ -31,3 +36,11 @@ def test_the_first_release_loses_its_early_readings_and_its_constraints_on_contr
     }
     unread = [{"task": 1, "row": 2, "previous": None}]
     assert migrate_constraints(stored) == TODAY | {"version": 2, "next_probes": unread}
+
+
+@pytest.mark.parametrize(("ids", "warns"), [([1, 2], False), ([1, 3], True)])
+def test_a_target_that_is_hashed_in_another_way_is_named_only_if_its_tokens_differ(ids, warns):
+    stored = {"the target's rows": target_digest(Dataset.from_list([{"input_ids": [1, 2]}]))}
+    today, warnings = {"the target's rows": [1, 7]}, RunWarnings(False)
+    hashes = map(target_digest, as_once_hashed(Dataset.from_list([{"input_ids": ids, "payload": b""}])))
+    assert with_todays_hashes(stored, today, hashes, warnings) == today and bool(warnings.messages) == warns
