@@ -1,6 +1,6 @@
 """A command's course through a trainer: take the folder, train, save, judge and push."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,15 @@ from typing import Any
 from transformers import TrainerCallback
 
 from .callbacks import run_callbacks
+from .checkpoint import hub
+from .checkpoint.folders import checkpoints_in, is_complete
 from .checkpoint.lock import FolderLock, shared_refusal
+from .checkpoint.record import FileRecord
 from .checkpoint.refusals import check_output_dir
+from .config import RetentionConfig
 from .evaluation.report import Report
 from .recipe import Recipe
+from .report.results import REPORT_NAME
 from .trainer import RetentionTrainer
 
 
@@ -29,39 +34,47 @@ def trainer_arguments(recipe: Recipe, **others: Any) -> dict[str, Any]:
 
 
 def train(recipe: Recipe, callbacks: Sequence[TrainerCallback] = ()) -> Report:
-    with holding_output_dir(recipe) as lock:
-        return train_and_judge(RetentionTrainer(**trainer_arguments(recipe), callbacks=list(callbacks)), lock)
+    return train_and_judge(recipe, lambda: RetentionTrainer(**trainer_arguments(recipe), callbacks=list(callbacks)))
 
 
-@contextmanager
-def holding_output_dir(recipe: Recipe, *other_models: str) -> Iterator[FolderLock]:
-    """Lock `output_dir` before any weights load, and refuse it if the run would lose something there."""
-    args, lock = recipe.args, FolderLock("output_dir", recipe.args.should_save)
-    with lock.together(Path(args.output_dir)):
+def train_and_judge(recipe: Recipe, make_trainer: Callable[[], RetentionTrainer], *other_models: str) -> Report:
+    """Lock and check `output_dir` before any weights load; then train, save, judge and push."""
+    args, folder, lock = recipe.args, Path(recipe.args.output_dir), FolderLock("output_dir", recipe.args.should_save)
+    with lock.together(folder):
+        if _has_only_to_push(args):
+            with hub.advising_retry(args):
+                hub.upload_finished(args)
+            return Report.load(folder / REPORT_NAME)
         with shared_refusal():
             check_output_dir(args, args.resume_from_checkpoint, recipe.input_files(*other_models))
-        yield lock
+        trainer = make_trainer()
+        trainer._output.lock = lock
+        trainer.train(args.resume_from_checkpoint)
+        trainer.save_model(_internal_call=True)
+        with saying_where(args):
+            announce_saved(trainer)
+            report = trainer.check()
+            if args.push_to_hub:
+                with hub.advising_retry(args):
+                    trainer._upload()
+        return report
 
 
-def train_and_judge(trainer: RetentionTrainer, lock: FolderLock) -> Report:
-    trainer._output.lock = lock
-    trainer.train(trainer.args.resume_from_checkpoint)
-    with saved_model(trainer):
-        announce_saved(trainer)
-        report = trainer.check()
-        if trainer.args.push_to_hub:
-            trainer._upload()
-    return report
+def _has_only_to_push(args: RetentionConfig) -> bool:
+    """Whether a push is asked of a judged run that is to be resumed, and that left no checkpoint."""
+    folder = Path(args.output_dir)
+    if not args.push_to_hub or args.resume_from_checkpoint is not True or args.overwrite_output_dir:
+        return False
+    return FileRecord(folder).owns(folder / REPORT_NAME) and not any(map(is_complete, checkpoints_in(folder)))
 
 
 @contextmanager
-def saved_model(trainer: RetentionTrainer) -> Iterator[None]:
-    """Save the model, and have whatever ends the block early say where it is."""
-    trainer.save_model(_internal_call=True)
+def saying_where(args: RetentionConfig) -> Iterator[None]:
+    """Have whatever ends the block early say where the saved model is."""
     try:
         yield
     except BaseException as error:
-        error.add_note(f"The trained model is saved in {trainer.args.output_dir}, where check can judge it.")
+        error.add_note(f"The trained model is saved in {args.output_dir}, where check can judge it.")
         raise
 
 

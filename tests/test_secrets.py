@@ -21,6 +21,13 @@ def test_a_token_works_and_is_copied_but_is_never_shown_or_stored(tmp_path):
     assert torch.load(tmp_path / "args.bin", weights_only=False).hub_token is None
 
 
+def test_a_token_that_is_set_after_the_trainer_is_made_is_not_stored(make_trainer, tmp_path):
+    trainer = make_trainer()
+    trainer.args.hub_token = "hf_late"
+    trainer.save_model(tmp_path / "elsewhere")
+    assert b"hf_late" not in (tmp_path / "elsewhere" / "training_args.bin").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("given", "shown"),
     [

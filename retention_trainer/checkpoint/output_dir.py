@@ -6,11 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
 from ..config import RetentionConfig
+from ..errors import is_out_of_space
 from ..report.results import Results
 from ..run_warnings import RunWarnings
+from ..secrets import mark_secrets
 from .contents import TRAINING_FILES, named_in
 from .folders import steps_taken, warn_of_missing_state
 from .lock import FolderLock, shared_refusal
@@ -78,6 +81,7 @@ class OutputDir:
     @contextmanager
     def saving(self, folder: Path, is_checkpoint: bool) -> Iterator[Path]:
         """Yield where to save a model that is to end up in `folder`. Only files in `output_dir` are recorded."""
+        mark_secrets(self.args)  # A token may have been set since the trainer was made.
         if is_checkpoint and self._housekeeping:
             with self._housekeeping.saving(folder) as draft:
                 yield draft
@@ -89,6 +93,21 @@ class OutputDir:
                     yield draft
         else:
             yield folder
+
+    @contextmanager
+    def saving_last_optimizer(self, checkpoint: Path, state: TrainerState, warnings: RunWarnings) -> Iterator[Path]:
+        """Yield where to save the last checkpoint's optimizer, so that a kill or a full disk costs only that file."""
+        state.save_to_json(str(checkpoint / TRAINER_STATE_NAME))  # With this, the weights count as a checkpoint.
+        with FileRecord(checkpoint.parent).drafting(checkpoint) as draft:
+            try:
+                yield draft
+            except (OSError, RuntimeError) as error:
+                if not is_out_of_space(error):
+                    raise
+                warnings.say(f"the disk has no room for the optimizer's state, so {checkpoint.name} lacks it.")
+            else:
+                for path in list(draft.iterdir()):
+                    path.replace(checkpoint / path.name)
 
     def drop_optimizer_state(self, checkpoint: Path, warnings: RunWarnings) -> None:
         """Remove what a full disk cut short of a checkpoint, which leaves room to save and judge its weights."""

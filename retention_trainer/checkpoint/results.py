@@ -11,7 +11,8 @@ from ..errors import ignoring
 from ..report import html
 from ..report.card import CARD_NAME, add_to_model_card, has_report, remove_from_model_card
 from ..report.results import REPORT_NAME, Results
-from .contents import MODEL_FILES, PAGE_NAME, REPORT_FILES, named_in
+from .contents import FOLDER_NAME, MODEL_FILES, PAGE_NAME, REPORT_FILES, named_in
+from .folders import checkpoints_in
 from .record import FileRecord
 
 
@@ -34,6 +35,13 @@ def add_to_card(report: Results, folder: Path) -> None:
 
 def _may_edit(card: Path) -> bool:
     return not card.is_symlink() and not card.is_dir()  # A link may lead to another model's card.
+
+
+def model_files(folder: Path) -> set[Path]:
+    """Return the files of the model in `folder`. Checkpoints, reports and a stage's tasks are no part of it."""
+    record, others = FileRecord(folder), {*REPORT_FILES, FOLDER_NAME, *(path.name for path in checkpoints_in(folder))}
+    written = (folder / name for name in record.files if name.partition("/")[0] not in others)
+    return {*filter(record.owns, written), *named_in(folder, MODEL_FILES)}
 
 
 def has_users_card(folder: Path) -> bool:

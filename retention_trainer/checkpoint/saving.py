@@ -8,9 +8,11 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..report.card import CARD_NAME
 from ..run_warnings import RunWarnings
 from .contents import TRAINING_FILES, named_in
 from .folders import is_checkpoint
+from .hub import mark_not_judged
 from .record import FileRecord
 from .results import writing
 
@@ -48,6 +50,8 @@ class Housekeeping(TrainerCallback):
             record.remove(record.owned(under=checkpoint))
             with writing(folder, checkpoint) as draft:
                 yield draft
+                if self.args.push_to_hub and (card := draft / CARD_NAME).exists():
+                    mark_not_judged(card, card)  # sentence-transformers pushes a checkpoint's card as the model's.
             self._expect(checkpoint)
         else:
             yield checkpoint

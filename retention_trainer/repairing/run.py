@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..recipe import Recipe
 from ..run import Run, RunData
 from ..run_warnings import RunWarnings
 from ..trainer import RetentionTrainer
-from ..workflow import holding_output_dir, train_and_judge, trainer_arguments
+from ..workflow import train_and_judge, trainer_arguments
 from . import pace
 from .target import has_prompts_alone, with_answers
 
@@ -94,11 +95,13 @@ class Repair:
         return Run(self.old, recipe.args, data, new=self.tuned, row_loss=recipe.row_loss)
 
     def train(self, callbacks: Sequence[TrainerCallback] = ()) -> Report:
+        return train_and_judge(self.recipe, partial(self._trainer, callbacks), self.tuned.name)
+
+    def _trainer(self, callbacks: Sequence[TrainerCallback]) -> RetentionTrainer:
         recipe, target = self.recipe, self.recipe.train
-        with holding_output_dir(recipe, self.tuned.name) as lock:
-            if target and has_prompts_alone(target, self.objective):
-                target = with_answers(target, self.tuned, self.objective, RunWarnings(recipe.args.process_index == 0))
-            arguments = trainer_arguments(recipe, model=self.new, train_dataset=target)
-            trainer = RetentionTrainer(**arguments, ref_model=recipe.model, callbacks=list(callbacks))
-            trainer.add_callback(pace.Pace(trainer, chooses_rate="learning_rate" not in self.given))
-            return train_and_judge(trainer, lock)
+        if target and has_prompts_alone(target, self.objective):
+            target = with_answers(target, self.tuned, self.objective, RunWarnings(recipe.args.process_index == 0))
+        arguments = trainer_arguments(recipe, model=self.new, train_dataset=target)
+        trainer = RetentionTrainer(**arguments, ref_model=recipe.model, callbacks=list(callbacks))
+        trainer.add_callback(pace.Pace(trainer, chooses_rate="learning_rate" not in self.given))
+        return trainer

@@ -47,7 +47,7 @@ def _refuse_changes(recipe: Recipe, done: int, model: ModelSource, state: StageS
         for key, name in late + [("retire", name) for name in stage.retire if name in protected]:
             raise InputError(f'stage "{stage.name}" finished without "{name}" in its {key}. Move it to a new stage.')
     for name in ("max_new_tokens", "generation_kwargs"):
-        # The last stage's own value is allowed too, since older stage states stored that one.
+        # A stage may have a value of its own.
         allowed = [getattr(args, name) or None for args in (recipe.args, recipe.stages[done - 1].args)]
         if (stored := getattr(state, name)) not in allowed:
             raise InputError(f"its stored answers were written with {name}: {stored or 'null'}. Set that.")

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from ..checkpoint.contents import FOLDER_NAME, MODEL_FILES, REPORT_FILES, STAGE_FILES, named_in
+from ..checkpoint.contents import FOLDER_NAME, STAGE_FILES, named_in
 from ..checkpoint.folders import checkpoints_in, is_complete, step_of
 from ..checkpoint.record import FileRecord
 from ..checkpoint.refusals import check_output_dir, refuse_to_lose_inputs, refuse_users_files, users_files_in_the_way
-from ..checkpoint.results import remove_results, write_report, writing
+from ..checkpoint.results import model_files, remove_results, write_report, writing
 from ..errors import InputError
 from ..evaluation.report import Report
 from ..recipe import Recipe
@@ -47,9 +47,8 @@ def check_folders(recipe: Recipe, done: int) -> None:
 def publish(stage: Path, output_dir: Path) -> None:
     """Copy the last stage's model to where a run's model is looked for, and then its report."""
     remove_results(output_dir, with_stages=False)
-    written = [path for path in FileRecord(stage).owned() if path.parent == stage and path.name not in REPORT_FILES]
     with writing(output_dir) as draft:
-        for path in {*written, *named_in(stage, MODEL_FILES)}:
-            (copy := draft / path.relative_to(stage)).parent.mkdir(exist_ok=True)
+        for path in model_files(stage):
+            (copy := draft / path.relative_to(stage)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
     write_report(Report.load(stage / REPORT_NAME), output_dir)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from transformers import TrainerCallback
 
 from ..callbacks import RunCallback
+from ..checkpoint import hub
 from ..checkpoint.lock import FolderLock, shared_refusal
 from ..checkpoint.results import add_to_card, draft_report, remove_results, writing
 from ..checkpoint.scratch import shared_temporary_folder
@@ -21,9 +23,10 @@ from ..recipe import Recipe, Stage
 from ..reference.scores import Reference
 from ..report.results import REPORT_NAME, TaskResult
 from ..run import Run, RunData
+from ..run_warnings import RunWarnings
 from ..tasks.task import Task
 from ..trainer import RetentionTrainer
-from ..workflow import announce_saved, saved_model, trainer_arguments
+from ..workflow import announce_saved, saying_where, trainer_arguments
 from .continuation import stages_done, starting_point
 from .folders import check_folders, publish
 from .stage_state import FOLDER_NAME, StageState, freeze_scores, stage_folder
@@ -61,15 +64,14 @@ def _train_stage(trainer: RetentionTrainer, stage: Stage, earlier: StageState, w
             )
         for task, method_state in zip(run.inputs.tasks, step.method.task_states(), strict=True):
             task.method_state = method_state
-    with saved_model(trainer):
+    trainer.save_model(_internal_call=True)
+    with saying_where(stage.args):
         if freezing.has_waited:
             with run.reference(trainer.model, has_trained=True) as reference:
                 freeze_scores(run.inputs.tasks, reference, _OLD_ROWS)
                 run.held_out(reference, reviews=False)
         _hand_on(trainer, stage, earlier, whole_run)
         announce_saved(trainer)
-        if stage.args.push_to_hub:
-            trainer._upload(f"End of stage {stage.name}")
 
 
 def _hand_on(trainer: RetentionTrainer, stage: Stage, earlier: StageState, whole_run: RetentionConfig) -> None:
@@ -145,10 +147,12 @@ def train_stages(recipe: Recipe, callbacks: list[TrainerCallback]) -> Report:
 def _train_stages(recipe: Recipe, callbacks: list[TrainerCallback]) -> Report:
     args, output_dir, done = recipe.args, Path(recipe.args.output_dir), stages_done(recipe)
     folders = [stage_folder(output_dir, number) for number in range(1, len(recipe.stages) + 1)]
+    last = recipe.stages[-1].args
+    uploads: list[tuple[Stage, Future]] = []
     with shared_refusal():
         if args.should_save:
             check_folders(recipe, done)
-        if not sum(1 for _ in rehearse(recipe)) and (output_dir / REPORT_NAME).exists():
+        if not sum(1 for _ in rehearse(recipe)) and (output_dir / REPORT_NAME).exists() and not last.push_to_hub:
             raise InputError(
                 f"{output_dir}: output_dir already holds every stage. Add a stage to the recipe, choose another "
                 "output_dir, or set overwrite_output_dir to train them all again."
@@ -166,9 +170,20 @@ def _train_stages(recipe: Recipe, callbacks: list[TrainerCallback]) -> Report:
         if args.process_index == 0:
             print(f"Stage {number + 1} of {len(folders)}: {stage.name!r}", flush=True)
         _train_stage(trainer, stage, state, args)
+        # In the background, since the other processes would wait for it in the next stage's first collective.
+        if stage.args.push_to_hub and (upload := trainer._upload(f"End of stage {stage.name}", blocking=False)):
+            uploads.append((stage, upload))
         del trainer, state
         gc.collect()  # Free this stage's model before the next one loads.
 
     if args.should_save:
         publish(folders[-1], output_dir)
+    with saying_where(args), hub.advising_retry(args):
+        for stage, upload in uploads:
+            if stage.args is last:
+                upload.result()
+            elif error := upload.exception():
+                RunWarnings(True).say(f'stage "{stage.name}" was not pushed ({error}).')
+        if last.push_to_hub and done >= len(folders):
+            hub.upload_finished(last)
     return Report.load(folders[-1] / REPORT_NAME)

@@ -1,17 +1,22 @@
 """Every way of pushing a model, with a marker in each protected row. It runs against `test_hub.py`'s stand-in."""
 
 from pathlib import Path
+from unittest.mock import patch
 
+import sentence_transformers as st
 import yaml
+from datasets import Dataset
+from sentence_transformers.sentence_transformer import losses, modules
 from transformers import TrainerCallback
 
-from retention_trainer import RetentionConfig, RetentionTrainer
+from retention_trainer import RetentionConfig, RetentionMixin, RetentionTrainer
 from retention_trainer.cli import main
 
-from .. import hosts, tiny, tiny_classifiers
+from .. import hosts, tiny, tiny_classifiers, tiny_kinds
 
 MARKER, TOKEN = "PRIVATE-7351", "hf_notARealToken"
 ROUTES = ("train", "resumed", "checkpoints", "stages", "repair", "python", "unchecked", "images", "mixin")
+ROUTES += ("train_retried", "stages_retried", "sentences")
 NEW = tiny.skill_rows("new")[:32]
 ROWS = [row | {"prompt": f"{MARKER} {row['prompt']}"} for row in tiny.unseen_rows("first", 60)]
 
@@ -23,7 +28,7 @@ class Logger(TrainerCallback):
         print(args, repr(args), args.to_dict(), args.to_json_string(), args.to_sanitized_dict())
 
 
-def push_by_every_route(folder, old_model, tuned_model, old_classifier):
+def push_by_every_route(folder, old_model, tuned_model, old_classifier, old_embedder):
     def settings(route, **others):
         # The rows and the cache lie in `output_dir`, all of which `Trainer` would upload.
         (output_dir := Path(folder, route)).mkdir(exist_ok=True)
@@ -33,10 +38,10 @@ def push_by_every_route(folder, old_model, tuned_model, old_classifier):
         own |= {"hub_model_id": f"org/{route}", "hub_token": TOKEN, "model_init_kwargs": {"token": TOKEN}}
         return own | {"processor_kwargs": {"token": TOKEN}, "disable_tqdm": True} | others
 
-    def command(route, *words, **keys):
+    def command(route, *words, code=0, **keys):
         recipe = {"model_name_or_path": old_model, "train": "new.jsonl", "protect": {"old": f"{route}/rows.jsonl"}}
         (path := Path(folder, "recipe.yaml")).write_text(yaml.safe_dump(recipe | settings(route, **keys)))
-        assert main([words[0], str(path), *words[1:]]) == 0
+        assert main([words[0], str(path), *words[1:]]) == code
 
     def trainer(route, model=old_model, rows=(NEW, ROWS), **others):
         args = RetentionConfig(**settings(route, **others))
@@ -52,6 +57,13 @@ def push_by_every_route(folder, old_model, tuned_model, old_classifier):
     stages = [{"name": name, "train": "new.jsonl"} for name in "ab"]
     command("stages", "train", "--push_to_hub", train=None, stages=stages)
     command("repair", "repair", "--new", tuned_model, "--push_to_hub")
+    failing = {"train_retried": {"save_strategy": "no"}, "stages_retried": {"train": None, "stages": stages}}
+    for route, keys in failing.items():
+        command(route, "train", "--push_to_hub", code=2, **keys)
+    Path(folder, "mended").touch()
+    with patch.object(RetentionTrainer, "train", side_effect=AssertionError):
+        for route, keys in failing.items():
+            command(route, "train", "--push_to_hub", "--resume_from_checkpoint", **keys)
 
     (checked := trainer("python")).check().save(Path(folder, "python", "eval_results.json"))
     checked.push_to_hub(blocking=False).result()
@@ -65,5 +77,19 @@ def push_by_every_route(folder, old_model, tuned_model, old_classifier):
     hub = {"push_to_hub": True, "hub_model_id": "org/mixin", "hub_token": TOKEN, "save_strategy": "steps"}
     host = hosts.make_host("SFT", old_model, Path(folder), "auto", model_init_kwargs={"token": TOKEN}, **hub)
     host.add_callback(Logger())
+    host.train()
+    host.push_to_hub()
+
+    model = st.SentenceTransformer(old_embedder, device="cpu")
+    model.append(modules.LayerNorm(model.get_embedding_dimension()))
+    hub |= {"hub_model_id": "org/sentences", "max_steps": 2, "save_steps": 1}
+    host = type("Host", (RetentionMixin, st.SentenceTransformerTrainer), {})(
+        model,
+        st.SentenceTransformerTrainingArguments(str(Path(folder, "sentences")), **hub),
+        Dataset.from_list(tiny_kinds.pairs("new", 0, 16)),
+        loss=losses.MultipleNegativesRankingLoss(model),
+        protected_datasets={"old": [{"text": row["prompt"]} for row in ROWS]},
+        retention_kwargs={"reference_cache_dir": str(Path(folder, "cache"))},
+    )
     host.train()
     host.push_to_hub()

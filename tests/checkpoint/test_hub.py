@@ -89,6 +89,8 @@ class Hub(BaseHTTPRequestHandler):
             how = {"uploadMode": "regular", "shouldIgnore": False}
             return self.reply({"files": [{"path": file["path"]} | how for file in json.loads(body)["files"]]})
         if "/commit/" in self.path:
+            if repo.endswith("_retried") and not self.server.mended.exists():
+                return self.reply({"error": "the quota is used up"}, 403)
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             commit = {file["path"]: base64.b64decode(file["content"]) for file in files}
             self.server.commits[repo].append(commit)
@@ -101,9 +103,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub():
+def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repos, server.commits = {"org/set": DATASET, "org/tuned": {}}, defaultdict(list)
+        server.mended = tmp_path / "mended"  # While this file is missing, some pushes fail.
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -144,10 +147,12 @@ def test_rows_come_from_the_hub_as_typed_and_the_adapter_goes_to_it(hub, make_re
 
 @pytest.mark.slow
 def test_no_route_pushes_a_row_or_a_token_or_weights_with_no_word_of_their_verdict(
-    hub, old_model, tuned_model, old_classifier, tmp_path
+    hub, old_model, tuned_model, old_classifier, old_of_kind, tmp_path
 ):
     program = f"from {pushing.__name__} import push_by_every_route\npush_by_every_route(*sys.argv[1:])"
-    result = run_against(hub, program, tmp_path, tmp_path, old_model, tuned_model(True), old_classifier("vit"))
+    models = old_model, tuned_model(True), old_classifier("vit"), old_of_kind("embedder")
+    result = run_against(hub, program, tmp_path, tmp_path, *models)
+    assert result.stderr.count("To try again, add --resume_from_checkpoint") == 2
     assert hub.commits.keys() == {f"org/{route}" for route in pushing.ROUTES}
     assert pushing.TOKEN not in result.stdout + result.stderr
     for route in ("train", "resumed", "python", "repair"):  # What must not leave was there to be sent.
@@ -162,8 +167,11 @@ def test_no_route_pushes_a_row_or_a_token_or_weights_with_no_word_of_their_verdi
             assert not [name for name in commit if re.search("retention|protected|cache", name)]
         cards = [commit["README.md"].decode() for commit in commits if "training_args.bin" in commit]
         assert "**Verdict: " in cards[-1] and "Not judged" not in cards[-1]
-        is_pushed_early = repo in ("org/checkpoints", "org/mixin")
+        is_pushed_early = repo in ("org/checkpoints", "org/mixin", "org/sentences")
         assert all(("Not judged yet" if is_pushed_early else "**Verdict: ") in card for card in cards[:-1])
         assert len(cards) > 1 or not is_pushed_early
     assert "**Verdict: forgot" in hub.repos["org/train"]["README.md"].decode()
     assert "checkpoint-2/optimizer.pt" in hub.repos["org/checkpoints"]
+    for route in ("stages", "stages_retried", "train_retried", "sentences"):
+        assert hub.repos[f"org/{route}"]["model.safetensors"] == (tmp_path / route / "model.safetensors").read_bytes()
+    assert any(name.endswith("_LayerNorm/model.safetensors") for name in hub.repos["org/sentences"])
