@@ -30,6 +30,7 @@ from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scores import Reference
 from ..reference.whole_answers import FOLLOWED_EVERY
+from ..run_warnings import SEE_THE_REPORT
 from ..tasks.task import Task
 from .budget import Budget
 from .constraints import Constraint, Draws, task_constraints
@@ -41,11 +42,11 @@ from .prefetch import Prefetcher
 MOST_PROBE_FACTOR = 4
 AT_CAP = (
     "the penalty is at its cap and the loss is still over its tolerance, so the target pulls harder than training "
-    "may pull back. Lower the learning rate, add rows, or accept some loss with allow."
+    f"may pull back. {SEE_THE_REPORT}"
 )
 _GAVE_UP = (
     "over the tolerance for {steps} steps in a row, so forgetting_patience stops the run at step {step}. The target "
-    "pulls harder than the protected rows pull back: lower the learning rate, add rows, or raise allow."
+    f"pulls harder than the protected rows pull back. {SEE_THE_REPORT}"
 )
 
 
