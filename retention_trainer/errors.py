@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -60,6 +61,16 @@ def located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"{place}: {error}") from error.__cause__
+
+
+def quoted(error: BaseException) -> str:
+    """Return the kind and the text of an error that user code or a model raised. The text may hold a row."""
+    return f"{type(error).__name__}: ‹{' '.join(str(error).replace('›', '>').split())}›"
+
+
+def without_quoted(text: str) -> str:
+    """Return `text` with only the kind of each error that is `quoted` in it, whole or clipped."""
+    return re.sub(r": ‹[^›]*›?", "", text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
