@@ -44,7 +44,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         ) from error
 
 
-def decoded(file: Any, path: Path) -> TextIO:
+def decoded(file: Any, path: Path) -> io.TextIOWrapper:
     """Return a binary file as text, in the encoding of its first `_HEAD_BYTES`."""
     end = len(head := file.read(_HEAD_BYTES))
     if end == _HEAD_BYTES:  # In all these encodings, a character ends after an aligned pair of ASCII bytes.
