@@ -65,12 +65,12 @@ def located(place: str) -> Iterator[None]:
 
 def quoted(error: BaseException) -> str:
     """Return the kind and the text of an error that user code or a model raised. The text may hold a row."""
-    return f"{type(error).__name__}: ‹{' '.join(str(error).replace('›', '>').split())}›"
+    return f"{type(error).__name__}: «{' '.join(str(error).replace('»', '>').split())}»"
 
 
 def without_quoted(text: str) -> str:
     """Return `text` with only the kind of each error that is `quoted` in it, whole or clipped."""
-    return re.sub(r": ‹[^›]*›?", "", text)
+    return re.sub(r": «[^»]*»?", "", text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
