@@ -63,9 +63,9 @@ def located(place: str) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from error.__cause__
 
 
-def quoted(error: BaseException) -> str:
+def quoted(error: BaseException | str, kind: str | None = None) -> str:
     """Return the kind and the text of an error that user code or a model raised. The text may hold a row."""
-    return f"{type(error).__name__}: «{' '.join(str(error).replace('»', '>').split())}»"
+    return f"{kind or type(error).__name__}: «{' '.join(str(error).replace('»', '>').split())}»"
 
 
 def without_quoted(text: str) -> str:
