@@ -1,24 +1,37 @@
-"""Judging one saved model against another, on a recipe's held-out rows."""
+"""Judging one saved model against another, on the rows that the new one was not trained on."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer import TRAINING_ARGS_NAME
+
 from .checkpoint.contents import FOLDER_NAME
 from .checkpoint.folders import step_of
+from .checkpoint.record import RECORD_NAME
 from .checkpoint.state import stored_run
 from .config import RetentionConfig
 from .errors import InputError
+from .evaluation.benchmarks.suite import Benchmarks
 from .evaluation.report import Report
+from .evaluation.verdict import run_verdict
 from .modeling.distributed import require_unsharded
 from .modeling.loading import ModelSource
 from .modeling.names import locate_model
 from .modeling.saved_weights import last_checkpoint, progress_of
 from .recipe import Recipe
+from .report.card import CARD_NAME, START
+from .report.results import REPORT_NAME, TaskResult
 from .run import Run, RunData
 from .stages.continuation import starting_point
 from .stages.stage_state import finished_stages
+from .tasks.task import Task
+from .tasks.trained import TRAINED_ROWS_NAME, TrainedRows
+from .tasks.unseen import first_look
+
+_OUR_MARKS = (START.encode(), b"retention_trainer.config")
 
 
 def check(
@@ -35,7 +48,8 @@ def check(
         old: The model before fine-tuning: a folder, or a hub id with any subfolder and revision, as in
             `org/name:subfolder@revision`. `None` takes the base of an adapter.
         new: The fine-tuned model or adapter, named in the same way.
-        protected_datasets: What it should have kept, as for `RetentionTrainer`. A chat model gets the starter set.
+        protected_datasets: What it should have kept, as for `RetentionTrainer`. With neither these nor
+            benchmarks, a chat model gets the starter set.
         benchmarks: As for `RetentionTrainer`.
         args: Settings such as `tolerance`, `max_new_tokens` and `bf16`.
 
@@ -43,8 +57,63 @@ def check(
         >>> report = check("HuggingFaceTB/SmolLM2-135M-Instruct", "runs/tuned")
         >>> report.verdict
     """
-    recipe = Recipe.of_models(old, new, args or RetentionConfig(), protected_datasets, benchmarks)
-    return checking_run(recipe, None, str(new)).judge()
+    recipe = Recipe.of_models(old, new, args or RetentionConfig(), protected_datasets, benchmarks, will_train=False)
+    return judge(checking_run(recipe, None, str(new)))
+
+
+def judge(run: Run, new: ModelSource | None = None) -> Report:
+    """Judge a first part of each task's rows and then, unless that shows that the model forgot, all of them.
+
+    Each of the two looks may spend half the chance of a false "forgot". Benchmarks are read once, in the first.
+    """
+    inputs, tasks = run.inputs, run.inputs.tasks
+    if not run.args.stop_check_early or (parts := first_look(tasks, inputs.objective.writer is not None)) is None:
+        return run.judge(new)
+    inputs.tasks, inputs.alpha_share = parts, 0.5
+    first = run.judge(new)
+    if first.verdict == "forgot":
+        return _stopped_early(first, parts, tasks)
+    inputs.tasks, inputs.was_judged = tasks, True
+    run.evaluator.benchmarks = Benchmarks(None, inputs)
+    report, benchmarks = run.judge(new), [result for result in first.tasks if result.is_benchmark]
+    results = report.tasks + benchmarks
+    return replace(report, tasks=results, verdict=run_verdict(results + report.pooled))
+
+
+def _stopped_early(report: Report, parts: list[Task], tasks: list[Task]) -> Report:
+    """Say which tasks were not read to the end, in place of any request for more rows."""
+    pairs = [(part, task) for part, task in zip(parts, tasks, strict=True) if len(part.held_out) < len(task.held_out)]
+    names = {name for _, task in pairs for name in (task.name, task.pool)}
+    unread = [
+        f"{task.name} ({len(part.held_out):,} of {len(task.held_out):,} rows)"
+        for part, task in pairs
+        if not task.whole
+    ]
+    note = (
+        f"the check stopped early, since forgot was certain. Not read to the end: {', '.join(unread)}. To read every "
+        "row, set stop_check_early: false."
+    )
+
+    def marked(result: TaskResult) -> TaskResult:
+        if result.name not in names or result.verdict != "unsure":
+            return result
+        return replace(result, reason="the check stopped before its rows were all read", advice=[], rows_needed=None)
+
+    results, pooled = (list(map(marked, some)) for some in (report.tasks, report.pooled))
+    return replace(report, tasks=results, pooled=pooled, warnings=[note, *report.warnings])
+
+
+def _trained_rows(model: ModelSource) -> TrainedRows | None:
+    """Return the rows that a run of ours trained the model on: none for anyone else's, and `None` if they are lost."""
+    folder = Path(model.name)
+    if (trained := TrainedRows.find(folder)) is not None:
+        return trained
+    if stored_run(folder) or any((folder / name).exists() for name in (RECORD_NAME, REPORT_NAME)):
+        return None
+    # A copy from the hub has only its card and its arguments to tell. Those are a pickle, so they are not loaded.
+    files = filter(None, (model.file(name) for name in (CARD_NAME, TRAINING_ARGS_NAME)))
+    own = (file.read_bytes() for file in files if not folder.is_dir() or file.parent.resolve() == folder.resolve())
+    return None if any(mark in text for text in own for mark in _OUR_MARKS) else TrainedRows()
 
 
 def _require_a_model(folder: Path) -> None:
@@ -80,10 +149,16 @@ def checking_run(recipe: Recipe, old: str | None, new: str | None) -> Run:
         before = ModelSource(locate_model(old, Path()) if old else recipe.model, args.model_init_kwargs)
         protected = recipe.protect
     after = ModelSource(locate_model(new or args.output_dir, Path()), args.model_init_kwargs, before.base)
-    data = RunData(recipe.train, recipe.eval, protected, recipe.benchmarks)
-    # The rows keep the roles that they had in training. Others could hold out rows that the model was trained on.
+    trained = None if recipe.stages else _trained_rows(after)
+    data = RunData(recipe.train, recipe.eval, protected, recipe.benchmarks, trained)
+    # Without hashes, the rows keep the roles that they had in training, so that none that was trained on is judged.
     stored = stored_run(Path(after.name))
     run = Run(before, args, data, new=after, will_train=False, row_loss=recipe.row_loss, stored=stored)
+    if trained is None and not recipe.stages and any(getattr(one, "eval", None) is None for one in protected.values()):
+        run.inputs.warnings.warn(
+            f"the model was trained by retention-trainer and has no {TRAINED_ROWS_NAME}, so only the rows that its "
+            "run would hold out are judged. That is right if the run had these same files. Give other rows as eval."
+        )
     if progress := progress or progress_of(Path(after.name)):
         run.inputs.warnings.warn(f"the run that trains this model is unfinished, {progress}.")
     if recipe.stages:

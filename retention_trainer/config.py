@@ -49,7 +49,7 @@ class ProtectedTask:
         judge: `"pooled"` judges a `split_by` group as one, which needs fewer rows. It is the default for a
             classifier's classes and the starter set, and `"each"` otherwise.
         answers: `"given"` protects the rows' answers and `"model"` the old model's own. By default, rows with
-            answers are taken as given, and prompts alone are answered by the old model. `"imported"` says that the
+            answers are taken as given, and the old model answers or labels the others. `"imported"` says that the
             old model wrote the rows' answers elsewhere.
         metric: How answers are scored for the verdict: a name as in `RetentionConfig.metric`, an `evaluate` metric, or
             a function of `predictions` and `references` that returns a number. Higher is better, unless the function
@@ -58,6 +58,9 @@ class ProtectedTask:
             it, no fall beyond chance is called kept.
         flip_tolerance: The share of held-out rows on which a prediction that the old model was sure of may change.
             Defaults to the run's.
+        classes: For a CLIP-style model and images with no labels: the names that the old model picks among.
+        modes: For Whisper: which of `"translation"` and `"timestamps"` are also kept, on the same recordings. By
+            default, those that the model has.
         checks: What the new model's answers have to do as often as the old one's: `"stops"`, `"thinks"`,
             `"valid_call"`, `"no_loop"`, or a function of `prompt` and `answer` that returns a bool. By default, each
             built-in one that some old answer passes.
@@ -83,6 +86,8 @@ class ProtectedTask:
     metric_tolerance: float | None = None
     checks: list[Any] | None = None
     flip_tolerance: float | None = None
+    classes: list[str] | None = None
+    modes: list[str] | None = None
 
     def __post_init__(self) -> None:
         _require_positive(self, "max_rows", "tolerance", "metric_tolerance")
@@ -91,6 +96,8 @@ class ProtectedTask:
         _require_choice(self, "judge", ("each", "pooled"))
         _require_choice(self, "answers", ("given", "model", "imported"))
         require(self, "checks", isinstance(self.checks, list | tuple | None), "a list, such as [stops, thinks]")
+        require(self, "classes", isinstance(self.classes, list | tuple | None), "a list, such as [cat, dog]")
+        require(self, "modes", isinstance(self.modes, list | tuple | None), "a list, such as [timestamps]")
         is_starter = isinstance(self.path, str) and self.path.partition(":")[0] == "starter"
         if self.judge == "pooled" and self.split_by is None and not is_starter:
             raise InputError("judge: pooled needs a group of tasks. Add split_by, or remove judge.")
@@ -265,6 +272,15 @@ class RetentionConfig(TrainingArguments):
         None, "Stop the run once a task's estimate has been over its tolerance for this many steps in a row."
     )
 
+    max_checked_rows: int | None = _setting(
+        None,
+        "check: the most rows of each task that are judged. By default 1,000 for a model that writes, and otherwise "
+        "the task's max_rows.",
+    )
+    stop_check_early: bool = _setting(
+        True, "check: stop if a first part of the rows shows that the model forgot. Turn it off for figures on all."
+    )
+
     hub_strategy: HubStrategy | str = _setting(
         "end", "As in TrainingArguments. Any other value pushes weights during training, before they are judged."
     )
@@ -305,7 +321,7 @@ class RetentionConfig(TrainingArguments):
         _require_choice(self, "method", tuple(METHODS), optional=False)
         _require_choice(self, "penalty", tuple(SLOPES))
         _require_positive(self, "step_size", "rows_per_probe", "class_temperature", "dataset_num_proc")
-        _require_positive(self, "forgetting_patience")
+        _require_positive(self, "forgetting_patience", "max_checked_rows")
         require(self, "rows_per_probe", (self.rows_per_probe or 0) % 1 == 0, "a whole number")
         if self.rho is None:
             self.rho = default_rho(self.penalty or self.method_class.default_penalty)

@@ -17,6 +17,7 @@ from .callbacks import run_callbacks
 from .checkpoint import state
 from .checkpoint.best import advice_on_earlier_checkpoint
 from .checkpoint.output_dir import OutputDir
+from .checkpoint.results import writing
 from .checkpoint.resuming import naming_overridden_settings, target_digest
 from .config import RetentionConfig
 from .errors import InputError
@@ -29,7 +30,9 @@ from .reference.host_labels import HostLabels
 from .run import Run, RunData
 from .saving import SavesAndJudges
 from .secrets import without_model_token
+from .tasks.modes import drop_new_modes
 from .tasks.target import HostTarget
+from .tasks.trained import TrainedRows
 from .training.constraints import Draws
 from .training.divergence import StopOnDivergence
 from .training.hosts import batch_tokens, require_trainers_loop
@@ -83,6 +86,9 @@ class RetentionMixin(SavesAndJudges):
         run.accelerator = self.accelerator
         rows = [run.data.train, run.data.eval, *(run.data.protected or {}).values(), *run.data.benchmarks.values()]
         self._output = OutputDir(self.args, [source.name for source in (run.old, run.new) if source], rows)
+        names = {*self._output.models, getattr(self.model, "name_or_path", "")} - {"", None}
+        self._earlier_rows = [TrainedRows.find(Path(name)) for name in names]
+        self._own_rows: TrainedRows | None = None
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Score the old model, unless that is cached, and train as `Trainer.train` does."""
@@ -108,6 +114,7 @@ class RetentionMixin(SavesAndJudges):
             state.require_engine(checkpoint, distributed.engine_name(self.accelerator))
             if not self._run.reads_like(stored := state.read(checkpoint)):
                 self._read_rows_again(stored)
+            drop_new_modes(self._inputs.tasks, stored["settings"], self._objective, self._inputs.warnings)
         is_sharded = distributed.is_sharded(self.accelerator)
         prepare_adapter(self.model, self._objective, checkpoint, can_grow=self.optimizer is None and not is_sharded)
         warn_of_adapter(self.model, self._objective, self._inputs.warnings)
@@ -128,6 +135,29 @@ class RetentionMixin(SavesAndJudges):
         """Do all that comes after the last step."""
         if self._protection.step and (advice := advice_on_earlier_checkpoint(self._output.path, self.accelerator)):
             self._inputs.warnings.warn_about(self._protection.tasks_over_tolerance(self._scorer), advice)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As in `Trainer`, and the hashes of the rows that the model was trained on are saved beside it."""
+        folder, own = Path(output_dir or self.args.output_dir), self._output.path
+        if self.args.should_save and (trained := self._trained_rows()):
+            # A checkpoint's hashes stand in `output_dir`, since `Trainer` may upload a checkpoint's folder whole.
+            is_checkpoint = folder.name.startswith("checkpoint-") and folder.parent.resolve() == own.resolve()
+            if is_checkpoint or folder.resolve() == own.resolve():
+                with self._output.lock.alone(own), writing(own) as draft:
+                    trained.save(draft)
+            else:
+                folder.mkdir(parents=True, exist_ok=True)
+                trained.save(folder)
+        super().save_model(output_dir, _internal_call)
+
+    def _trained_rows(self) -> TrainedRows:
+        """Return this run's rows, if it has begun to train, and those of the runs that made its first weights."""
+        if self._output.has_trained and (self._own_rows is None or self._inputs.target.is_streamed):
+            self._own_rows = self._inputs.trained_rows()
+        trained = TrainedRows()
+        for rows in filter(None, [self._own_rows, *self._earlier_rows]):
+            trained.add(rows)
+        return trained
 
     def _read_rows_again(self, stored: Mapping[str, Any]) -> None:
         """Follow a checkpoint that was named only in `train`, after the constructor had read the rows."""

@@ -56,10 +56,12 @@ class Recipe:
                 args.model_init_kwargs = shared
 
     @classmethod
-    def of_models(cls, old: Any, new: Any, args: RetentionConfig, protected: Any, benchmarks: Any) -> "Recipe":
+    def of_models(
+        cls, old: Any, new: Any, args: RetentionConfig, protected: Any, benchmarks: Any, will_train: bool = True
+    ) -> "Recipe":
         """Return the recipe of a call of `check` or `repair`, which has no target yet."""
         model = old_model_of(None if old is None else str(old), str(new), args)
-        protect = dict(protected or default_protection(model, args))
+        protect = dict(protected or (default_protection(model, args) if will_train or not benchmarks else {}))
         return cls(model, None, None, protect, [], None, None, args, benchmarks=benchmark_settings(benchmarks))
 
     def input_files(self, *other_models: str) -> InputFiles:

@@ -140,9 +140,9 @@ class RetentionTrainer(RetentionMixin, Trainer):
         place_for_scoring(self.model, self.args, self.accelerator)
         if self.args.packing:
             require_separate_rows(self._scorer)
-        if self._has_target and self.args.method_class.fits_head:
-            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
         super()._prepare_run(checkpoint, may_wait)
+        if self._has_target and self.args.method_class.fits_head:  # Every protected row has a label by now.
+            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
         if run.new and is_first:
             self._before = run.evaluator.report(self._scorer, run.old_results(self.model, has_trained=False))
             run.inputs.warnings.say(f"the tuned model's verdict is {self._before.verdict}.")

@@ -78,7 +78,8 @@ def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interr
     if options.command == "cache":
         cache.show_cache(cache_folder_of(tree), options.clear)
         return 0
-    recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None))
+    only_judges = options.command in ("check", "merge")
+    recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None), only_judges)
     if options.command == "check" and options.dry_run:
         print(describe_run(checking_run(recipe, options.old, options.new)))
         return 0

@@ -13,7 +13,7 @@ from ..checkpoint.lock import LOCK_NAME, FolderLock, require_writable, shared_re
 from ..checkpoint.record import DRAFTS_NAME, RECORD_NAME
 from ..checkpoint.refusals import check_cache
 from ..checkpoint.results import write_report, writing
-from ..comparison import checking_run
+from ..comparison import checking_run, judge
 from ..errors import InputError
 from ..evaluation.report import Report
 from ..modeling.distributed import require_unsharded
@@ -24,6 +24,7 @@ from ..repairing.run import Repair
 from ..run import Run, RunData
 from ..stages.continuation import stages_done
 from ..stages.run import rehearse, train_stages
+from ..tasks.trained import TrainedRows
 from ..text import printable
 from ..trainer import RetentionTrainer
 from .dry_run import describe_run
@@ -87,7 +88,7 @@ def dry_run(recipe: Recipe) -> None:
 def check(recipe: Recipe, old: str | None, new: str | None, report_path: Path | None) -> Report:
     if report_path is not None:
         check_report_path(recipe, report_path)
-    report = checking_run(recipe, old, new).judge()
+    report = judge(checking_run(recipe, old, new))
     if recipe.args.process_index == 0:
         print(report)
         if report_path is not None:
@@ -105,7 +106,7 @@ def merge(recipe: Recipe, new: str | None, folder: Path) -> Report:
                 raise InputError(f"{folder}: --to is not empty. Name a new folder.")
         run = checking_run(recipe, None, new)
         _save_merged(run, folder)
-        report = run.judge(ModelSource(str(folder.absolute()), recipe.args.model_init_kwargs))
+        report = judge(run, ModelSource(str(folder.absolute()), recipe.args.model_init_kwargs))
         if is_main:
             write_report(report, folder)
         _show(report, "merged model", folder)
@@ -127,6 +128,8 @@ def _save_merged(run: Run, folder: Path) -> None:
         with writing(folder) as draft:  # A failure then leaves the folder empty.
             objective.save(model, draft)
             model.save_pretrained(draft)
+            if trained := TrainedRows.find(Path(adapter.name)):
+                trained.save(draft)
             if (processor := adapter.processor(objective.processor_class)) is not None:
                 objective.adapt_processor(processor)
                 processor.save_pretrained(draft)

@@ -11,7 +11,7 @@ from ..reference.scores import WHOLE_ANSWERS
 from ..reference.whole_answers import FOLLOWED_EVERY
 from ..run import Run
 from ..tasks.inputs import Inputs
-from ..tasks.task import ROLES, Item, distinct_prompts
+from ..tasks.task import ROLES, Item, Task, distinct_prompts
 from ..text import printable
 from ..training.budget import Budget
 from ..training.constraints import Draws
@@ -19,6 +19,11 @@ from .timing import Pace
 
 SHOWN_TASKS = 200
 SHOWN_CHARACTERS = 400
+
+
+def _rows(task: Task) -> list[Item]:
+    """Return rows that stand for the task. A check may have none to replay."""
+    return task.replay or task.held_out
 
 
 def describe_rows(inputs: Inputs) -> str:
@@ -36,7 +41,8 @@ def describe_rows(inputs: Inputs) -> str:
         lines += [f"Target: {'streamed' if size is None else size} rows", *map(shown, inputs.target.items[:1])]
     for task in tasks[:SHOWN_TASKS]:
         counts = zip((len(getattr(task, role)) for role in ROLES), ("replay", "validation", "held-out"), strict=True)
-        lines += [f"{task.name}: {', '.join(f'{count} {role}' for count, role in counts)} rows", shown(task.replay[0])]
+        lines.append(f"{task.name}: {', '.join(f'{count} {role}' for count, role in counts)} rows")
+        lines += map(shown, _rows(task)[:1])
     if len(tasks) > SHOWN_TASKS:
         lines.append(f"... and {len(tasks) - SHOWN_TASKS} more tasks")
     return printable("\n".join(lines))
@@ -54,10 +60,10 @@ def describe_run(run: Run, adds_adapter: bool = False) -> str:
         "",
         f"{steps} steps of {batch} rows, with method {args.method}." if run.will_train else "Nothing trains.",
     ]
-    if tasks:
+    if tasks and all(map(_rows, tasks)):
         work = _Work.of(inputs, Draws(args, len(tasks), steps, batch, run.new is None))
         lines += work.describe(inputs)[: 2 if run.will_train else 1]
-        row = (inputs.target.items or tasks[0].replay)[0].row
+        row = (inputs.target.items or _rows(tasks[0]))[0].row
         if model and (steps or not run.will_train) and (pace := Pace.of(model, objective, row)):
             lines.append(work.describe_minutes(pace, adds_adapter or model.is_adapter, args.device.type))
     return printable("\n".join(lines))
@@ -99,11 +105,11 @@ class _Work:
         drawn, held_out, of_target, lengths = _Passes(), _Passes(), _Passes(), []
         further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
         for task, plan in zip(inputs.tasks, plans := draws.plans(inputs), strict=True):
-            is_unwritten = task.own_answers and not task.replay[0].is_scored
+            is_unwritten = task.own_answers and bool(inputs.objective.writer) and not _rows(task)[0].is_scored
             followed = bool(args.method_class.whole_answer_tokens(args)) / FOLLOWED_EVERY
             written = (args.max_new_tokens + followed * further) * is_unwritten
-            lengths.append(length := fmean(len(item.row) for item in task.replay) + written)
-            if task.replay[0].is_scored:
+            lengths.append(length := fmean(len(item.row) for item in _rows(task)) + written)
+            if _rows(task)[0].is_scored:
                 continue
             items = draws.replay_items(task, plan) + draws.validation_items(task, plan)
             rows = len(items) if args.method_class.protects and draws.steps else 0

@@ -144,6 +144,9 @@ class EncodedRows:
         files = (pa.memory_map(str(folder / f"index-{shard}.arrow")) for shard in shards)
         self._index = pa.concat_tables(pa.ipc.open_stream(file).read_all() for file in files)
 
+    def keys(self) -> np.ndarray:
+        return pc.list_flatten(self._index["keys"]).to_numpy()
+
     def with_keys(self, known: Collection[int]) -> set[int]:
         """Return the numbers of the examples that have any of these keys."""
         keys = self._index["keys"]

@@ -1,6 +1,7 @@
 """All of a run's data, read, encoded and checked against itself before any weights are needed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
@@ -17,6 +18,9 @@ from .trained import TrainedRows
 
 class Inputs:
     """The target and the protected tasks.
+
+    Args:
+        trained: For a check, the rows that the new model was trained on. All the others are then held out.
 
     Attributes:
         target: The rows to learn.
@@ -40,16 +44,16 @@ class Inputs:
         roles: Roles | None = None,
         trained: TrainedRows | None = None,
     ) -> None:
-        self.trained = trained
         if not isinstance(protected, Mapping) or not (protected or isinstance(train, StageTarget) or not will_train):
             raise InputError('protected_datasets: no tasks. Name each thing to keep, as in {"chat": prompts}.')
         self.objective, args = objective, objective.args
         self.warnings = warnings = RunWarnings(args.process_index == 0 and not quiet)
         self.target = target = Target(train, objective, warnings)
-        self.tasks = read_tasks(protected, objective, warnings, roles := roles or Roles())
+        self.tasks = read_tasks(protected, objective, warnings, roles := roles or Roles(), trained)
         self.learnt = self._learnt(target.stage, roles) if target.stage else []
         held_out = target.load_held_out(evaluation, self.learnt)
         overlap = Overlap(self.tasks, self.learnt, held_out, objective, warnings)
+        self._keys = overlap.clusters.keys
         target.load_training_rows(overlap, will_train)
         for task in self.tasks:
             overlap.warn_of_conflicts(task)
@@ -57,9 +61,21 @@ class Inputs:
             overlap.leave_out_seen(task)
         overlap.count_duplicates_once(self.tasks + self.learnt)
         target.report_on(overlap.unseen_of_target(held_out))
-        warn_of_few_rows(self.tasks, starter_names(protected), warnings)
+        warn_of_few_rows(
+            [replace(task, replay=task.replay or task.held_out) for task in self.tasks],
+            starter_names(protected),
+            warnings,
+        )
         if args.diagnostics and not args.method_class.protects:
             warnings.warn(f"method {args.method} has no multipliers, so the report has no diagnostics.")
+
+    def trained_rows(self) -> TrainedRows:
+        """Return the hashes of the target's rows and, if the method reads them, of the replay and validation rows."""
+        tasks = self.tasks + self.learnt if self.objective.args.method_class.protects else []
+        items = (item for task in tasks if not task.whole for item in task.replay + task.validation)
+        trained = self.target.trained_rows()
+        trained.add(key for item in items for key in (item.group, *self._keys(item)))
+        return trained
 
     @property
     def labeller(self) -> LabelsItsRows:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ..config import ProtectedTask, RetentionConfig
@@ -13,21 +14,32 @@ from ..data.starter import fitted_to_template, named_topics, starter_rows
 from ..data.tally import Tally
 from ..errors import InputError, located
 from ..objectives.base import Objective
+from ..objectives.own_labels import LabelsItsRows
 from ..objectives.rows import Row
 from ..run_warnings import RunWarnings
 from .classes import by_class
 from .duplicates import Clusters
+from .modes import in_other_modes
 from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally
 from .roles import MAX_TASKS, ONE_IN, Roles, sample
-from .task import ROLES, Item, Task
+from .task import ROLES, Item, OwnLabels, Task
+from .trained import TrainedRows
+from .unseen import UnseenRows
 
 
-def read_tasks(protected: Mapping[str, Any], objective: Objective, warnings: RunWarnings, rule: Roles) -> list[Task]:
+def read_tasks(
+    protected: Mapping[str, Any],
+    objective: Objective,
+    warnings: RunWarnings,
+    rule: Roles,
+    trained: TrainedRows | None = None,
+) -> list[Task]:
     """Read the user's tasks. A value that is a `Task` already comes from an earlier stage."""
     tasks: dict[str, Task] = {}
     for name, given in protected.items():
         spec = given if isinstance(given, ProtectedTask) else ProtectedTask(given)
-        for task in [given] if isinstance(given, Task) else read_family(str(name), spec, objective, warnings, rule):
+        family = read_family(str(name), spec, objective, warnings, rule, trained=trained)
+        for task in [given] if isinstance(given, Task) else family:
             if tasks.setdefault(task.name, task) is not task:
                 raise InputError(f'two protected tasks are named "{task.name}". Rename one.')
             if len(tasks) > MAX_TASKS:
@@ -50,24 +62,30 @@ def apply_settings(task: Task, spec: ProtectedTask, args: RetentionConfig, objec
     task.flip_tolerance = args.flip_tolerance if spec.flip_tolerance is None else spec.flip_tolerance
     # Against its own answers the old model scores full marks, so a metric there says only how far they moved.
     has_metric = spec.metric or spec.metric_tolerance or task.has_given_answers or not task.are_own_words
-    task.metric = chosen_metric(spec.metric, args, objective, task.replay) if has_metric else None
+    task.metric = chosen_metric(spec.metric, args, objective, task.replay or task.held_out) if has_metric else None
 
 
 def read_family(
-    name: str, spec: ProtectedTask, objective: Objective, warnings: RunWarnings, rule: Roles, is_target: bool = False
+    name: str,
+    spec: ProtectedTask,
+    objective: Objective,
+    warnings: RunWarnings,
+    rule: Roles,
+    is_target: bool = False,
+    trained: TrainedRows | None = None,
 ) -> Iterator[Task]:
-    """Yield the task that `spec` gives, or each of its `split_by`. A target's rows may be new to the old model."""
+    """Yield the task that `spec` gives, or each of its `split_by`.
+
+    A target's rows may be new to the old model. With `trained`, every row but those is held out, for a check.
+    """
     with located(f'task "{name}"'):
-        can_answer = objective.writer or (objective.predictor and spec.answers == "model")
-        if spec.answers in ("model", "imported") and not can_answer:
-            raise InputError(
-                f"answers: {spec.answers} is for models that write, and this one is {objective.name}. Remove it."
-            )
+        _check_settings(spec, objective)
         if topics := named_topics(spec.path):
             spec = _starter_set(spec, topics, objective, warnings)
     if (predictor := objective.predictor) and spec.split_by in predictor.class_columns:
         spec = replace(spec, split_by=None, judge=None if spec.judge == "pooled" else spec.judge)
-    examples, tallies = _sampled(name, spec, objective, warnings)
+    unseen = None if trained is None else UnseenRows(name, spec, trained, objective, warnings)
+    examples, tallies = _sampled(name, spec, objective, warnings, unseen)
     are_classes = spec.split_by is not None and objective.classifier is not None
     are_classes = are_classes and all(len({row.label for row in rows["replay"]}) == 1 for rows in examples.values())
     one_in = rule.of_target if is_target else ONE_IN
@@ -84,17 +102,32 @@ def read_family(
         )
         held_out = by_role.get("held_out", by_role["replay"])
         task.has_given_answers = task.own_answers and any(map(_given_answer, held_out))
+        needs_labels = task.own_answers and _labeller(objective)
+        if is_target and needs_labels:
+            raise InputError(f'stage "{name}": its rows are to be learnt, so they need labels. Add a "label" column.')
+        if needs_labels:
+            with located(f'task "{name}"'):
+                for message in needs_labels.meet_unlabelled(list(chain(*by_role.values())), spec.classes):
+                    warnings.warn_about([name], message)
         items = {}
         for role, chosen in by_role.items():
             pairs = encoded(
                 f'task "{task.name}"', chosen, task_encoder(task, objective), tallies[role], objective, warnings
             )
             items[role] = [Item.of(example, row, spec.group_by) for example, row in pairs]
+            for item in items[role]:
+                item.has_own_label = bool(needs_labels)
+            if unseen and role == unseen.role:
+                items[role] = unseen.items(items[role])
             # From this file alone, so that a task's roles do not depend on what else a recipe protects.
             if not spec.group_by:
                 Clusters(items[role], objective).merge_groups(items[role])
         path_items = items.pop("replay")
-        roles = rule.assign(path_items, {r: n for r, n in one_in.items() if r not in items}, spec, objective)
+        judges_all = unseen is not None and unseen.role == "replay"
+        if judges_all:
+            roles = ["held_out"] * len(path_items)
+        else:
+            roles = rule.assign(path_items, {r: n for r, n in one_in.items() if r not in items}, spec, objective)
         for role, item in zip(roles, path_items, strict=True):
             getattr(task, role).append(item)
         for role, given in items.items():
@@ -105,18 +138,38 @@ def read_family(
         apply_settings(task, spec, objective.args, objective)
         for item in task.held_out if task.has_given_answers else ():
             item.given_answer = _given_answer(item.example) if item.example else None
-        for item in task.replay + task.validation:
+        modes = [] if is_target else in_other_modes(task, spec.modes, objective)
+        for item in (item for one in (task, *modes) for item in one.replay + one.validation):
             item.example = None  # Only held-out rows are encoded again.
-        if predictor and not spec.split_by:
-            yield from by_class(task, predictor, spec.judge != "each", warnings)
-        else:
-            yield task
+        if judges_all:
+            task.replay = task.held_out  # A class gets a task of its own if it has rows to replay.
+        parts = (
+            by_class(task, predictor, spec.judge != "each", warnings) if predictor and not spec.split_by else [task]
+        )
+        for part in parts + modes:
+            part.replay = [] if judges_all else part.replay
+            yield part
     for tally in tallies.values():
         report_tally(tally, warnings)
+    if unseen:
+        unseen.report()
+
+
+def _check_settings(spec: ProtectedTask, objective: Objective) -> None:
+    if spec.answers == "imported" and not objective.writer:
+        raise InputError(f"answers: imported is for models that write, and this one is {objective.name}. Remove it.")
+    if spec.answers == "model" and not (objective.writer or objective.predictor or _labeller(objective)):
+        raise InputError(f"answers: model needs the model's predictions, and {objective.name} gives none. Remove it.")
+    if spec.classes and not getattr(_labeller(objective), "needs_class_names", False):
+        raise InputError(f"classes is for CLIP-style models, and this one is {objective.name}. Remove it.")
+
+
+def _labeller(objective: Objective) -> LabelsItsRows | None:
+    return objective if isinstance(objective, LabelsItsRows) and objective.needs_labels else None
 
 
 def _sampled(
-    name: str, spec: ProtectedTask, objective: Objective, warnings: RunWarnings
+    name: str, spec: ProtectedTask, objective: Objective, warnings: RunWarnings, unseen: UnseenRows | None
 ) -> tuple[dict[str, dict[str, list[Example]]], dict[str, Tally]]:
     """Return the examples that are taken, by `split_by` value and then by role; and each role's count of rows."""
     keep = [column for column in (spec.split_by, spec.group_by) if column]
@@ -127,11 +180,15 @@ def _sampled(
             continue
         source = Source(rows, f'protected task "{name}"' + ("" if role == "replay" else f" ({key})"), spec.columns)
         tallies[role] = tally = Tally(source.label, wants_answers=spec.answers is None)
-        sampled = sample(read(source, objective, keep, tally), spec.max_rows, spec.split_by)
+        rows = read(source, objective, keep, tally, needs_labels=spec.answers == "given" or not _labeller(objective))
+        is_judged = unseen is not None and role == unseen.role
+        sampled = unseen.sample(rows) if unseen and is_judged else sample(rows, spec.max_rows, spec.split_by)
         if (taken := sum(map(len, sampled.values()))) < tally.rows - tally.dropped:
             report_tally(tally, warnings)
             tallies[role] = Tally(f"the sample of {source.label}", taken)  # Only these are encoded.
         for value, chosen in sampled.items():
+            if role == "validation" and value not in examples and unseen and unseen.role == "replay":
+                continue
             if role != "replay" and value not in examples:
                 raise InputError(
                     f'{chosen[0].place}: {spec.split_by} is "{value}", which no row of the task\'s path has. '
@@ -160,11 +217,20 @@ def _starter_set(spec: ProtectedTask, topics: list[str], objective: Objective, w
 def task_encoder(task: Task, objective: Objective) -> Encoder:
     if task.own_answers and objective.writer:
         return partial(one_row, objective.writer.encode_prompt)
+    if task.own_answers and (labeller := _labeller(objective)):
+        return partial(_with_own_labels, labeller)
     if task.own_answers:
         return lambda example: one_row(objective.encode_protected, replace(example, is_unlabelled=True))
     if task.is_imported and objective.writer:
         return partial(one_row, objective.writer.encode_imported)
     return partial(given_answers, objective, is_protected=not task.was_learnt)
+
+
+def _with_own_labels(labeller: LabelsItsRows, example: Example) -> list[Row]:
+    rows = labeller.encode_unlabelled(example)
+    if not isinstance(example.context, OwnLabels):
+        return rows
+    return [replace(row, labels=labels) for row, labels in zip(rows, example.context, strict=True)]
 
 
 def _given_answer(example: Example) -> str | None:

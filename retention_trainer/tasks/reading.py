@@ -23,13 +23,15 @@ def read(
     keep: Iterable[str] = (),
     tally: Tally | None = None,
     only: Collection[int] | None = None,
+    needs_labels: bool = True,
 ) -> Iterator[Example]:
-    """Yield the rows that can be read. The others are counted in `tally`."""
+    """Yield the rows that can be read. The others are counted in `tally`. The rest is as for `Source.examples`."""
     if not objective.has_users_loss:
         source.check_columns()
     has_turns = objective.writer and objective.writer.chat and objective.args.apply_chat_template
-    needs_labels = objective.predictor is None
-    for example in source.examples(objective.read_columns, keep, tally, only, needs_labels):
+    for example in source.examples(
+        objective.read_columns, keep, tally, only, needs_labels and not objective.predictor
+    ):
         if example.from_strings and not has_turns:
             join_prompt(example)
         if example.tools and (writer := objective.writer) and not (writer.chat and writer.chat.reads_tools):

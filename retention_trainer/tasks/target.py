@@ -1,7 +1,9 @@
 """The target: the rows to learn, as datasets for `Trainer`, and a sample of them for the report."""
 
+import logging
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -24,7 +26,9 @@ from .roles import sample
 from .target_cache import TargetCache, encode_for_this_run
 from .target_dataset import Observer, left_as_given, stored_dataset, streamed_dataset
 from .task import Item, Task
+from .trained import TrainedRows
 
+logger = logging.getLogger("retention_trainer")
 #: Rows that the target's loss is reported on, if they are held out and if they are not.
 TARGET_ROWS = 1000
 TARGET_TRAINING_ROWS = 100
@@ -43,6 +47,22 @@ class HostTarget:
     """A target that another trainer reads. Here it is only searched for protected rows."""
 
     rows: Any
+
+
+class _PassingTally(Tally):
+    """Counts every row that is refused, and lets the pass go on."""
+
+    first_refusal = ""
+
+    @contextmanager
+    def dropping(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.dropped, self.first_refusal = self.dropped + 1, self.first_refusal or f"{place}: {error}"
+
+    def check(self) -> None:
+        return
 
 
 class Target:
@@ -66,6 +86,8 @@ class Target:
         self._set_aside: set[int] = set()
         #: The training rows that `_sample` takes, once they are known, so that it need not read them all again.
         self._sampled: list[Example] | None = None
+        #: The keys of the training rows: of those that were read one by one, and of those that are stored.
+        self._observed, self._stored = array("Q"), list[EncodedRows]()
         self.train: Any = None
         self.eval: Any = None
         self.items: list[Item] = []
@@ -94,7 +116,8 @@ class Target:
 
         def observe(example: Example, rows: list[Row]) -> None:
             for row in rows or [Row.of()]:
-                overlap.add_target_row(Item.of(example, row))
+                overlap.add_target_row(item := Item.of(example, row))
+                self._observed.extend(overlap.clusters.keys(item))
 
         if (source := self._train) is None:
             return self._search(observe)
@@ -108,13 +131,20 @@ class Target:
             return None
         if (rows := self._stored_rows(source, encoding, clusters.has_textless, will_train)) is None:
             return self._search(observe)
-        self.train = stored_dataset(rows, encoding, self.warnings)
+        self.train, self._stored = stored_dataset(rows, encoding, self.warnings), [rows]
         near, sampled = rows.with_keys(clusters.known_keys(rows.has_textless)), rows.sampled(TARGET_TRAINING_ROWS)
         self._sampled = []
         for example in self._examples(source, only=near | sampled):
             if example.number in near:
                 observe(example, self._rows(example))
             self._sampled += [example] * (example.number in sampled)
+
+    def trained_rows(self) -> TrainedRows:
+        """Return the hashes of the training rows. Of a stream, those are the rows that this process has read."""
+        trained = TrainedRows()
+        for keys in (self._observed, *(rows.keys() for rows in self._stored)):
+            trained.add(keys)
+        return trained
 
     def _stored_rows(self, source: Source, encoding: Encoding, decodes: bool, will_train: bool) -> EncodedRows | None:
         if not self.objective.can_cache_encoding or self.objective.user_collator or self.stage:
@@ -132,6 +162,10 @@ class Target:
     @property
     def metric(self) -> Any:
         return chosen_metric(self.stage and self.stage.spec.metric, self.objective.args, self.objective, self.items)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self._train is not None and self._train.is_streamed
 
     @property
     def is_users_dataset(self) -> bool:
@@ -169,22 +203,42 @@ class Target:
 
     def _search(self, observe: Observer) -> None:
         """Go through rows that another trainer, or the user, encodes. Only the first texts are tokenised again."""
-        try:
-            for number, example in enumerate(self._bounded_examples(self._searched)):
-                rows = self._rows(example) if example.tokenised else []
-                if number < STREAM_ROWS and not example.tokenised and example.payload is None:
+        for number, example in enumerate(self._searched_examples()):
+            rows: list[Row] = []
+            try:
+                if example.tokenised:
+                    rows = self._rows(example)
+                elif number < STREAM_ROWS and example.payload is None:
                     writer = self.objective.writer if example.prompt else None
-                    with suppress(InputError):  # Its trainer may accept what this objective does not.
-                        rows = one_row(writer.encode_prompt, example) if writer else self._rows(example)
-                observe(example, rows)
-        except InputError:
-            if not self.is_hosts:
-                raise
+                    rows = one_row(writer.encode_prompt, example) if writer else self._rows(example)
+            except InputError as error:  # Its trainer may accept what this objective does not.
+                if example.tokenised and not self.is_hosts:
+                    raise
+                logger.debug("%s is searched for by its text alone: %s", example.place, error)
+            observe(example, rows)
+
+    def _searched_examples(self) -> Iterator[Example]:
+        """Yield the training rows. Those of another trainer that cannot be read here are passed over, and counted."""
+        if self._searched is None or not self.is_hosts:
+            yield from self._bounded_examples(self._searched)
+            return
+        tally, source = _PassingTally(self._searched.label), self._searched
+        try:
+            yield from read(source, self.objective, (), tally, range(STREAM_ROWS) if source.is_streamed else None)
+        except InputError as error:
+            tally.dropped, tally.first_refusal = tally.rows, tally.first_refusal or str(error)
+        if tally.dropped == tally.rows:
+            logger.debug("The target cannot be read: %s", tally.first_refusal)
             self.warnings.warn("the target's layout is its trainer's own, so it was not searched for held-out rows.")
+        elif tally.dropped:
+            self.warnings.warn(
+                f"{tally.dropped} of the target's {tally.rows} rows were not searched for held-out rows, such as "
+                f"{tally.first_refusal}"
+            )
 
     def trained_examples(self) -> Iterator[tuple[Example, Item]]:
         """Yield the training rows as they were read. Only a row that was given as tokens has those in its item."""
-        return ((example, self._item(example)) for example in self._bounded_examples(self._searched))
+        return ((example, self._item(example)) for example in self._searched_examples())
 
     def _lengths(self, items: list[Item]) -> list[int]:
         """Return the lengths of rows of the target, as it trains. Those of another trainer's are not known."""

@@ -26,7 +26,7 @@ class TrainedRows:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def add(self, keys: Iterable[int] | Self) -> None:
+    def add(self, keys: Iterable[int] | np.ndarray | Self) -> None:
         if not isinstance(keys, np.ndarray):
             keys = keys._keys if isinstance(keys, TrainedRows) else np.fromiter(keys, np.uint64)
         self._keys = np.union1d(self._keys, keys)

@@ -31,8 +31,11 @@ def cache_folder_of(tree: Node) -> Path:
     return read_config(settings, tree.place, has_eval=False).cache_folder
 
 
-def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Recipe:
-    """If the recipe names no model, it gets `old`, or else the base of the adapter `new`."""
+def recipe_of(tree: Node, old: str | None = None, new: str | None = None, only_judges: bool = False) -> Recipe:
+    """Return the checked recipe. If it names no model, it gets `old`, or else the base of the adapter `new`.
+
+    A command that `only_judges` needs no protected task beside benchmarks, unless the recipe is one for training.
+    """
     given = tree.entries("the recipe", recipe_keys())
     parts = {key: node for key in _PARTS if (node := given.get(key)) and not node.is_null}
     settings = {key: node for key, node in given.items() if key in setting_types()}
@@ -53,12 +56,13 @@ def recipe_of(tree: Node, old: str | None = None, new: str | None = None) -> Rec
         model = locate_model(named.typed("model_name_or_path", str), named.folder)
     else:
         model = old_model_of(old, new or args.output_dir, args)
+    has_benchmarks_alone = only_judges and "benchmarks" in parts and "train" not in parts
     return Recipe(
         args=args,
         model=model,
         train=read_source(parts["train"], "train") if "train" in parts else None,
         eval=read_source(parts["eval"], "eval") if "eval" in parts else None,
-        protect=protect if protect or stages else default_protection(model, args),
+        protect=protect if protect or stages or has_benchmarks_alone else default_protection(model, args),
         benchmarks=read_benchmarks(parts.get("benchmarks")),
         stages=stages,
         lora=read_lora(parts["lora"]) if "lora" in parts else None,

@@ -60,6 +60,11 @@ def read_label(cells: Cells, is_encoded: bool) -> str | int | list[Any]:
     return name
 
 
+def read_optional_label(cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
+    """As `read_label`, or `None` if the row has no column of labels."""
+    return read_label(cells, is_encoded) if cells.has_column(*LABEL) else labels_by_column(cells, least=2) or None
+
+
 def labels_by_column(cells: Cells, least: int) -> list[Flag] | None:
     """Return the row's labels if they have a column each. See `read_flags`."""
     if cells.has_column(*LABEL) and not cells.label_columns:
@@ -106,8 +111,9 @@ def _labelled(cells: Cells, label_of: LabelReader, **parts: Any) -> Example:
 def captioned_image(cells: Cells) -> Example:
     if "pixel_values" in cells.values:
         raise InputError("the row is encoded, and the contrastive objective takes raw rows. Give the image itself.")
-    cells.first(*_CAPTION, *LABEL)
     cells.refuse_weights()
+    if not cells.has_column(*_CAPTION, *LABEL):
+        return cells.unlabelled("label", (), payload=image_of(cells))
     # A table that mixes the two kinds of row leaves one cell of each blank.
     caption, label = (
         next((as_text(cells.values[name], name).strip() for name in names if name in cells.values), "") or None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...config import RetentionConfig
-from ...data.columns.labelled import LabelReader, read_label
+from ...data.columns.labelled import LabelReader, read_optional_label
 from ...data.examples import Cells, Example
 from ...data.files.lines import Record
 from ...errors import InputError
@@ -18,6 +18,7 @@ from ...modeling.loading import ModelSource, pretrained
 from ..capabilities import HasClasses
 from ..losses import TOP_CLASSES
 from ..model_hooks import ModelHooks
+from ..own_labels import LabelsItsRows
 from ..rows import Output, Row, ScoredRow, to_device
 from .classes import output_layers
 from .growing import GrowingHead
@@ -32,7 +33,7 @@ _NOW_SEVERAL = (
 )
 
 
-class Classification(GrowingHead, HasClasses):
+class Classification(GrowingHead, HasClasses, LabelsItsRows):
     default_metric = "accuracy"
 
     def __init__(
@@ -99,7 +100,7 @@ class Classification(GrowingHead, HasClasses):
         return [row]
 
     def read_columns(self, cells: Cells) -> Example:
-        return self.read_input(cells, self.problem.read_label if self.problem else read_label)
+        return self.read_input(cells, self.problem.read_label if self.problem else read_optional_label)
 
     def survey(self, target: Iterable[Example]) -> list[str]:
         labels, messages = LabelSurvey(self.classes), []
@@ -120,17 +121,28 @@ class Classification(GrowingHead, HasClasses):
             raise InputError(
                 f"the label is a list, and the model's problem_type is not {MULTI_LABEL}. Give one label."
             )
+        elif example.label is None:
+            raise InputError(example.flaw)
         else:
-            assert example.label is not None
             labels = [self.classes.number(example.label, old_only)]
         return replace(self.encode_input(example), labels=np.array(labels, np.int32))
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.problem, MultiLabel)
+
+    def encode_unlabelled(self, example: Example) -> list[Row]:
+        return [self.encode_input(example)]
+
+    def own_labels(self, rows: Sequence[ScoredRow]) -> list[np.ndarray]:
+        return self.problem.own_labels(rows) if isinstance(self.problem, Scores) else super().own_labels(rows)
 
     def encode_protected(self, example: Example) -> Row:
         return self.encode(example, old_only=True)
 
     def record(self, row: Row, training: bool) -> Record:
         return self.input_record(row, training) | {
-            "labels": row.labels.tolist() if self.problem else int(row.labels[0])
+            "labels": row.labels.tolist() if self.problem else int(row.labels[:1].sum())
         }
 
     def row_of(self, record: Record) -> Row:
@@ -172,11 +184,14 @@ class Classification(GrowingHead, HasClasses):
             return [self.problem.output(row, own.flatten(), as_old) for row, own in pairs]
         if as_old:
             logits[:, self.classes.old_count :] = -torch.inf
-        labels = to_device(np.array([row.labels[0] for row in rows], np.int64), logits.device)
+        labels = to_device(np.array([row.labels[:1].sum() for row in rows], np.int64), logits.device)  # 0 if none yet.
         return Output.of(logits.log_softmax(-1), labels).split([1] * len(rows))
 
     def show(self, row: Row) -> str:
-        label = self.problem.show_label(row) if self.problem else self.classes.names[row.labels[0]]
+        if self.needs_labels and not len(row.labels):
+            label = "the old model's prediction"
+        else:
+            label = self.problem.show_label(row) if self.problem else self.classes.names[row.labels[0]]
         return f"{' or '.join(map(self.show_input, self.inputs_of(row)))} «{label}»"
 
     def adapt(self, model: Any) -> None:

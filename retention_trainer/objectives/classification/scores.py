@@ -66,7 +66,7 @@ class Scores(Problem):
         if cells.label_columns:
             return [as_text(cells.column(name), name) for name in cells.label_columns]
         if not cells.has_column(*LABEL):
-            return as_text(cells.first(*LABEL, "score"), "score")
+            return as_text(cells.first(*LABEL, "score"), "score") if cells.has_column("score") else None
         return read_label(cells, is_encoded=False)
 
     def _scores(self, label: Any) -> np.ndarray:
@@ -95,14 +95,18 @@ class Scores(Problem):
         scores = [self._scores(one.label) for one in source or () if one.label is not None and not one.parts]
         variance = _variance(scores) if scores else None
         for example in examples:
-            example.context = variance
+            example.context = None if example.parts else variance
 
     def encode_label(self, example: Example, old_only: bool) -> list[int]:
-        if example.is_unlabelled:
-            raise InputError(
-                "a change in a score is measured against the given scores' spread. Remove answers: model."
-            )
+        if example.label is None:
+            raise InputError(example.flaw)
         return as_labels([*self._scores(example.label), example.context or self._target_variance])
+
+    def own_labels(self, rows: Sequence[ScoredRow]) -> list[np.ndarray]:
+        """Return the old model's scores as labels, so that a change is measured against their own spread."""
+        scores: list[Any] = [row.old_values for row in rows]
+        variance = _variance(scores)
+        return [np.array(as_labels([*own, variance]), np.int32) for own in scores]
 
     def show_label(self, row: Row) -> str:
         if is_preference(row):
@@ -118,6 +122,8 @@ class Scores(Problem):
     def output(self, row: Row, logits: Tensor, as_old: bool) -> ValueOutput:
         """Squared errors are in units of the scores' variance, so that a tolerance means the same on any scale."""
         old = old_values(row, logits)
+        if not len(row.labels):  # The old model is reading the row, to label it.
+            return ValueOutput.of_row(logits.new_zeros(()), logits, logits.new_zeros(()))
         if is_preference(row):
             margin = logits[0] - logits[1]
             return ValueOutput.of_row(-logsigmoid(margin), logits, binary_divergence(old[0] - old[1], margin))

@@ -63,12 +63,16 @@ class TextClassification(Classification):
     def encode(self, example: Example, old_only: bool = False) -> Row:
         if not example.parts:
             return super().encode(example, old_only)
-        if self.problem is None or len(self.classes.names) != 1 or example.is_unlabelled:
-            raise InputError('"chosen" and "rejected" need a model that gives one score, and answers: given.')
-        chosen, rejected = (self._side(side, example) for side in example.parts)
+        if self.problem is None or len(self.classes.names) != 1:
+            raise InputError('"chosen" and "rejected" need a model that gives one score. Give texts and labels.')
+        chosen, rejected = map(self._side, example.parts)
         return Row.of(chosen + rejected, [len(chosen)])
 
-    def _side(self, side: Any, example: Example) -> list[int]:
+    def encode_unlabelled(self, example: Example) -> list[Row]:
+        """Each side of a preference becomes a row, whose score is kept."""
+        return [Row.of(self._side(side)) for side in example.parts] or super().encode_unlabelled(example)
+
+    def _side(self, side: Any) -> list[int]:
         """Return the tokens of one side of a preference, as TRL's `RewardTrainer` makes them."""
         tokenizer = self.require_tokenizer()
         if isinstance(side, str):

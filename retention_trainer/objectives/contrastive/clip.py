@@ -29,6 +29,7 @@ from ..classification.classes import Classes
 from ..classification.problem import LabelSurvey
 from ..image_processing import ImageProcessing, ReadsImages
 from ..model_hooks import ModelHooks, incomparable
+from ..own_labels import LabelsItsRows
 from ..rows import Output, Row, pad, to_device
 from ..target_hooks import TOKENS
 from .class_heads import ClassHeads
@@ -39,11 +40,31 @@ HEADS_NAME, DENOMINATORS_NAME = "class_heads.safetensors", "denominators.safeten
 FORMAT_VERSION = 1
 #: The report scores a row that has no class by picking its caption from among this many of the target's.
 RIVALS = 64
+#: What a protected image is classified among, if neither its rows nor its task name any classes.
+COMMON_THINGS = (
+    *("person", "face", "crowd", "dog", "cat", "horse", "bird", "fish", "insect", "flower", "tree", "fruit", "meal"),
+    *("car", "truck", "bicycle", "boat", "plane", "train", "house", "tower", "bridge", "street", "room", "mountain"),
+    *(
+        "beach",
+        "field",
+        "sky",
+        "chair",
+        "bottle",
+        "tool",
+        "computer",
+        "toy",
+        "shirt",
+        "shoe",
+        "sign",
+        "page",
+        "painting",
+    ),
+)
 
 Tokens = tuple[int, ...]
 
 
-class Contrastive(ReadsImages, HasClasses):
+class Contrastive(ReadsImages, HasClasses, LabelsItsRows):
     name = "contrastive"
     model_class = AutoModel
     model_types = MODEL_TYPES
@@ -53,6 +74,7 @@ class Contrastive(ReadsImages, HasClasses):
     can_be_sharded = False
     processor_class = AutoProcessor
     has_labels = False
+    needs_class_names = True
     features: ClassVar = ImageProcessing.features | {"input_ids": TOKENS, "class": datasets.Value("int64")}
     read_columns = staticmethod(captioned_image)
 
@@ -124,7 +146,7 @@ class Contrastive(ReadsImages, HasClasses):
             with located(places[name]):
                 self._add_class(name)
         self.rivals = list(dict.fromkeys(map(self._tokens, sorted(captions, key=digest)[:RIVALS])))
-        if not places and len(self.rivals) < 2:
+        if captions and not places and len(self.rivals) < 2:
             raise InputError("every row of the target has the same caption, so none has a negative. Add a label.")
         if captions and self.args.train_batch_size * self.args.world_size < 2:
             raise InputError("per_device_train_batch_size is 1, and a caption's negatives are its batch. Raise it.")
@@ -143,11 +165,26 @@ class Contrastive(ReadsImages, HasClasses):
         caption = self._tokens(example.caption) if example.caption else ()
         return Row.of(caption, [label], self.image_processing.payload(example))
 
+    def meet_unlabelled(self, examples: Sequence[Example], names: Sequence[str] | None) -> list[str]:
+        """Add the classes that the old model picks among: the task's, or its rows' labels, or else common things."""
+        given = [*(names or ()), *sorted({str(one.label) for one in examples if one.label is not None})]
+        for name in given or COMMON_THINGS:
+            if given or self._prompt(name) not in self.prompts:
+                self._add_class(str(name))
+        advice = (
+            "its images name no classes, so what is kept is how the old model ranks the run's classes and "
+            f"{len(COMMON_THINGS)} common things for each. Add the names that you use, as in classes: [cat, dog]."
+        )
+        return [] if given else [advice]
+
+    def encode_unlabelled(self, example: Example) -> list[Row]:
+        return [Row.of(payload=self.image_processing.payload(example))]
+
     def encode_protected(self, example: Example) -> Row:
         if example.label is None:
             raise InputError(
                 'no "label". A protected image is classified zero-shot, so it needs the name of its class. Add it, '
-                "or map the column that holds it, as in columns: {label: NAME}."
+                "map the column that holds it, as in columns: {label: NAME}, or set answers: model."
             )
         self._add_class(str(example.label))
         return Row.of(
@@ -155,7 +192,8 @@ class Contrastive(ReadsImages, HasClasses):
         )
 
     def _class_of(self, row: Row) -> int:
-        return int(row.labels[0]) if row.labels[0] < len(self.prompts) else -1
+        number = int(row.labels[:1].sum())  # 0 for a row that the old model has yet to label.
+        return number if number < len(self.prompts) else -1
 
     def record(self, row: Row, training: bool) -> Record:
         number = self._class_of(row)
@@ -208,7 +246,7 @@ class Contrastive(ReadsImages, HasClasses):
         temperature = self.args.class_temperature
         scale = 1 / temperature if temperature else pretrained(model).logit_scale.float().exp()
         scores, count = cosines(*embedded) * scale, len(self.prompts)
-        labels = to_device(torch.tensor([[int(row.labels[0])] for row in rows]), scores.device)
+        labels = to_device(torch.tensor([[int(row.labels[:1].sum())] for row in rows]), scores.device)
         outputs = []
         for index in range(len(rows)):
             logits = scores[index, :count]
@@ -293,7 +331,7 @@ class Contrastive(ReadsImages, HasClasses):
 
     def show(self, row: Row) -> str:
         text = self.processor.tokenizer.decode(self.record(row, False)["input_ids"], skip_special_tokens=True)
-        return f"{self.show_image(row)} «{text}»"
+        return f"{self.show_image(row)} «{text if len(row.labels) else 'what the old model picks'}»"
 
 
 def _key(tokens: Tokens) -> int:

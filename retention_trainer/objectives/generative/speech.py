@@ -16,6 +16,7 @@ from ...data.examples import Example
 from ...data.files.lines import Record
 from ...errors import InputError, UnusableRow, require_extra, suggest
 from ..capabilities import AS_SHIPPED
+from ..modes import MODE, HasModes
 from ..rows import IGNORED, Output, Row, pad, tensors_in, to_device
 from ..target_hooks import TOKENS
 from .base import Generative, require_answer
@@ -24,6 +25,11 @@ from .base import Generative, require_answer
 _FILE = b"F"
 #: Whisper's codes for Norwegian, Javanese and Filipino, by those of locales.
 _OWN_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
+#: Each mode's mark in a row's prompt, and the arguments of `generate` that ask for it.
+_MODES: dict[str, tuple[str, dict[str, Any]]] = {
+    "translation": ("<|translate|>", {"task": "translate"}),
+    "timestamps": ("<|notimestamps|>", {"return_timestamps": True}),
+}
 
 
 def word_error_rate(normalise: Callable[[str], str], predictions: list[str], references: list[str]) -> float:
@@ -32,7 +38,7 @@ def word_error_rate(normalise: Callable[[str], str], predictions: list[str], ref
     return float(jiwer.wer(list(map(normalise, references)), list(map(normalise, predictions))))
 
 
-class Speech(Generative):
+class Speech(Generative, HasModes):
     name = "speech"
     model_class = AutoModelForSpeechSeq2Seq
     model_types = ("whisper",)
@@ -55,12 +61,16 @@ class Speech(Generative):
         if args.generation_kwargs:
             raise InputError("generation_kwargs is not for speech, whose transcripts are greedy. Remove it.")
         self.max_length = min(self.max_length, model_config.max_target_positions)
-        self._start = model_config.decoder_start_token_id
+        self._start, self._tokens = model_config.decoder_start_token_id, model_config.vocab_size
 
     def meet(self, model: Any) -> None:
         config = model.generation_config
         config = config() if callable(config) else config
         self._is_multilingual = getattr(config, "is_multilingual", False)
+        can_translate = self._is_multilingual and "translate" in getattr(config, "task_to_id", {})
+        # The tokens of times follow the one that turns them off.
+        last = getattr(config, "no_timestamps_token_id", None)
+        self.modes = ["translation"] * can_translate + ["timestamps"] * (self._tokens > (last or self._tokens) + 1)
         self._language = self.tokenizer.language or getattr(config, "language", None)
         #: Those of the rows that have been read.
         self._languages = {_code(self._language or "en")}
@@ -107,8 +117,15 @@ class Speech(Generative):
                 f"the audio lasts {seconds:.0f} s, and the model hears up to {most} s. Cut it, or remove it."
             )
         # The prompt stands for the audio. It begins with the row's language, if that is not to be detected.
-        return Row.of(
-            [self._language_token(example) or self.pad_id, self._start], [IGNORED] * 2, _FILE + example.payload
+        marks = [_MODES[mode][0]] if (mode := example.template_kwargs.get(MODE)) else []
+        ids = [self._language_token(example) or self.pad_id, *self.tokenizer.convert_tokens_to_ids(marks), self._start]
+        return Row.of(ids, [IGNORED] * len(ids), _FILE + example.payload)
+
+    def generate_kwargs(self, row: Row) -> dict[str, Any]:
+        """Return the arguments of `generate` that ask for a row's language and mode."""
+        language, mark = self.tokenizer.convert_ids_to_tokens(row.input_ids[:2].tolist())
+        return ({} if row.input_ids[0] == self.pad_id else {"language": language}) | dict(_MODES.values()).get(
+            mark, {}
         )
 
     def encode(self, example: Example) -> Row | None:
@@ -171,12 +188,13 @@ class Speech(Generative):
         return False  # Whisper's `generate` forces its opening, and suppresses some tokens.
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
-        settings = {} if (decoding or {}).get(AS_SHIPPED) else {"num_beams": 1, "do_sample": False}
+        greedy = {"num_beams": 1, "do_sample": False, "max_length": self.answer_room(rows[0])}
+        settings = {"return_timestamps": False} | ({} if (decoding or {}).get(AS_SHIPPED) else greedy)
         answers: dict[int, list[int]] = {}
-        for first in {int(row.input_ids[0]) for row in rows}:
-            chosen = [index for index, row in enumerate(rows) if row.input_ids[0] == first]
-            language = {} if first == self.pad_id else {"language": self.tokenizer.convert_ids_to_tokens(first)}
-            own = self._transcribe(model, [rows[index] for index in chosen], settings | language)
+        for opening in sorted({tuple(row.input_ids[:2]) for row in rows}):
+            chosen = [index for index, row in enumerate(rows) if tuple(row.input_ids[:2]) == opening]
+            alike = [rows[index] for index in chosen]
+            own = self._transcribe(model, alike, settings | self.generate_kwargs(alike[0]))
             answers.update(zip(chosen, own, strict=True))
         return [answers[index] for index in range(len(rows))]
 
@@ -186,8 +204,6 @@ class Speech(Generative):
         output = model.generate(
             input_features=features,
             attention_mask=torch.ones_like(features[:, 0], dtype=torch.long),
-            max_length=room,
-            return_timestamps=False,
             return_dict_in_generate=True,  # The opening is otherwise cut off.
             force_unique_generate_call=True,
             **settings,

@@ -1,0 +1,112 @@
+"""Which rows `check` judges, against the rows that the stock `Trainer` or our own was really given."""
+
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+
+from retention_trainer import InputError, ProtectedTask, RetentionMixin, RetentionTrainer, check, comparison
+from retention_trainer.recipe import Recipe
+from retention_trainer.run import Run
+from retention_trainer.tasks.trained import TRAINED_ROWS_NAME
+
+from . import tiny
+from . import tiny_classifiers as classifiers
+
+ROWS = list({row["text"]: row for row in classifiers.rows("bert", classifiers.OLD_CLASSES, 100, 300)}.values())
+
+
+def judged(old, new, rows, args, **task):
+    """Return the texts that a check would judge."""
+    recipe = Recipe.of_models(old, new, args, {"old": ProtectedTask(rows, **task)}, None)
+    tasks = comparison.checking_run(recipe, None, str(new)).inputs.tasks
+    return {item.question for task in tasks for item in task.held_out}
+
+
+def texts(rows):
+    return {row["text"] for row in rows}
+
+
+def train(model, args, target, protected):
+    """Return the texts that the run could train on."""
+    trainer = RetentionTrainer(model, args, train_dataset=target, protected_datasets={"old": protected})
+    trainer.train()
+    trainer.save_model()
+    return texts(target) | {item.question for task in trainer._inputs.tasks for item in task.replay + task.validation}
+
+
+def test_no_trained_row_is_judged_and_every_other_one_is(old_classifier, make_config, tmp_path):
+    old, first, second = old_classifier("bert"), tmp_path / "first", tmp_path / "second"
+    seen = train(old, make_config("first", max_steps=2, save_strategy="steps", save_steps=1), ROWS[:20], ROWS[20:220])
+    some = ROWS[:100] + ROWS[220:260]
+    shouted = [row | {"text": row["text"].upper() + "!"} for row in some]
+    for new in (first, first / "checkpoint-1"):
+        assert judged(old, new, some, make_config()) == texts(some) - seen
+    assert judged(old, first, shouted, make_config()) == {text.upper() + "!" for text in texts(some) - seen}
+    assert not list(first.glob(f"*/{TRAINED_ROWS_NAME}"))  # `Trainer` may upload a checkpoint whole.
+    with pytest.raises(InputError, match="trained on all its 20 rows"):
+        judged(old, first, ROWS[:20], make_config())
+
+    # Plain fine-tuning reads no protected row, and the first run's rows still count.
+    train(str(first), make_config("second", max_steps=1, method="none"), ROWS[220:230], ROWS[230:260])
+    assert judged(old, second, some, make_config()) == texts(some) - seen - texts(ROWS[220:230])
+
+    copy = shutil.copytree(first, tmp_path / "copy", ignore=shutil.ignore_patterns("_*", "checkpoint-*"))
+    assert judged(old, copy, ROWS[20:220], make_config()) == texts(ROWS[20:220]) - seen
+
+
+def test_anyone_elses_model_is_judged_on_all_rows_up_to_the_cap(old_classifier, make_config):
+    old = old_classifier("bert")
+    assert judged(old, old, ROWS[:400], make_config()) == texts(ROWS[:400])
+    report = check(old, old, protected_datasets={"old": ROWS[:400]}, args=make_config(max_checked_rows=90))
+    assert (report.verdict, report.tasks[0].rows) == ("kept", 90)
+    assert "leaves 310 unread. Raise max_checked_rows" in " ".join(report.warnings)
+
+
+def test_a_refused_row_does_not_end_the_search_of_a_hosts_target(old_classifier, make_config, tmp_path):
+    class Host(RetentionMixin, hf.Trainer): ...
+
+    old = old_classifier("bert")
+    model, tokenizer = classifiers.model_class("bert").from_pretrained(old), hf.AutoTokenizer.from_pretrained(old)
+    target = [ROWS[0] | {"weight": 3}, *ROWS[1:9]]
+    trainer = Host(
+        model,
+        hf.TrainingArguments(tmp_path / "run", max_steps=1, use_cpu=True, remove_unused_columns=False),
+        lambda part: classifiers.batch(tokenizer, model.config.label2id, part),
+        train_dataset=target,
+        processing_class=tokenizer,
+        protected_datasets={"old": ProtectedTask(ROWS[100:140], eval=ROWS[1:20])},
+        retention_kwargs={"reference_cache_dir": str(tmp_path / "cache")},
+    )
+    assert {item.question for item in trainer._inputs.tasks[0].held_out} == texts(ROWS[9:20])
+    assert "1 of the target's 9 rows were not searched" in " ".join(trainer._inputs.warnings.messages)
+    trainer.train()
+    trainer.save_model(str(tmp_path / "elsewhere"))
+    assert judged(old, tmp_path / "elsewhere", ROWS[1:140], make_config()) == texts(ROWS[9:100])
+
+
+def test_it_stops_once_forgot_is_certain_and_otherwise_reads_to_the_end(
+    old_model, tuned_model, make_config, monkeypatch
+):
+    protected, looks, judge = {"first": tiny.unseen_rows("first", 200)}, [], Run.judge
+    monkeypatch.setattr(Run, "judge", lambda run, new: looks.append(run.inputs.alpha_share) or judge(run, new))
+    args = make_config(compared_answers=4)
+    report = check(old_model, tuned_model(False), protected_datasets=protected, args=args)
+    assert (report.verdict, report.tasks[0].rows, looks) == ("forgot", 40, [0.5])
+    assert "stopped early" in report.warnings[0] and "first (40 of 200 rows)" in report.warnings[0]
+
+    questions = {"b": tiny.skill_rows("first")[:60]}
+    report = check(old_model, old_model, protected_datasets=protected, benchmarks=questions, args=args)
+    assert (report.verdict, [task.rows for task in report.tasks], sum(looks[1:])) == ("kept", [200, 60], 1)
+
+
+def test_benchmarks_alone_are_enough(old_classifier, make_config, tmp_path):
+    old = old_classifier("bert")
+    model = classifiers.model_class("bert").from_pretrained(shutil.copytree(old, new := tmp_path / "new"))
+    with torch.no_grad():
+        model.classifier.bias[0] += 100
+    model.save_pretrained(new)
+    (result,) = check(old, new, benchmarks={"b": ROWS[:80]}, args=make_config()).tasks
+    right = sum(row["label"] == classifiers.OLD_CLASSES[0] for row in ROWS[:80]) / 80
+    assert (result.verdict, result.metric.after) == ("forgot", pytest.approx(right))
