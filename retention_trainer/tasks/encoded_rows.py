@@ -144,6 +144,10 @@ class EncodedRows:
         files = (pa.memory_map(str(folder / f"index-{shard}.arrow")) for shard in shards)
         self._index = pa.concat_tables(pa.ipc.open_stream(file).read_all() for file in files)
 
+    @property
+    def row_keys(self) -> np.ndarray:
+        return self._index["row_key"].to_numpy()
+
     def keys(self) -> np.ndarray:
         return pc.list_flatten(self._index["keys"]).to_numpy()
 
@@ -155,5 +159,5 @@ class EncodedRows:
 
     def sampled(self, count: int) -> set[int]:
         """Return the numbers of the examples that `roles.sample` would take."""
-        first = np.argsort(self._index["row_key"].to_numpy(), kind="stable")[:count]
+        first = np.argsort(self.row_keys, kind="stable")[:count]
         return set(self._index["number"].take(first).to_pylist())

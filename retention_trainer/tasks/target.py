@@ -92,6 +92,8 @@ class Target:
         self.eval: Any = None
         self.items: list[Item] = []
         self.is_held_out = False
+        #: The `row_key` of each training row, for the report's count and hash. A stream's are not known.
+        self.row_keys: Any = []
         for message in objective.survey(self._bounded_examples(self._train)) if self._train else ():
             warnings.warn(message)
 
@@ -132,6 +134,7 @@ class Target:
         if (rows := self._stored_rows(source, encoding, clusters.has_textless, will_train)) is None:
             return self._search(observe)
         self.train, self._stored = stored_dataset(rows, encoding, self.warnings), [rows]
+        self.row_keys = rows.row_keys
         near, sampled = rows.with_keys(clusters.known_keys(rows.has_textless)), rows.sampled(TARGET_TRAINING_ROWS)
         self._sampled = []
         for example in self._examples(source, only=near | sampled):
@@ -216,6 +219,8 @@ class Target:
                     raise
                 logger.debug("%s is searched for by its text alone: %s", example.place, error)
             observe(example, rows)
+            if self._searched and not self._searched.is_streamed:
+                self.row_keys.append(example.row_key)
 
     def _searched_examples(self) -> Iterator[Example]:
         """Yield the training rows. Those of another trainer that cannot be read here are passed over, and counted."""

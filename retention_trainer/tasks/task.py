@@ -91,6 +91,8 @@ class Task:
     #: Where a row can have several classes: the one that this task stands for. Its rows are among `whole`'s.
     class_name: str | None = None
     whole: str | None = None
+    #: Whether the held-out rows were cut from the user's `path`, and not given as `eval`.
+    is_cut: bool = False
 
     @property
     def are_own_words(self) -> bool:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 
-from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer
+from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer, check
 from retention_trainer.cli import main
 from retention_trainer.objectives.contrastive.pairs import Denominators, Pairs, log_denominators
 from retention_trainer.objectives.registry import make_objective
@@ -212,6 +212,21 @@ def test_plain_fine_tuning_forgets_classes_and_auto_does_not(make, old, processo
     assert [task.name for task in report.tasks] == [f"old/{name}" for name in sorted(OLD_CLASSES)]
     assert (results["none"].verdict, results["auto"].verdict) == ("forgot", "kept")
     assert results["auto"].pooled[0].metric.after >= before[1] - 0.02
+
+
+@pytest.mark.outcome
+def test_images_alone_keep_the_old_models_choice(make, old, processor, make_config, tmp_path):
+    images, right = [{"image": row["image"]} for row in rows(OLD_CLASSES, 100, 80)], {}
+    for method, verdict in (("none", "forgot"), ("auto", "kept")):
+        protected = {"protected_datasets": {"old": ProtectedTask(images, classes=list(OLD_CLASSES))}}
+        trainer = make(method, protected, method=method, max_steps=60, learning_rate=2e-3)
+        trainer.train()
+        trainer.save_model()
+        right[method] = zero_shot(reload(old, tmp_path / method), processor, rows(OLD_CLASSES, 300, 20))[1]
+        assert trainer.check().verdict == verdict
+    assert right["none"] < 0.8 and right["auto"] > 0.95
+    unnamed = partial(check, old, protected_datasets={"old": images[:80]}, args=make_config())
+    assert [unnamed(new).verdict for new in (old, tmp_path / "none")] == ["kept", "forgot"]
 
 
 def test_a_target_of_one_class_learns_against_the_other_prompts(make):
