@@ -61,7 +61,7 @@ class Recipe:
     ) -> "Recipe":
         """Return the recipe of a call of `check` or `repair`, which has no target yet."""
         model = old_model_of(None if old is None else str(old), str(new), args)
-        protect = dict(protected or (default_protection(model, args) if will_train or not benchmarks else {}))
+        protect = dict(protected or default_protection(model, args, is_optional=bool(benchmarks) and not will_train))
         return cls(model, None, None, protect, [], None, None, args, benchmarks=benchmark_settings(benchmarks))
 
     def input_files(self, *other_models: str) -> InputFiles:
@@ -84,10 +84,12 @@ def old_model_of(old: str | None, new: str, args: RetentionConfig) -> str:
     return source.base
 
 
-def default_protection(model: str, args: RetentionConfig) -> dict[str, ProtectedTask]:
-    """Return the starter set, for a chat model."""
+def default_protection(model: str, args: RetentionConfig, is_optional: bool = False) -> dict[str, ProtectedTask]:
+    """Return the starter set, for a chat model. Any other is refused, unless a protected task `is_optional`."""
     writer = make_objective(ModelSource(model, args.model_init_kwargs), args).writer
     if writer is None or writer.chat is None:
+        if is_optional:
+            return {}
         raise InputError(
             '"protect" is missing, and only a chat model has a default. Add it, as in --protect.old data/old.jsonl'
         )

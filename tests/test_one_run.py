@@ -135,7 +135,10 @@ def test_a_dry_run_loads_no_weights(make_recipe, tuned_model, tmp_path, monkeypa
     monkeypatch.setattr(hf.PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))
     assert main(words) == 0 and not (tmp_path / "run").exists()
     shown = capsys.readouterr().out
-    assert "32 held-out rows" in shown and ("100 steps" if command == "repair" else "scores 96 protected") in shown
+    expected = (
+        ("32 held-out rows", "100 steps") if command == "repair" else ("160 held-out rows", "scores 480 protected")
+    )
+    assert all(text in shown for text in expected)
 
 
 def test_repair_in_python_gives_what_the_command_does(make_recipe, make_config, tuned_model, tmp_path):

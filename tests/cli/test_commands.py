@@ -33,11 +33,11 @@ def test_train_then_check(make_recipe, old_model, tmp_path, capsys):
     assert main(["check", recipe]) == 3
     assert main(["check", recipe, "--new", old_model]) == 0
     assert main(["check", recipe, "--old", str(tmp_path / "run")]) == 0
-    assert main(["check", recipe, "--new", old_model, "--protect.last.max_rows", "50"]) == 4
+    assert main(["check", recipe, "--new", old_model, "--protect.last.max_rows", "10"]) == 4
     assert {path for path in tmp_path.rglob("*") if not path.is_relative_to(tmp_path / "cache")} == files
 
     path = tmp_path / "reports" / "again.json"
-    assert main(["check", recipe, "--report", str(path)]) == 3
+    assert main(["check", recipe, "--report", str(path)]) == 3  # It stops after the rows that training held out.
     assert [task.after for task in Report.load(path).tasks] == pytest.approx([t["after"] for t in stored["tasks"]])
     assert main(["check", recipe, "--report", str(path)]) == 2
     assert main(["check", recipe, "--report", str(path.with_suffix(".html"))]) == 3

@@ -76,7 +76,7 @@ def test_check_needs_only_an_adapter_and_shows_each_finding_as_it_comes(tuned_mo
     shown = capsys.readouterr().err
     for task in Report.load("report.json").tasks:
         assert (
-            f"So far, {task.name}: {task.flips.flipped} of 12 answers flipped, and the KL is {task.kl:.3f}." in shown
+            f"So far, {task.name}: {task.flips.flipped} of 60 answers flipped, and the KL is {task.kl:.3f}." in shown
         )
     assert shown.index("So far, first") < shown.index("Old model, held-out rows")
     assert main(["check", "--new", tuned_model(True), *flags, "--overwrite_output_dir"]) == 3

@@ -34,7 +34,7 @@ def cache_folder_of(tree: Node) -> Path:
 def recipe_of(tree: Node, old: str | None = None, new: str | None = None, only_judges: bool = False) -> Recipe:
     """Return the checked recipe. If it names no model, it gets `old`, or else the base of the adapter `new`.
 
-    A command that `only_judges` needs no protected task beside benchmarks, unless the recipe is one for training.
+    A command that `only_judges` needs no protected task beside benchmarks.
     """
     given = tree.entries("the recipe", recipe_keys())
     parts = {key: node for key in _PARTS if (node := given.get(key)) and not node.is_null}
@@ -56,13 +56,14 @@ def recipe_of(tree: Node, old: str | None = None, new: str | None = None, only_j
         model = locate_model(named.typed("model_name_or_path", str), named.folder)
     else:
         model = old_model_of(old, new or args.output_dir, args)
-    has_benchmarks_alone = only_judges and "benchmarks" in parts and "train" not in parts
     return Recipe(
         args=args,
         model=model,
         train=read_source(parts["train"], "train") if "train" in parts else None,
         eval=read_source(parts["eval"], "eval") if "eval" in parts else None,
-        protect=protect if protect or stages or has_benchmarks_alone else default_protection(model, args),
+        protect=protect
+        if protect or stages
+        else default_protection(model, args, only_judges and "benchmarks" in parts),
         benchmarks=read_benchmarks(parts.get("benchmarks")),
         stages=stages,
         lora=read_lora(parts["lora"]) if "lora" in parts else None,

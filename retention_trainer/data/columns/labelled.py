@@ -104,8 +104,18 @@ def labelled_image(cells: Cells, label_of: LabelReader = read_label) -> Example:
 def _labelled(cells: Cells, label_of: LabelReader, **parts: Any) -> Example:
     cells.refuse_weights()
     if (label := label_of(cells, parts.get("is_encoded", False))) is None:
-        return cells.unlabelled("label", (), **parts)
+        return _unlabelled(cells, "label", **parts)
     return cells.example(label=label, **parts)
+
+
+def _unlabelled(cells: Cells, wanted: str, **parts: Any) -> Example:
+    """Return a row that can be protected, and whose flaw says what it lacks to be learnt."""
+    example = cells.unlabelled("label", (), **parts)
+    example.flaw = (
+        f'no "{wanted}" (found {cells.found}). Add it, or map the column that holds it, as in columns: '
+        f"{{{wanted}: NAME}}."
+    )
+    return example
 
 
 def captioned_image(cells: Cells) -> Example:
@@ -113,7 +123,7 @@ def captioned_image(cells: Cells) -> Example:
         raise InputError("the row is encoded, and the contrastive objective takes raw rows. Give the image itself.")
     cells.refuse_weights()
     if not cells.has_column(*_CAPTION, *LABEL):
-        return cells.unlabelled("label", (), payload=image_of(cells))
+        return _unlabelled(cells, "caption", payload=image_of(cells))
     # A table that mixes the two kinds of row leaves one cell of each blank.
     caption, label = (
         next((as_text(cells.values[name], name).strip() for name in names if name in cells.values), "") or None

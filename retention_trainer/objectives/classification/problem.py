@@ -39,6 +39,8 @@ class LabelSurvey:
         self._sign: Any = None
 
     def add(self, example: Example) -> None:
+        if example.is_unlabelled:
+            raise InputError(f"{example.place}: {example.flaw}")
         self.has_preferences |= bool(example.parts)
         if isinstance(example.label, str | list) and not example.parts:
             label = tuple(example.label) if isinstance(example.label, list) else example.label

@@ -215,7 +215,7 @@ def test_unnamed_classes_answer_to_their_numbers():
         ({"train_dataset": [{"text": "a", "intent": "cat"}]}, r'row 1: no "label" \(found "text", "intent"'),
         ({"eval_dataset": [{"text": "a", "label": "sun"}]}, "neither the model nor the target has it"),
         ({"protected_datasets": {"t": [{"text": "a", "label": "dog"}]}}, "the old model has no such class"),
-        ({"protected_datasets": {"t": ProtectedTask(rows("bert", ["cat"], 0, 1), answers="model")}}, "that write"),
+        ({"protected_datasets": {"t": ProtectedTask(rows("bert", ["cat"], 0, 1), answers="imported")}}, "that write"),
     ],
 )
 def test_bad_labels(make, arguments, message):

@@ -19,7 +19,7 @@ def test_the_loss_and_the_transcripts_are_the_stock_models(make_of_kind, old_of_
     trainer = make_of_kind("whisper", trainer={"protected_datasets": protected}, learning_rate=0.05)
     trainer.train()
     trainer.save_model()
-    (task,) = trainer.check().tasks
+    task, _ = trainer.check().tasks
     assert (task.metric.before, task.metric.greater_is_better) == (pytest.approx(0.2), False)
 
     transcribe, losses = hf.pipeline("automatic-speech-recognition", str(tmp_path / "run"), device="cpu"), []
@@ -50,7 +50,7 @@ def test_audio_is_read_from_any_form_at_any_rate(make_of_kind, tmp_path):
     ]
     held_out = [{"audio": audio, "text": "blue"} for audio in forms]
     protected = {"old": ProtectedTask(recordings("old", 1000, 5), eval=held_out)}
-    (task,) = make_of_kind("whisper", trainer={"protected_datasets": protected}).check().tasks
+    task, _ = make_of_kind("whisper", trainer={"protected_datasets": protected}).check().tasks
     assert (task.rows, task.metric.before) == (5, 0)
 
 
@@ -64,7 +64,7 @@ def test_audio_alone_protects_the_old_models_transcripts(make_of_kind):
         learning_rate=1e-2,
     )
     trainer.train()
-    (task,) = trainer.check().tasks
+    task, _ = trainer.check().tasks
     assert task.flips.sure == task.rows == 4
     assert all(pair.old == rows[int(pair.prompt.split()[-1]) - 1]["text"] for pair in task.answers.examples)
 
