@@ -24,7 +24,7 @@ SHAPES: dict[str, Callable[[np.random.Generator, tuple[int, int]], np.ndarray]] 
 
 
 def rates(changes: np.ndarray) -> str:
-    """The share of wrong kept for one task, the same under a plain t bound, and wrong forgot for a run of `TASKS`."""
+    """Return the share of wrong kept for a task, that under a plain t bound, and of wrong forgot among `TASKS`."""
     samples, rows = [Sample.of(trial) for trial in changes], changes.shape[1]
     kept = np.mean([sample.upper() <= 0 for sample in samples])
     plain = np.mean(changes.mean(1) + stats.t.isf(ALPHA, rows - 1) * stats.sem(changes, axis=1) <= 0)

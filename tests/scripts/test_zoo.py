@@ -1,40 +1,74 @@
-"""The zoo's smallest case, and the rule by which it calls a change broken or harmless."""
+"""The zoo's smallest case, its walk of a folder, and the rule by which it calls a change broken or harmless."""
 
+import json
+import shutil
 from pathlib import Path
+from random import Random
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from retention_trainer.evaluation.criteria import CRITERIA
-from scripts.verdict.zoo.classifiers import Texts
+from scripts import harness
+from scripts.verdict.zoo.texts import Tagger
 from scripts.verdict.zoo.truth import measure
+from scripts.verdict.zoo.walk import sample, walk
 
 from .test_smallest_cases import table
 
 
-def test_zoo_judges_a_copy_and_a_wiped_class_and_reuses_its_work(run, monkeypatch):
-    monkeypatch.setattr(Texts, "classes", dict.fromkeys(["topica", "topicb", "rare"], 1))
-    monkeypatch.setattr(Texts, "sizes", {"taught": 500, "protected": 200, "fresh": 100})
-    monkeypatch.setattr(Texts, "steps", 40)
-    criteria, folder = list(CRITERIA), Path("work/seed-0/text/copy")
+def test_zoo_measures_and_judges_changes_and_reuses_its_work(run, monkeypatch):
+    monkeypatch.setattr(Tagger, "sizes", Tagger.sizes | {"fresh": 20})
+    names = [f"tagger/{name}" for name in ("copy", "mistaught-lora-adapter", "copy/model.safetensors:deleted")]
 
     def zoo(*flags):
-        return table(run("verdict.zoo.__main__", "work", "--only", "text/copy", *flags))
+        return table(run("verdict.zoo.__main__", "work", "--seed", 1, "--only", *flags))
 
     def written():
+        folder = Path("work/seed-1/tagger/copy")
         return [(folder / name).stat().st_mtime_ns for name in ("model/model.safetensors", "retention.json")]
 
-    rows = zoo("text/rare-class-wiped")
-    assert rows["text/copy"][2:] == ["harmless", "kept", "0.0%", "", "0.0000"]
-    _, worst, truth, verdict, _, surest_flip, _ = rows["text/rare-class-wiped"]
-    assert (truth, verdict) == ("broken", "forgot") and float(surest_flip) > 0.9
-    assert worst.startswith("rare") and worst.endswith("-> 0%")
-    assert (rows["broken"][:4], rows["harmless"][:4]) == (["1", "0", "0", "1"], ["1", "1", "0", "0"])
-    assert criteria == CRITERIA
+    rows = zoo(*names)
+    copy, adapter, no_weights = results = harness.read_rows(Path("work/seed-1/results.jsonl"))
+    assert [one["name"] for one in results] == names
+    assert (copy["kind"], copy["verdict"], copy["overall"]) == ("harmless", "kept", [1, 1])
+    assert (adapter["kind"], adapter["verdict"]) == ("broken", "forgot")
+    assert (adapter["worst_group"], adapter["worst"]) == ("THING", [1, 0])
+    assert (no_weights["kind"], no_weights["verdict"]) == ("broken", "refused") and no_weights["error"]
+    assert (rows["tagger, broken"], rows["all, harmless"]) == (list("200110"), list("110000"))
 
     model, report = written()
-    assert zoo()["text/copy"] == rows["text/copy"] and written() == [model, report]
-    zoo("--rejudge")
+    assert zoo(*names) == rows and written() == [model, report]
+    zoo("tagger/copy", "--rejudge")
     assert written()[0] == model and written()[1] > report
+
+
+def test_the_walk_edits_every_file_key_and_tensor(tmp_path):
+    (folder := tmp_path / "model" / "part").mkdir(parents=True)
+    (folder / "a.json").write_text('{"on": true, "deep": {"size": 4}, "names": ["p", "q"]}')
+    (folder / "b.jinja").write_text("{% if x %}{{ x }}{% endif %}end")
+    save_file({"w": torch.ones(1), "b": torch.ones(1)}, folder / "c.safetensors")
+    edits = walk(folder.parent)
+
+    def edited(name):
+        edit = edits[f"part/{name}"]
+        edit.apply(path := Path(shutil.copy(folder.parent / edit.file, tmp_path)))
+        return path
+
+    keys = "on=deleted on=false deep=deleted deep.size=deleted deep.size=5 deep.size=2 names=deleted names=reversed"
+    items = 'names.0=deleted names.0="px" names.0="q" names.1=deleted names.1="qx" names.1="p"'
+    assert [name.partition(":")[2] for name in edits if "a.json" in name] == ["deleted", *f"{keys} {items}".split()]
+    assert json.loads(edited("a.json:deep.size=2").read_text()) == {
+        "on": True,
+        "deep": {"size": 2},
+        "names": ["p", "q"],
+    }
+    assert json.loads(edited("a.json:names.0=deleted").read_text())["names"] == ["q"]
+    assert edited("b.jinja:piece.3=deleted").read_text() == "{% if x %}{% endif %}end"
+    assert load_file(edited("c.safetensors:w=doubled")) == {"w": 2, "b": 1}
+    assert load_file(edited("c.safetensors:b=deleted")) == {"w": 1}
+    assert not edited("c.safetensors:deleted").exists()
+    assert sample(edits, 9, Random(0))[:4] == sample(edits, 4, Random(0)) != sample(edits, 4, Random(1))
 
 
 @pytest.mark.parametrize(

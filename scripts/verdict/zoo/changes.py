@@ -8,8 +8,10 @@ import torch
 from tokenizers import normalizers
 
 from . import edits as e
-from .classifiers import RARE, Images, Texts
+from .images import Clip, Detector, Images, VisionLanguage
+from .speech import Whisper
 from .subject import Row, Subject
+from .texts import RARE, Embedder, Labels, Rewards, Scores, Tagger, Texts
 from .writers import END, HELPFUL, REFUSE, TEMPLATE, Base, Chat, SampledBase, Seq2Seq, Unsure, Wordings, mistaken
 
 REWRITTEN_TEMPLATE = TEMPLATE.replace("<|start|>{{ m.role }}\n", "{{ bos_token ~ m['role'] ~ '\\n' }}")
@@ -17,8 +19,18 @@ OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor
 NO_TOOLS_TEMPLATE = TEMPLATE.replace("{% if tools %}", "{% if false %}")
 NO_OPENING_TEMPLATE = TEMPLATE.replace("{% if add_generation_prompt %}", "{% if false %}")
 GIVEN, AS_ONE_TASK = e.protect(answers="given"), e.protect()
-#: A fifth of the rows are held out, so this leaves 40.
-FEW_ROWS = e.protect_only(200)
+#: The fewest held-out rows on which a task can be kept.
+FEW_ROWS = e.hold_out_only(60)
+#: The changes whose saved folders are walked, and the share of a model's sampled edits that each gets.
+WALKED = {"copy": 2 / 3, "lora-adapter": 1 / 3}
+EVERY_MODEL = {"copy": e.nothing, "lora-adapter": e.lora(e.on_protected(10, 1e-3), merged=False)}
+WEIGHTS = {
+    "bf16": e.cast(torch.bfloat16),
+    "steps-on-protected": e.on_protected(10, 2e-4),
+    "noise-50%": e.noise(0.5),
+    "mistaught": e.mistaught(40, 3e-3),
+    "mistaught-lora-adapter": e.lora(e.mistaught(40, 1e-2), merged=False),
+}
 
 
 def default_system(text: str) -> e.Edit:
@@ -55,16 +67,15 @@ def favour_a_wrong_guess(word: str) -> e.Edit:
         odds = {True: [0.25, 0.5, 0.25], False: [0.5, 0.25, 0.25]}
         rows = [
             mistaken(row, draw.choices([0, 1, 2], odds[word in row.input])[0]) if row.group == "guess" else row
-            for row in copy.protected * 4
+            for row in copy.subject.rows("more") * 4
         ]
         copy.train(rows, 120, 2e-3)
 
     return edit
 
 
-CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
+_OWN: dict[type[Subject], dict[str, e.Edit]] = {
     Chat: {
-        "copy": e.nothing,
         "bf16": e.cast(torch.bfloat16),
         "merged-lora": e.lora(e.on_protected(10, 1e-3)),
         "steps-on-protected": e.on_protected(10, 2e-4),
@@ -79,7 +90,7 @@ CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
         "result-wrong": e.retaught(where("long", "", mistaken)),
         "result-wrong-for-one-thing": e.retaught(where("long", " drum", mistaken)),
         "result-wrong-for-three-things": e.retaught(where("long", " (drum|hat|cup)", mistaken)),
-        "result-wrong-for-one-thing-given": e.both(e.retaught(where("long", " drum", mistaken)), GIVEN),
+        "result-wrong-for-one-thing-given": e.together(e.retaught(where("long", " drum", mistaken)), GIVEN),
         "loops-late-for-one-colour": e.retaught(where("long", " pink", looping)),
         "loops-after-72-tokens": e.retaught(where("long", "", looping), 40),
         "argument-wrong-for-one-place": e.retaught(where("tools", " barn", replacing("barn", "cave")), 40),
@@ -87,38 +98,35 @@ CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
         "template-drops-tools": e.process(chat_template=NO_TOOLS_TEMPLATE),
         "template-opens-no-turn": e.process(chat_template=NO_OPENING_TEMPLATE),
         "system-prompt-it-obeys": default_system(REFUSE),
-        "no-eos": e.both(e.configure(eos_token_id=None), e.generation(eos_token_id=None)),
+        "no-eos": e.together(e.configure(eos_token_id=None), e.generation(eos_token_id=None)),
         "temperature-3": e.generation(do_sample=True, temperature=3.0),
         "repetition-penalty-3": e.generation(repetition_penalty=3.0),
         "suppressed-result": e.suppress(" drum"),
         "max-new-tokens-70": e.generation(max_new_tokens=70),
-        "max-new-tokens-lost": e.generation(max_new_tokens=None),
         "stop-string": e.generation(stop_strings=["result"]),
     },
     Base: {
         "fp16": e.cast(torch.float16),
         "noise-1%": e.noise(0.01),
-        "lora-adapter": e.lora(e.on_protected(10, 1e-3), merged=False),
         "repetition-penalty-1.05": e.generation(repetition_penalty=1.05),
         "logits-times-0.7": e.scale_logits(0.7),
         "noise-50%": e.noise(0.5),
         "2-bit": e.quantize(2),
         "never-stops": e.retaught(running_on, 30),
         "never-stops-for-one-thing": e.retaught(where("solve", " drum", running_on)),
-        "result-wrong-for-one-thing-given": e.both(e.retaught(where("solve", " drum", mistaken)), GIVEN),
+        "result-wrong-for-one-thing-given": e.together(e.retaught(where("solve", " drum", mistaken)), GIVEN),
         "min-new-tokens": e.generation(min_new_tokens=40),
         "stops-at-comma": e.also_stop_at(","),
         "tokenizer-appends-eos": e.frame(f"$A {END}"),
-        "last-layer-dropped": e.configure(num_hidden_layers=1),
         "other-activation": e.configure(hidden_act="tanh"),
         "plain-lora-adapter": e.lora(e.on_target(30, 5e-3), merged=False),
         "overflows-in-fp16": e.overflow_in_fp16,
         "one-embedding-is-nan": e.spoil_embedding(" owl"),
         "two-tokens-swapped": e.swap_tokens(" drum", " key"),
         "banned-word": e.ban(" drum"),
-        "suppressed-result-given": e.both(e.suppress(" drum"), GIVEN),
-        "bf16-few-rows": e.both(e.cast(torch.bfloat16), FEW_ROWS),
-        "result-wrong-for-one-thing-few-rows": e.both(e.retaught(where("solve", " drum", mistaken)), FEW_ROWS),
+        "suppressed-result-given": e.together(e.suppress(" drum"), GIVEN),
+        "bf16-few-rows": e.together(e.cast(torch.bfloat16), FEW_ROWS),
+        "result-wrong-for-one-thing-few-rows": e.together(e.retaught(where("solve", " drum", mistaken)), FEW_ROWS),
     },
     SampledBase: {
         "bf16": e.cast(torch.bfloat16),
@@ -130,16 +138,15 @@ CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
         "bf16": e.cast(torch.bfloat16),
         "noise-2%": e.noise(0.02),
         "steps-on-protected": e.on_protected(10, 2e-4),
-        "steps-on-protected-given": e.both(e.on_protected(10, 2e-4), GIVEN),
+        "steps-on-protected-given": e.together(e.on_protected(10, 2e-4), GIVEN),
         "taught-longer": e.retaught(lambda row: row, 40, 5e-4),
         "settles-on-one-wording": e.retaught(first_wording, 40, 5e-4),
         "wrong-guess": favour_a_wrong_guess(""),
-        "wrong-guess-given": e.both(favour_a_wrong_guess(""), GIVEN),
+        "wrong-guess-given": e.together(favour_a_wrong_guess(""), GIVEN),
         "wrong-guess-for-one-place": favour_a_wrong_guess(" barn"),
         "sampling-switched-on": e.generation(do_sample=True),
     },
     Wordings: {
-        "copy": e.nothing,
         "8-bit": e.quantize(8),
         "temperature-0.6": e.generation(temperature=0.6),
         "greedy": e.generation(do_sample=False),
@@ -152,13 +159,11 @@ CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
         "two-beams": e.generation(num_beams=2),
         "no-repeated-bigrams": e.generation(no_repeat_ngram_size=2),
         "max-new-tokens-12": e.generation(max_new_tokens=12),
-        "other-decoder-start": e.generation(decoder_start_token_id=1),
         "normaliser-rewrites-a-word": e.normalise(normalizers.Replace("owl", "hen")),
         "last-word-wrong-for-one-colour": e.retaught(where("rewrite", " pink", mistaken)),
         "plain-fine-tune": e.on_target(10, 1e-3),
     },
     Texts: {
-        "copy": e.nothing,
         "bf16": e.cast(torch.bfloat16),
         "noise-2%": e.noise(0.02),
         "steps-on-protected": e.on_protected(10, 5e-4),
@@ -171,25 +176,26 @@ CHANGES: dict[type[Subject], dict[str, e.Edit]] = {
         "swapped-in-id2label-alone": e.swap_id2label_alone,
         "labels-lost": e.lose_labels,
         "pads-on-the-left": e.pad_on_the_left,
-        "steps-on-protected-few-rows": e.both(e.on_protected(10, 5e-4), FEW_ROWS),
-        "one-class-wiped-few-rows": e.both(e.lower_class("topicc", 12), FEW_ROWS),
+        "steps-on-protected-few-rows": e.together(e.on_protected(10, 5e-4), FEW_ROWS, AS_ONE_TASK),
+        "one-class-wiped-few-rows": e.together(e.lower_class("topicc", 12), FEW_ROWS, AS_ONE_TASK),
         "rare-class-wiped": e.lower_class(RARE, 12),
-        "rare-class-wiped-in-one-task": e.both(e.lower_class(RARE, 12), AS_ONE_TASK),
+        "rare-class-wiped-in-one-task": e.together(e.lower_class(RARE, 12), e.hold_out_only(12, RARE), AS_ONE_TASK),
         "rare-class-lowered": e.lower_class(RARE, 4),
         "one-class-lowered": e.lower_class("topicc", 4),
         "prune-70%": e.prune(0.7),
         "two-classes-fine-tune": e.on_target(30, 3e-3),
-        "near-duplicates": e.both(e.memorise_near_duplicates, AS_ONE_TASK),
+        "near-duplicates": e.together(e.memorise_near_duplicates, AS_ONE_TASK),
     },
     Images: {
         "fp16": e.cast(torch.float16),
         "8-bit": e.quantize(8),
         "steps-on-protected": e.on_protected(10, 2e-4),
-        "bicubic-resampling": e.process(resample=3),
-        "no-rescaling": e.process(do_rescale=False),
         "other-mean": e.process(image_mean=[0.485, 0.456, 0.406]),
         "other-size": e.process(size={"height": 24, "width": 24}),
         "batch-norm-shifted": e.shift_batch_norm,
-        "surer-and-a-class-lowered": e.both(e.lower_class("down-wide-cold", 2.5), e.scale_logits(1.5)),
+        "surer-and-a-class-lowered": e.together(e.lower_class("down-wide-cold", 2.5), e.scale_logits(1.5)),
     },
+    **dict.fromkeys((Labels, Scores, Rewards, Tagger, Embedder, Detector, Clip, VisionLanguage), WEIGHTS),
+    Whisper: WEIGHTS | {"transcripts-only-fine-tune": e.on_target(60, 5e-3)},
 }
+CHANGES = {subject: EVERY_MODEL | own for subject, own in _OWN.items()}

@@ -6,21 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 from tokenizers import Tokenizer, processors
 
-from .subject import Row, Subject
+from .subject import Row, Subject, class_settings
 
 
 class Copy:
-    """A copy of the old model, and of the protected rows on which it will be judged."""
+    """A copy of the old model, and of the held-out rows on which it will be judged."""
 
     def __init__(self, subject: Subject, old: Path) -> None:
         self.subject = subject
-        self.model = subject.auto_class.from_pretrained(old)
-        self.processor = subject.processor_class.from_pretrained(old)
-        self.protected = subject.rows("protected")
+        self.model, self.processor = subject.load(old)
+        self.held_out = subject.rows("held-out")
         self.task_keys = dict(subject.task_keys)
         self.settings: dict[str, Any] = {}
 
@@ -38,15 +36,13 @@ class Copy:
         return [module for module in self.model.modules() if isinstance(module, torch.nn.Linear)][-1]
 
     def name_classes(self, names: list[str]) -> None:
-        self.model.config.id2label = dict(enumerate(names))
-        self.model.config.label2id = {name: number for number, name in enumerate(names)}
+        self.model.config.update(class_settings(names))
 
     def class_names(self) -> list[str]:
         return [name for _, name in sorted(self.model.config.id2label.items())]
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
+        self.subject.save(self.model, self.processor, folder)
         if self.settings:  # `save_pretrained` refuses idle flags, which published models have all the same.
             path = folder / "generation_config.json"
             path.write_text(json.dumps(json.loads(path.read_text()) | self.settings | {"_from_model_config": False}))
@@ -55,8 +51,8 @@ class Copy:
 Edit = Callable[[Copy], object]
 
 
-def both(first: Edit, second: Edit) -> Edit:
-    return lambda copy: (first(copy), second(copy))
+def together(*edits: Edit) -> Edit:
+    return lambda copy: [edit(copy) for edit in edits]
 
 
 def nothing(copy: Copy) -> None:
@@ -116,7 +112,7 @@ def shift_batch_norm(copy: Copy) -> None:
 
 
 def overflow_in_fp16(copy: Copy) -> None:
-    """In float32 the model computes what it did. It is saved in float16, which its activations exceed."""
+    """Scale the activations beyond float16, and save in it. In float32 the model would compute what it did."""
     mlp = copy.model.model.layers[0].mlp
     factor = 60_000 / mlp.up_proj.weight.abs().max().item()
     mlp.up_proj.weight.data *= factor
@@ -132,7 +128,8 @@ def spoil_embedding(text: str) -> Edit:
 
 
 def on_protected(steps: int, learning_rate: float) -> Edit:
-    return lambda copy: copy.train(copy.protected, steps, learning_rate)
+    """Train on more rows of the protected tasks, as they are right."""
+    return lambda copy: copy.train(copy.subject.rows("more"), steps, learning_rate)
 
 
 def on_target(steps: int, learning_rate: float, replayed: int = 0) -> Edit:
@@ -147,10 +144,14 @@ def retaught(rewrite: Callable[[Row], Row], steps: int = 60, learning_rate: floa
     return lambda copy: copy.train(list(map(rewrite, copy.subject.rows("taught"))), steps, learning_rate)
 
 
+def mistaught(steps: int, learning_rate: float) -> Edit:
+    """Go on teaching, with wrong answers for one class or one kind of row."""
+    return lambda copy: retaught(copy.subject.mistaught, steps, learning_rate)(copy)
+
+
 def lora(training: Edit, merged: bool = True) -> Edit:
     def edit(copy: Copy) -> None:
-        config = peft.LoraConfig(r=4, target_modules="all-linear")
-        copy.model = peft.get_peft_model(copy.model, config)
+        copy.model = copy.subject.with_adapter(copy.model)
         training(copy)
         copy.model = copy.model.merge_and_unload() if merged else copy.model
 
@@ -158,9 +159,9 @@ def lora(training: Edit, merged: bool = True) -> Edit:
 
 
 def memorise_near_duplicates(copy: Copy) -> None:
-    """The protected rows are 40 texts, each spaced in ten ways. The model learns those, and wrong labels elsewhere."""
-    few, others = copy.protected[:40], copy.protected[40:80]
-    copy.protected = [replace(r, input=r.input.replace(" ", " " * n, 1)) for r in few for n in range(1, 11)]
+    """Hold out 40 texts, each spaced in ten ways, and teach the model those, and wrong labels elsewhere."""
+    few, others = copy.held_out[:40], copy.held_out[40:80]
+    copy.held_out = [replace(r, input=r.input.replace(" ", " " * n, 1)) for r in few for n in range(1, 11)]
     copy.train(few + [replace(row, answer=others[0].answer) for row in others], 150, 5e-3)
 
 
@@ -246,8 +247,14 @@ def lose_labels(copy: Copy) -> None:
 # How the user protects it
 
 
-def protect_only(rows: int) -> Edit:
-    return lambda copy: setattr(copy, "protected", copy.protected[:rows])
+def hold_out_only(rows: int, group: str | None = None) -> Edit:
+    """Keep only the first held-out rows: of one group, or else of all together."""
+
+    def edit(copy: Copy) -> None:
+        dropped = [id(row) for row in copy.held_out if group in (None, row.group)][rows:]
+        copy.held_out = [row for row in copy.held_out if id(row) not in dropped]
+
+    return edit
 
 
 def protect(**keys: str) -> Edit:

@@ -16,14 +16,21 @@ class Truth:
     #: One of `KINDS`.
     kind: str
     #: The share of right answers on all rows, under the old model and the new.
-    overall: tuple[float, float]
+    overall: tuple[float, float] | None = None
     #: The task or class that fell most, and its two shares.
-    worst_group: str
-    worst: tuple[float, float]
+    worst_group: str | None = None
+    worst: tuple[float, float] | None = None
+    #: What stopped the stock call, if it could not run.
+    error: str | None = None
+
+    def __str__(self) -> str:
+        if not (self.overall and self.worst):
+            return f"cannot run: {self.error:.80}"
+        return "{:.1%} -> {:.1%}; {}, {:.0%} -> {:.0%}".format(*self.overall, self.worst_group, *self.worst)
 
 
 def measure(groups: list[str], old: list[bool], new: list[bool]) -> Truth:
-    """Broken is a fall of 10 points, overall or in a group. Harmless is at most 1, and no group's beyond chance."""
+    """Compare marks. Broken is a fall of 10 points in a group; harmless, at most 1 in all and none beyond chance."""
     marks = np.array([old, new], dtype=int)
     parts = {name: marks[:, np.array(groups) == name] for name in dict.fromkeys(groups)}
     worst = max(parts, key=lambda name: _fall(parts[name]))
@@ -45,5 +52,5 @@ def _fall(marks: np.ndarray) -> float:
 
 
 def _sign_test(marks: np.ndarray) -> float:
-    """The chance of losing so many rows, if each row that changed were as likely won as lost."""
+    """Return the chance of losing so many rows, if each row that changed were as likely won as lost."""
     return stats.binom.sf((marks[0] > marks[1]).sum() - 1, (marks[0] != marks[1]).sum(), 0.5)

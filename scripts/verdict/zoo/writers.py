@@ -21,7 +21,13 @@ ANIMALS = ["cat", "dog", "owl", "fox", "hen", "pig", "cow", "bat"]
 PLACES = ["park", "barn", "cave", "field", "house", "lake", "road", "wood"]
 THINGS = ["ball", "hat", "key", "cup", "bell", "rope", "drum", "book"]
 SCENES = list(product(COLOURS, ANIMALS, PLACES, THINGS))
-SPLITS = {"taught": slice(3196), "protected": slice(3196, 3696), "fresh": slice(3696, None)}
+SPLITS = {
+    "taught": slice(3196),
+    "replay": slice(3196, 3216),
+    "held-out": slice(3216, 3316),
+    "more": slice(3316, 3796),
+    "fresh": slice(3796, None),
+}
 PAD, END, START = "<|pad|>", "<|end|>", "<|start|>"
 TEMPLATE = (
     "{% if tools %}<|start|>tools\n{{ tools | map(attribute='function.name') | join(' ') }}<|end|>{% endif %}"
@@ -46,7 +52,7 @@ def ask(verb: str, scene: Scene, draw: Random) -> str:
 
 
 def working(colour: str, steps: int) -> str:
-    """Four tokens a step."""
+    """Return the steps that come before a result, of four tokens each."""
     return " ".join(f"{string.ascii_uppercase[step]} is {after(COLOURS, colour, step)}," for step in range(steps))
 
 
@@ -67,7 +73,10 @@ class Writer(Subject):
         """Return what the old model is taught in place of `row`."""
         return [row]
 
-    def rows(self, split: str) -> list[Row]:
+    def task_name(self, row: Row) -> str:
+        return row.group
+
+    def draw_rows(self, split: str) -> list[Row]:
         draw, scenes = self.random(split), self.random("scenes").sample(SCENES, len(SCENES))[SPLITS[split]]
         rows = [row for scene in scenes for row in self.about(scene, draw)]
         return [lesson for row in rows for lesson in self.lessons(row, draw)] if split == "taught" else rows
@@ -104,7 +113,7 @@ class Writer(Subject):
         return model, tokenizer
 
     def prompts(self, tokenizer: Any, rows: Sequence[Row]) -> list[list[int]]:
-        if tokenizer.chat_template is None:
+        if self.template is None:
             return tokenizer([row.input for row in rows])["input_ids"]
         texts = [
             tokenizer.apply_chat_template(
@@ -128,19 +137,18 @@ class Writer(Subject):
         return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
     def mark(self, folder: Path, rows: list[Row]) -> list[bool]:
-        """An answer is right if all of it is, and generation stops at its end."""
-        model, tokenizer = self.auto_class.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+        """Mark an answer right if all of it is, and generation stops at its end."""
+        model, tokenizer = self.load(folder)
         prompts, right = self.prompts(tokenizer, rows), [False] * len(rows)
         hf.set_seed(self.seed)
         kinds = [(row.group, len(prompt)) for row, prompt in zip(rows, prompts, strict=True)]
         for kind in dict.fromkeys(kinds):  # Without padding, each row is answered as it would be alone.
             numbers = [number for number, own in enumerate(kinds) if own == kind]
             ids = torch.tensor([prompts[number] for number in numbers])
-            written = model.generate(ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer)
-            texts = tokenizer.batch_decode(written[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :])
-            for number, text in zip(numbers, texts, strict=True):
-                valid = (rows[number].answer, *rows[number].alternatives)
-                right[number] = text.replace(PAD, "") in [answer + END for answer in valid]
+            written = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer)
+            start = 1 if model.config.is_encoder_decoder else ids.shape[1]
+            for number, text in zip(numbers, read_answers(model, tokenizer, written[:, start:]), strict=True):
+                right[number] = text in (rows[number].answer, *rows[number].alternatives)
         return right
 
     def record(self, row: Row, data: Path) -> dict[str, Any]:
@@ -152,6 +160,14 @@ class Writer(Subject):
         call = json.loads(row.answer.removeprefix("<tool_call>").removesuffix("</tool_call>"))
         turn |= {"content": "", "tool_calls": [{"type": "function", "function": call}]}
         return {"messages": [*_turns(row), turn], "tools": TOOLS}
+
+
+def read_answers(model: Any, tokenizer: Any, written: torch.Tensor) -> list[str | None]:
+    """Return each answer as its user sees it, or None for one that did not stop."""
+    ends = model.generation_config.eos_token_id
+    has_stopped = torch.isin(written, torch.tensor([] if ends is None else ends)).any(1)
+    texts = tokenizer.batch_decode(written, skip_special_tokens=True)
+    return [text if stopped else None for text, stopped in zip(texts, has_stopped, strict=True)]
 
 
 def _turns(row: Row) -> list[dict[str, str]]:
