@@ -182,7 +182,7 @@ class RetentionMixin(SavesAndJudges):
             trained = trainable_parameters_digest(reference.scorer.model)
             settings = state.describe(run.inputs, reference.old_model, trained, target)
             if checkpoint:
-                state.require_settings(checkpoint, settings, run.inputs.warnings)
+                state.require_settings(checkpoint, settings, run.inputs.warnings, self.train_dataset)
             for callback in run_callbacks(self):
                 callback.on_old_model(reference, checkpoint)
             if not (waits := run.can_wait(reference)):

@@ -5,8 +5,10 @@ import shutil
 import pytest
 import torch
 import transformers as hf
+import yaml
 
-from retention_trainer import InputError, ProtectedTask, RetentionMixin, RetentionTrainer, check, comparison
+from retention_trainer import InputError, ProtectedTask, RetentionMixin, RetentionTrainer, check, comparison, repair
+from retention_trainer.cli import main
 from retention_trainer.recipe import Recipe
 from retention_trainer.run import Run
 from retention_trainer.tasks.trained import TRAINED_ROWS_NAME
@@ -99,6 +101,20 @@ def test_it_stops_once_forgot_is_certain_and_otherwise_reads_to_the_end(
     questions = {"b": tiny.skill_rows("first")[:60]}
     report = check(old_model, old_model, protected_datasets=protected, benchmarks=questions, args=args)
     assert (report.verdict, [task.rows for task in report.tasks], sum(looks[1:])) == ("kept", [200, 60], 1)
+
+
+def test_stages_and_a_repair_hand_their_rows_on(old_classifier, make_config, tmp_path):
+    old, stages = old_classifier("bert"), [ROWS[:40], ROWS[40:80]]
+    paths = [str(tiny.write_jsonl(tmp_path / f"{number}.jsonl", rows)) for number, rows in enumerate(stages)]
+    recipe = {"model_name_or_path": old, "output_dir": "run", "reference_cache_dir": "cache", "max_steps": 1}
+    recipe["stages"] = [{"name": f"s{number}", "train": path} for number, path in enumerate(paths)]
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"use_cpu": True}))
+    assert main(["train", str(tmp_path / "recipe.yaml")]) == 0
+    left = judged(old, tmp_path / "run", ROWS[:200], make_config())
+    assert [len(left & texts(rows)) for rows in (*stages, ROWS[80:200])] == [8, 8, 120]  # A fifth is held out.
+    repair(old, tmp_path / "run", tmp_path / "fixed", protected_datasets={"old": ROWS[100:200]}, args=make_config())
+    mended = judged(old, tmp_path / "fixed", ROWS[:200], make_config())
+    assert mended - texts(ROWS[100:200]) == left - texts(ROWS[100:200]) and len(mended & texts(ROWS[100:200])) == 20
 
 
 def test_benchmarks_alone_are_enough(old_classifier, make_config, tmp_path):

@@ -53,7 +53,7 @@ class Inputs:
         self.learnt = self._learnt(target.stage, roles) if target.stage else []
         held_out = target.load_held_out(evaluation, self.learnt)
         overlap = Overlap(self.tasks, self.learnt, held_out, objective, warnings)
-        self._keys = overlap.clusters.keys
+        self._keys, self.trained = overlap.clusters.keys, trained or TrainedRows()
         target.load_training_rows(overlap, will_train)
         for task in self.tasks:
             overlap.warn_of_conflicts(task)

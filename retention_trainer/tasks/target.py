@@ -3,7 +3,7 @@
 import logging
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,7 +14,7 @@ from ..config import ProtectedTask
 from ..data.examples import Example
 from ..data.sources import STREAM_ROWS, Source
 from ..data.tally import Tally
-from ..errors import InputError, UnusableRow, located
+from ..errors import InputError, UnusableRow, ignoring, located
 from ..objectives.base import Objective
 from ..objectives.rows import ORDINARY_ROW, Row
 from ..run_warnings import RunWarnings
@@ -278,7 +278,7 @@ class Target:
         return items
 
     def _rows(self, example: Example) -> list[Row]:
-        with suppress(UnusableRow), located(example.place):
+        with ignoring(UnusableRow), located(example.place):
             return given_answers(self.objective, example)
         return []
 

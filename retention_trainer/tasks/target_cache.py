@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from filelock import FileLock
 from ..data.examples import digest
 from ..data.sources import Source
 from ..data.tally import Tally
-from ..errors import InputError
+from ..errors import InputError, ignoring
 from .encoded_rows import FORMAT_VERSION, EncodedRows, Encoding
 from .reading import given_answers
 
@@ -44,7 +43,7 @@ class TargetCache:
         self.folder = encoding.objective.args.cache_folder / "targets" / f"v{FORMAT_VERSION}-{digest(key):016x}"
 
     def find(self) -> EncodedRows | None:
-        with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # Anything else can be encoded again.
+        with ignoring(OSError, ValueError, KeyError, pa.ArrowException):  # Anything else can be encoded again.
             return EncodedRows(self.folder)
         return None
 
@@ -52,7 +51,7 @@ class TargetCache:
         if self.is_large and (found := self.find()):
             return found
         if self.is_large:
-            with suppress(OSError):
+            with ignoring(OSError):
                 self.folder.parent.mkdir(parents=True, exist_ok=True)
         if not self.is_large or not os.access(self.folder.parent, os.W_OK):
             return encode_for_this_run(self.encoding, self.count)
@@ -79,7 +78,7 @@ def _rules(encoding: Encoding) -> list[object]:
     """Return what turns rows into tokens. The first row's own tokens cover a template that writes today's date."""
     objective, args = encoding.objective, encoding.objective.args
     first = []
-    with suppress(InputError):  # The pass over all the rows reports that.
+    with ignoring(InputError):  # The pass over all the rows reports that.
         first = given_answers(objective, next(encoding.examples(Tally(encoding.label), None)))
     return [
         [xxhash.xxh3_64_intdigest(path.read_bytes()) for path in sorted(_PACKAGE.rglob("*.py"))],

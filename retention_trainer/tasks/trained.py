@@ -22,6 +22,8 @@ class TrainedRows:
     """A set of the hashes by which a row and its near-duplicates are known, as `Clusters.keys` gives them."""
 
     _keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    #: The texts of those among a check's protected rows. A benchmark's question may stand inside one.
+    texts: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self._keys)

@@ -57,6 +57,7 @@ class UnseenRows:
                 yield example
                 continue
             self._seen += 1
+            self.trained.texts += filter(None, [example.text, *(turn["content"] for turn in example.messages)])
             if self.spec.group_by:
                 self._seen_groups.add(digest(example.kept[self.spec.group_by]))
 

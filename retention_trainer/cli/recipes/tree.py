@@ -8,7 +8,6 @@ import os
 import re
 import types
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any, ClassVar, Literal, Union, get_args, get_origin
 import yaml
 
 from ...data.files.decoding import decoded
-from ...errors import InputError, suggest
+from ...errors import InputError, ignoring, suggest
 
 MAX_CHARACTERS = 10_000_000
 MAX_VALUES = 200_000
@@ -98,9 +97,9 @@ def _kinds(annotation: Any) -> set[Any]:
 def _convert(text: str, kind: type) -> Any:
     if kind is bool:
         return _BOOLEANS.get(text.lower())
-    with suppress(ValueError):
+    with ignoring(ValueError):
         return kind(text)
-    with suppress(ValueError):
+    with ignoring(ValueError):
         return int(float(text)) if float(text).is_integer() and kind is int else None
     return None
 
@@ -177,7 +176,7 @@ def _flag_values(flags: list[str]) -> list[tuple[str, list[str]]]:
 def _is_too_large(text: str) -> bool:
     """Whether the YAML has too many values or levels. This streams it, since `yaml.compose` is slow and recursive."""
     events = depth = 0
-    with suppress(yaml.YAMLError):  # `yaml.compose` raises the same error later, in better words.
+    with ignoring(yaml.YAMLError):  # `yaml.compose` raises the same error later, in better words.
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             events += isinstance(event, yaml.NodeEvent)
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, UnusableRow
+from ...errors import InputError, UnusableRow, ignoring
 from ..examples import AUDIO, Cells, Example, as_text
 from ..files.paths import exists, listed_path
 from .segments import Segment
@@ -102,11 +102,10 @@ def _cut(file: bytes | Path, segment: Segment) -> bytes | None:
 def _as_wav(cell: Any, rate: Any) -> bytes:
     from scipy.io import wavfile
 
-    try:
+    is_sound = False
+    with ignoring(TypeError, ValueError):
         samples, rate = np.asarray(cell), int(rate)
         is_sound = samples.ndim in (1, 2) and samples.dtype.kind in "if" and rate > 0
-    except (TypeError, ValueError):
-        is_sound = False
     if not is_sound:
         raise InputError('"audio" is not a path, a file\'s bytes, or {"array": SAMPLES, "sampling_rate": RATE}.')
     # Whole numbers are 16-bit samples, unless their own type says 32.

@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid
 from ...data.columns.labelled import LABEL, read_label
 from ...data.columns.lists import parsed
 from ...data.examples import Cells, Example, as_text
-from ...errors import InputError, located
+from ...errors import InputError, ignoring, located
 from ..losses import binary_divergence
 from ..rows import Row, ScoredRow, to_device
 from ..values import Compared, ValueOutput, as_labels, old_values, real_labels
@@ -70,10 +70,9 @@ class Scores(Problem):
         return read_label(cells, is_encoded=False)
 
     def _scores(self, label: Any) -> np.ndarray:
-        try:
+        scores = np.array([np.nan])
+        with ignoring(TypeError, ValueError):
             scores = np.array(parsed(label), np.float32).flatten()
-        except (TypeError, ValueError):
-            scores = np.array([np.nan])
         if not np.isfinite(scores).all() or len(scores) != (len(self.classes.names) or len(scores) or 1):
             count = max(len(self.classes.names), 1)
             raise InputError(f'the label is "{label}", and the model gives {count} score(s). Give as many numbers.')

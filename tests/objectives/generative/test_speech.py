@@ -69,6 +69,25 @@ def test_audio_alone_protects_the_old_models_transcripts(make_of_kind):
     assert all(pair.old == rows[int(pair.prompt.split()[-1]) - 1]["text"] for pair in task.answers.examples)
 
 
+def test_translation_is_kept_and_judged_as_stock_generate_gives_it(make_of_kind, old_of_kind):
+    rows = recordings("old", 1000, 20)
+    settings = {"method": "none", "max_steps": 20, "learning_rate": 1e-2}
+    trainer = make_of_kind("whisper", trainer={"protected_datasets": {"old": rows}}, **settings)
+    trainer.train()
+    plain, translation = trainer._inputs.tasks
+    assert [item.question for item in plain.held_out] == [item.question for item in translation.held_out]
+    audio = [rows[int(item.question.split()[-1]) - 1]["audio"]["array"] for item in translation.held_out]
+    features = trainer.processing_class(audio, sampling_rate=16_000, return_tensors="pt").input_features
+    old = hf.WhisperForConditionalGeneration.from_pretrained(old_of_kind("whisper"))
+    stock = old.generate(features, task="translate", return_dict_in_generate=True, force_unique_generate_call=True)
+    protected = trainer._run.old_results(trainer.model, has_trained=True).tasks[1]
+    for row, ids in zip(protected, stock.sequences.tolist(), strict=True):
+        assert row.answer_ids == ids[1 : len(row.answer_ids) + 1]
+    assert [task.name for task in trainer.check().tasks] == ["old", "old/translation"]
+    with pytest.raises(InputError, match='no mode "timestamps"'):  # It has no tokens for times.
+        make_of_kind("whisper", trainer={"protected_datasets": {"old": ProtectedTask(rows, modes=["timestamps"])}})
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
