@@ -128,7 +128,7 @@ def _target(evaluator: Evaluator, data: Any) -> Iterator[DataRecord]:
     if isinstance(train, StageTarget):
         train, held_out = train.spec.path, train.spec.eval or train.spec.path
     if train is not None:
-        keys = getattr(target, "row_keys", ())
+        keys = target.row_keys
         yield _record("target", train, {"training": len(keys)}, keys)
     if target.is_held_out:
         keys = [item.row_key for item in target.items]
@@ -152,7 +152,7 @@ def _protected(tasks: list[Task], data: Any) -> Iterator[DataRecord]:
             counts = {role: len(found) for role, found in keys.items()}
             record = _record(name, rows, counts, (key for found in keys.values() for key in found))
             record.is_inherited = is_inherited
-            is_cut = any(getattr(task, "is_cut", roles is of_path) and not task.are_own_words for task in members)
+            is_cut = any(task.is_cut and not task.are_own_words for task in members)
             record.may_be_seen = "held_out" in roles and is_cut and not members[0].was_learnt
             yield record
 

@@ -14,14 +14,14 @@ from ..tasks.task import Item, Task
 from ..text import excerpt
 from .scorer import Scorer
 
-#: A model's loss on text that it could have written is about its entropy. This much more, in nats a token, is not.
+#: Given answers are far from the model's own if its loss on them exceeds its entropy by this, in nats a token.
 FAR_FROM_MODEL = 0.5
 REVIEWED_ANSWERS = 32
 #: Validation rows look memorised if the old model's loss on them is under this share of its held-out loss.
 MEMORISED_SHARE = 0.8
 _MEMORISED = (
     "the old model's loss is far lower on the validation rows than on the held-out rows, as if it had been trained on "
-    "them. They can overstate forgetting, or miss it. Give validation rows that it has not seen."
+    "them. Such rows hold while new ones are lost. Protect rows that it has not seen."
 )
 
 
@@ -64,22 +64,23 @@ def _is_far(rows: Sequence[ScoredRow]) -> bool:
 
 def warn_of_memorised_rows(
     tasks: list[Task],
-    watch: Sequence[Sequence[ScoredRow]],
+    validation: Sequence[Sequence[ScoredRow]],
     held_out: Sequence[Sequence[ScoredRow]],
     warnings: RunWarnings,
 ) -> None:
+    """Advise the tasks whose validation rows the old model seems to know by heart."""
     losses: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     tolerances = {}
-    for task, *roles in zip(tasks, watch, held_out, strict=True):
+    for task, *roles in zip(tasks, validation, held_out, strict=True):
         tolerances[task.pool or task.name] = task.tolerance
         for found, rows in zip(losses[task.pool or task.name], roles, strict=True):
             found += [row.loss for row in rows]
     warnings.advise([name for name, pair in losses.items() if _is_memorised(*pair, tolerances[name])], _MEMORISED)
 
 
-def _is_memorised(watch: list[float], held_out: list[float], tolerance: float) -> bool:
-    if min(len(watch), len(held_out)) < LEAST_ROWS_FORGOT or not np.isfinite(watch + held_out).all():
+def _is_memorised(validation: list[float], held_out: list[float], tolerance: float) -> bool:
+    if min(len(validation), len(held_out)) < LEAST_ROWS_FORGOT or not np.isfinite(validation + held_out).all():
         return False
-    seen, unseen = np.array(watch), np.array(held_out)
+    seen, unseen = np.array(validation), np.array(held_out)
     noise = np.hypot(*(sample.std(ddof=1) / np.sqrt(sample.size) for sample in (seen, unseen)))
     return seen.mean() < MEMORISED_SHARE * unseen.mean() and unseen.mean() - seen.mean() > max(3 * noise, tolerance)

@@ -3,8 +3,10 @@
 from .results import ClassResult, TargetResult
 from .tables import Table, count, listed, moved, number, target_rows
 
-#: A class that scores no more than this is not learnt, if it has this many rows to show it.
-UNLEARNT_SCORE, LEAST_CLASS_ROWS = 0.1, 3
+#: A class is not learnt if it scores no more than the first, or has gained nothing and is no higher than the second.
+UNLEARNT_SCORE, POOR_SCORE = 0.1, 0.5
+#: The fewest rows that can show that.
+LEAST_CLASS_ROWS = 3
 #: A gain of no more than this is next to nothing: in a metric from 0 to 1, or as a share of the loss.
 SMALL_GAIN = 0.03
 #: A score from 0 to 1 that leaves little to learn.
@@ -12,12 +14,16 @@ HIGH_SCORE = 0.9
 
 
 def unlearnt_classes(target: TargetResult) -> list[ClassResult]:
-    return [one for one in target.classes if one.after <= UNLEARNT_SCORE and one.rows >= LEAST_CLASS_ROWS]
+    return [one for one in target.classes if _is_unlearnt(one) and one.rows >= LEAST_CLASS_ROWS]
+
+
+def _is_unlearnt(one: ClassResult) -> bool:
+    return one.after <= UNLEARNT_SCORE or one.after <= min(one.before + SMALL_GAIN, POOR_SCORE)
 
 
 def learnt_little(target: TargetResult) -> bool:
     """Whether the target as a whole is about where it was, although there was something to learn."""
-    if target.classes and all(one.after <= UNLEARNT_SCORE for one in target.classes):
+    if target.classes and all(map(_is_unlearnt, target.classes)):
         return True
     if metric := target.metric:
         gain = metric.after - metric.before if metric.greater_is_better else metric.before - metric.after

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from retention_trainer import ProtectedTask
+from retention_trainer.report.learning import shortfall
+from retention_trainer.report.summary import points
 from retention_trainer.training.history import MOST_SNAPSHOTS, History
 
 from .. import tiny
@@ -20,10 +22,29 @@ def test_a_task_that_the_target_overpowers_is_named_in_training_and_in_the_repor
     report = trainer.check()
     last, first = report.tasks
     assert [advice.split(" and ")[0] for advice in last.advice] == ["the penalty is at its cap"]
-    assert "Lower the learning rate" in " ".join(str(report).split())
+    assert "learning_rate" not in " ".join(points(report)["To do"])  # No rate would give that gain.
     assert last.multipliers[-1] == pytest.approx(1.5 * 6 / 2)
     assert last.mean_multiplier > first.mean_multiplier
     assert len(last.estimates) == len(last.multipliers) == len(report.steps) == 50
+
+
+@pytest.mark.outcome
+@pytest.mark.parametrize(
+    ("rate", "advice", "next_rate"), [(3e-6, "ten times as high", 3e-5), (3e-2, "a third of the learning_rate", 1e-2)]
+)
+def test_the_advised_rate_helps(make_trainer, rate, advice, next_rate):
+    def run(rate):
+        trainer = make_trainer(str(rate), learning_rate=rate, max_steps=30, compared_answers=1)
+        trainer.train()
+        return trainer.check()
+
+    first, second = run(rate), run(next_rate)
+    (line,) = [line for line in points(first)["To do"] if "learning_rate" in line]
+    assert advice in line
+    if next_rate > rate:
+        assert shortfall(first.target) and not shortfall(second.target)
+    else:
+        assert sum(task.change for task in second.tasks) < sum(task.change for task in first.tasks) / 2
 
 
 def test_an_input_with_two_answers_is_in_the_tasks_advice(make_trainer):

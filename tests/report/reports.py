@@ -11,11 +11,15 @@ from retention_trainer.report.results import (
     AnswerPair,
     Answers,
     CheckResult,
+    ClassResult,
     CutAnswers,
+    DataRecord,
     FlippedRow,
     Flips,
     KlBounds,
     MetricResult,
+    ModelRecord,
+    Provenance,
     StageTable,
     TargetResult,
     TaskResult,
@@ -167,6 +171,15 @@ def hostile():
         tasks.append(task(text, 0.1, reason=text, advice=[text], **fields, **history(rng, 0.1, 0.5)))
     cells = [[1.0] * len(HOSTILE)] * len(HOSTILE)
     result = report(tasks, warnings=HOSTILE, steps=STEPS, stages=StageTable(HOSTILE, HOSTILE, cells, cells, {}, {}))
+    result.target.classes = [ClassResult(text, 5, text, 0.0, 0.5) for text in HOSTILE]
+    result.provenance = Provenance(
+        old=ModelRecord(HOSTILE[0]),
+        new=ModelRecord(HOSTILE[-1], base=ModelRecord(HOSTILE[0])),
+        data=[DataRecord(text, [text], False, {"replay": 1}, "0" * 64) for text in HOSTILE],
+        settings=dict(zip(HOSTILE, HOSTILE, strict=True)),
+        versions={},
+        date="2026-01-02T03:04:05+00:00",
+    )
     result.target.metric.name, result.differences = HOSTILE[0], HOSTILE
     return result
 

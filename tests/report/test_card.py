@@ -94,7 +94,7 @@ def test_users_text_stays_text(card):
     tokens = parse(card)
     assert [token.content.strip() for token in tokens if token.type == "html_block"] == [START, END]
     markup = [child.type for token in tokens for child in token.children or [] if child.type != "text"]
-    assert markup == ["strong_open", "strong_close"] * 6  # The verdict, and the summary's five headings.
+    assert markup == ["strong_open", "strong_close"] * 12  # The verdict, and the five and six headings around it.
     assert items(card)[items(card).index("Differs:") + 2 :][: len(report.differences)] == report.differences
 
 
