@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import MISSING, fields, is_dataclass
 from datetime import UTC, datetime
 from enum import Enum
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -99,12 +100,14 @@ def _files_of(name: ModelName, init_kwargs: dict[str, Any]) -> ModelRecord:
     found = named_in(folder, (*MODEL_FILES, "*.safetensors", "*model*.bin"))
     paths = sorted({path for path in found if path.is_file() and path.name != TRAINING_ARGS_NAME})
     with ThreadPoolExecutor() as pool:
-        hashes = list(pool.map(_sha256, paths))
+        hashes = list(pool.map(_sha256, paths, [(stat.st_ino, stat.st_ctime_ns) for stat in map(Path.stat, paths)]))
     names = (path.relative_to(folder).as_posix() for path in paths)
     return ModelRecord(str(name), name.is_local, dict(zip(names, hashes, strict=True)))
 
 
-def _sha256(path: Path) -> str:
+@lru_cache(maxsize=1024)
+def _sha256(path: Path, _stamp: object) -> str:
+    """Hash a file. `_stamp` changes whenever the file does, so a model that is judged twice is read once."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

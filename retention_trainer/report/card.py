@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..errors import without_quoted
 from ..text import printable
 from . import learning, record, repair, summary, tables
 from .results import Results
@@ -101,4 +102,4 @@ def _table(table: tables.Table) -> str:
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split())))
+    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(without_quoted(text).split())))

@@ -13,7 +13,7 @@ TITLE = "What was judged"
 HASH_DIGITS = 16
 MOST_SOURCES, MOST_SETTINGS = 20, 40
 #: A path that begins at a root, a drive, a home folder or `./`.
-_ROOTED_PATH = re.compile(r"""(?<![^\s"'(=])(?:[A-Za-z]:[\\/]|\\\\|(?:~|\.\.?)?/)[^\s"',;]+""")
+_ROOTED_PATH = re.compile(r"""(?<![^\s"'(=])(?:[A-Za-z]:[\\/]|\\\\|(?:~|\.\.?)?/)[^\s"',;»]+""")
 #: Settings whose value may be a relative path, even if it is one word.
 _PLACES = re.compile(r"(dir|folder|path|file|deepspeed)$")
 

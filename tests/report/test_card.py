@@ -1,9 +1,11 @@
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from markdown_it import MarkdownIt
 
+from retention_trainer.errors import quoted
 from retention_trainer.report.card import END, START, add_to_model_card
 
 from . import reports
@@ -104,3 +106,11 @@ def test_a_thousand_tasks_are_cut_to_the_worst(card):
     text = card.read_text()
     assert all(part in text for part in ("950 more tasks", "retention.json has all", "weaker claim"))
     assert len(text) < 12_000
+
+
+@pytest.mark.parametrize("answer", ["PRIVATE", "a» PRIVATE; PRIVATE\nPRIVATE", "PRIVATE; " + "PRIVATE " * 99])
+def test_an_error_that_quotes_a_row_is_published_by_its_kind_alone(card, answer):
+    report, cause = reports.language(), f"the check raises {quoted(ValueError(answer))}"
+    tasks = [replace(task, verdict="forgot", reason=cause, advice=[cause]) for task in report.tasks]
+    add_to_model_card(card, report := replace(report, tasks=tasks, loaded=[cause]))
+    assert "PRIVATE" in str(report) and "PRIVATE" not in card.read_text("utf-8") and "ValueError" in str(items(card))
