@@ -222,11 +222,12 @@ class Run:
                 (rows,) = reference.scores([reference.held_out_request(slow[0])], "Old model, the first task")
             with self._shipped(shipment) as scorer:
                 self.evaluator.show_finding(scorer, slow[0], rows)
+        prompts = [row for one in self.evaluator.benchmarks.all for row in one.prompts(shipment.objective)]
         report = None
         while report is None:  # A second time if the new model's `generate` turns out not to give greedy answers.
             held_out = self._old_side(shipment, trained)
             with self._shipped(shipment, trained) as scorer:
-                if shipment.needs_own_answers(scorer, held_out):
+                if shipment.needs_own_answers(scorer, held_out, prompts):
                     continue
                 if trained is None:
                     warn_of_adapter(scorer.model, self.objective, self.inputs.warnings)
@@ -234,7 +235,9 @@ class Run:
                     if any(task is one for one in slow[1:]):
                         self.evaluator.show_finding(scorer, task, rows)
                 report = self.evaluator.report(scorer, held_out, step, diagnostics, shipment)
-        report = self.described(replace(report, loaded=[*self.notes(new), *shipment.stock.notes]), new, trained)
+        report = self.described(
+            replace(report, loaded=[*self.notes(new), *dict.fromkeys(shipment.stock.notes)]), new, trained
+        )
         return never_kept(report, shipment.stock.failure) if shipment.stock.failure else report
 
     def described(self, report: Report, new: ModelSource | None, trained: Any) -> Report:

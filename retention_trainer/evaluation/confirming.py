@@ -4,12 +4,13 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..data.examples import Example
 from ..errors import InputError
 from ..modeling.loading import ModelSource
 from ..modeling.placement import set_aside
@@ -44,7 +45,11 @@ class _Case:
     given: Any
     row: Row
     own: np.ndarray
-    places: list[tuple[HeldOutOutputs, int]]
+    places: list[tuple[HeldOutOutputs, int]] = field(default_factory=list)
+
+
+#: The cases on which the stock call differs, each with the call's values.
+_Found = list[tuple[_Case, np.ndarray]]
 
 
 class StockPredictions:
@@ -60,7 +65,9 @@ class StockPredictions:
         self.notes: list[str] = []
         self.failure: CannotRun | None = None
         if self._call is None:
-            self.notes.append("No stock call is known for this model, so its predictions are the objective's own.")
+            self.notes.append(
+                "No stock call is known for this model, so its predictions come from the pass that gives the losses."
+            )
 
     def answers_agree(self, scorer: Scorer, rows: Sequence[Row]) -> bool:
         """Whether the loaded model's own `generate` begins a few answers as greedy decoding does."""
@@ -78,50 +85,67 @@ class StockPredictions:
         if scorer.objective.writer is not None:
             if self._new.needs_mending:  # Any other model is loaded by the library's own call already.
                 self._try_answers(scorer, parts)
+            if any(item.example and item.example.tokenised for part in parts for item in part.items):
+                self.notes.append("Some held-out rows are tokens, so generate got them without the saved tokenizer.")
             return
         if cause := self._call.obstacle(self._new):
             self.notes.append(f"The predictions are not those of {self._call.name}, since {cause}.")
             return
         with _set_aside(scorer):
-            if self._old is not None and not self._old.needs_mending and not self._call.obstacle(self._old):
-                self._confirm_old(self._old, scorer, parts, read)
-            cases = self._cases([*parts, target], is_old=False)
-            if unread := sum(len(part.rows) for part in parts) - sum(
-                part is not target for case in cases for part, _ in case.places
-            ):
-                self.notes.append(
-                    f"{unread:,} held-out rows are tokens, tensors or preferences that {self._call.name} does not "
-                    "take, so their predictions are the objective's own."
-                )
-            try:
-                corrections = self._corrections(self._new, scorer, cases)
-            except CannotRun as error:
-                self.failure, corrections = error, []
-        if corrections and self._new.needs_mending:
-            self._differs_unmended(len(corrections), len(cases))
-            return
-        for case, values in corrections:
-            for part, index in case.places:
-                part.correct(index, read, new=values)
+            for source in filter(None, [self._old, self._new]):
+                is_old = source is self._old
+                cases = self._cases(parts if is_old else [*parts, target], is_old)
+                for case, values in self._differing(source, scorer, cases):
+                    for part, index in case.places:
+                        part.correct(index, read, *((values, None) if is_old else (None, values)))
+        read_rows = {id(part.items[index]) for case in cases for part, index in case.places}
+        if unread := {item.row_key for part in parts for item in part.items if id(item) not in read_rows}:
+            self.notes.append(
+                f"{len(unread):,} held-out rows are tokens, tensors or preferences, which {self._call.name} does not "
+                "take. Their predictions come from the pass that gives the losses."
+            )
         for part in (*parts, target):
             part.compare_values()
 
-    def _confirm_old(self, old: ModelSource, scorer: Scorer, parts: list[HeldOutOutputs], read: RowReader) -> None:
-        """A new model need not run in batches if the old one does not, as a decoder with no pad token does not."""
-        assert self._call is not None
-        cases, batch_size = self._cases(parts, is_old=True), self._call.batch_size
-        for self._call.batch_size in dict.fromkeys([batch_size, 1]):
+    def classes(
+        self, scorer: Scorer, examples: list[Example], rows: list[Row], own: list[int], is_old: bool
+    ) -> list[int]:
+        """Return the class that the stock call picks for each row, given the objective's `own` picks."""
+        source, call, classifier = self._old if is_old else self._new, self._call, scorer.objective.classifier
+        if source is None or call is None or classifier is None or call.obstacle(source):
+            return own
+        one_hot = np.where(np.eye(len(classifier.class_names), dtype=bool), 0, -np.inf)
+        cases = list(map(_Case, map(call.input_for, examples, rows), rows, (one_hot[number] for number in own)))
+        with _set_aside(scorer):
+            found = self._differing(source, scorer, [one for one in cases if one.given is not None], by_class=True)
+        picked = {id(case): int(values.argmax()) for case, values in found}
+        return [picked.get(id(case), number) for case, number in zip(cases, own, strict=True)]
+
+    def _differing(self, source: ModelSource, scorer: Scorer, cases: list[_Case], by_class: bool = False) -> _Found:
+        """Return the corrections to take. Record a failure, and take none from a model that had to be mended.
+
+        A new model need not run in batches if the old one does not, as a decoder with no pad token does not.
+        """
+        call = self._call
+        assert call is not None
+        is_old, batch_size = source is self._old, call.batch_size
+        if is_old and (source.needs_mending or call.obstacle(source)):
+            return []
+        for call.batch_size in dict.fromkeys([batch_size, 1] if is_old else [batch_size]):
             try:
-                corrections = self._corrections(old, scorer, cases)
+                found = self._corrections(source, scorer, cases, by_class)
             except CannotRun as error:
-                logger.debug("With batches of %d: %s", self._call.batch_size, failure := error)
+                logger.debug("With batches of %d: %s", call.batch_size, failure := error)
                 continue
-            for case, values in corrections:
-                for part, index in case.places:
-                    part.correct(index, read, old=values)
-            return
-        self._call.batch_size = batch_size
-        self.notes.append(f"The old model's predictions are the objective's own, since {failure}.")
+            if not (found and source.needs_mending):
+                return found
+            failure = CannotRun(f"as it is saved, {call.name} differs on {len(found):,} of {len(cases):,} rows", False)
+        call.batch_size = batch_size
+        if is_old:
+            self.notes.append(f"The old model's predictions come from the pass that gives the losses: {failure}.")
+        else:
+            self.failure = failure
+        return []
 
     def _cases(self, parts: list[HeldOutOutputs], is_old: bool) -> list[_Case]:
         assert self._call is not None
@@ -134,20 +158,24 @@ class StockPredictions:
                 if key not in cases:
                     given = self._call.input_for(item.example, item.row)
                     own = part.old_values(index) if is_old else part.new_values(index)
-                    cases[key] = None if given is None else _Case(given, item.row if is_old else row, own, [])
+                    cases[key] = None if given is None else _Case(given, item.row if is_old else row, own)
                 if case := cases[key]:
                     case.places.append((part, index))
         return list(filter(None, cases.values()))
 
-    def _corrections(self, source: ModelSource, scorer: Scorer, cases: list[_Case]) -> list[tuple[_Case, np.ndarray]]:
-        """Return the cases on which the stock call differs, with its values. A sample decides whether all are run."""
+    def _corrections(self, source: ModelSource, scorer: Scorer, cases: list[_Case], by_class: bool) -> _Found:
+        """Run the stock call on a sample of the cases, and on all of them if it differs on any."""
         if not cases or (call := self._call) is None:
             return []
 
-        def differing(predict: Predict, chosen: list[_Case]) -> list[tuple[_Case, np.ndarray]]:
+        def differing(predict: Predict, chosen: list[_Case]) -> _Found:
             pairs = zip(chosen, predict([case.given for case in chosen]), strict=True)
             found = ((case, call.correction(case.row, prediction, case.own)) for case, prediction in pairs)
-            return [(case, values) for case, values in found if values is not None]
+            return [
+                (case, values)
+                for case, values in found
+                if values is not None and not (by_class and values.argmax() == case.own.argmax())
+            ]
 
         is_sampled, sample = len(cases) > SAMPLE_ROWS, _spread(cases, SAMPLE_ROWS)
         if is_sampled:  # The longest row is the likeliest to be cut, and has the others padded most.
@@ -163,22 +191,13 @@ class StockPredictions:
         decoding = {AS_SHIPPED: UNSAMPLED, "max_new_tokens": SAMPLE_TOKENS}
         answers = scorer.answer([row for _, row in asked], scorer.progress("", 0), decoding=decoding)
         cases = [
-            _Case(self._call.input_for(item.example, row), row, np.array(answer), [])
+            _Case(self._call.input_for(item.example, row), row, np.array(answer))
             for (item, row), answer in zip(asked, answers, strict=True)
         ]
-        try:
-            with _set_aside(scorer):
-                if corrections := self._corrections(self._new, scorer, cases):
-                    self._differs_unmended(len(corrections), len(cases))
-                elif not cases:
-                    self.failure = CannotRun("no row has a prompt to try the stock loader on", has_loaded=False)
-        except CannotRun as error:
-            self.failure = error
-
-    def _differs_unmended(self, count: int, rows: int) -> None:
-        assert self._call is not None
-        cause = f"as it is saved, {self._call.name} gives other predictions on {count:,} of {rows:,} rows"
-        self.failure = CannotRun(cause, has_loaded=False)
+        if not cases:
+            self.failure = CannotRun("its files had to be mended, and no row has a prompt to try them on", False)
+        with _set_aside(scorer):
+            self._differing(self._new, scorer, cases)
 
     @contextmanager
     def _loaded(self, source: ModelSource, scorer: Scorer) -> Iterator[Predict]:

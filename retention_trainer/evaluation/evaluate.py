@@ -94,7 +94,9 @@ class Evaluator:
         target = blank.on(inputs.target.items, old.target, inputs.target.answer_count)
         alpha = shared_alpha(inputs.tasks, len(self.benchmarks)) * inputs.alpha_share
         run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
-        benchmarks = self.benchmarks.judge(scorer, alpha, blank.decoding.get(AS_SHIPPED, False))
+        benchmarks = self.benchmarks.judge(
+            scorer, alpha, blank.decoding.get(AS_SHIPPED, False), shipment and shipment.stock
+        )
         if shipment is not None:
             shipment.stock.confirm(scorer, outputs, target, _read_row)
         has_written = any(one.answers for one in outputs) or any(one.is_written for one in self.benchmarks.all)

@@ -16,7 +16,7 @@ from ..modeling.differences import differences, processor_files
 from ..modeling.generation import GREEDY, answers_alike, generation_settings
 from ..modeling.loading import ModelSource, pretrained
 from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
-from ..objectives.rows import ScoredRow
+from ..objectives.rows import Row, ScoredRow
 from ..reference.answers import is_cut
 from ..reference.scorer import Scorer
 from ..reference.scores import WHOLE_ANSWERS, HeldOut
@@ -78,6 +78,9 @@ class Shipment:
             self.generation = known, generation_settings(new.generation_config())
             before[GENERATION_CONFIG_NAME], after[GENERATION_CONFIG_NAME] = self.generation
             self.as_shipped = not answers_alike(*self.generation, writer.end_ids)
+            # A penalty or beams may change too few answers for a sample to show.
+            if old and any(known.get(name, GREEDY[name]) != GREEDY[name] for name in GREEDY.keys() - {"do_sample"}):
+                self.as_shipped = self.as_shipped or UNSAMPLED
         self.differences = [*differences(before, after), *self._old.new_differences]
         self._has_lost_length = bool(self.generation[0].keys() & _LENGTHS) and not self.generation[1].keys() & _LENGTHS
         if self._has_lost_length:
@@ -104,12 +107,16 @@ class Shipment:
                 f"{'; '.join(self.differences)}. Correct or undo that, and check again."
             ) from error
 
-    def needs_own_answers(self, scorer: Scorer, old: HeldOut) -> bool:
+    def needs_own_answers(self, scorer: Scorer, old: HeldOut, prompts: list[Row]) -> bool:
         """Whether a sample shows that greedy answers are not what `generate` gives. If so, `as_shipped` is set."""
-        if self.as_shipped or self._old.writer is None or not self._old.args.compared_answers:
+        if self.as_shipped or self._old.writer is None:
             return False
-        rows = [row for rows in (*old.tasks, old.target) for row in islice(rows, SAMPLE_ROWS)]
-        self.as_shipped = not self.stock.answers_agree(scorer, rows) and UNSAMPLED
+        rows = [
+            row
+            for rows in (*old.tasks, old.target)
+            for row in islice(rows, min(SAMPLE_ROWS, self._old.args.compared_answers))
+        ]
+        self.as_shipped = not self.stock.answers_agree(scorer, [*rows, *prompts]) and UNSAMPLED
         return bool(self.as_shipped)
 
     def held_out(self, old: HeldOut, old_scorer: Scorer | None = None) -> HeldOut:

@@ -13,7 +13,6 @@ import torch
 import transformers
 from peft import PeftConfig, PeftModel
 from peft.utils import load_peft_weights
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
@@ -192,7 +191,7 @@ class ModelSource:
         if saved_as == by_auto or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
             return AutoModelForCausalLM
         if by_auto and self.is_adapter:
-            with self._loading("the adapter", RuntimeError):
+            with self._loading("the adapter"):
                 keys = keys_in(self._adapter_file())
                 plain = unwrapped_keys(keys, torch.nn.Module)
                 if any(plain.get(key, key).startswith(_TEXT_ONLY_KEYS) for key in keys):
@@ -211,7 +210,7 @@ class ModelSource:
 
     def load_backbone(self, model_class: Any, **settings: Any) -> tuple[Any, Collection[str]]:
         """Like `load_base`, for a class that adds a head. Also return the names of the weights drawn at random."""
-        with self._loading("the weights", RuntimeError):  # Weights of another shape raise `RuntimeError`.
+        with self._loading("the weights"):
             arguments = self.init_kwargs | self._base.hub_kwargs(None) | settings | {"output_loading_info": True}
             if self._configured != self._base:
                 arguments = self._with_borrowed_config(arguments)
@@ -257,8 +256,7 @@ class ModelSource:
         if not self.is_adapter:
             return model
         kind = type(model).__name__
-        # A weight of another shape raises `RuntimeError`, and a missing one of `modules_to_save` raises `KeyError`.
-        with self._loading("the adapter", RuntimeError, KeyError), self._plain_adapter(model) as folder:
+        with self._loading("the adapter"), self._plain_adapter(model) as folder:
             self._fit_vocabulary(model, folder)
             model, found = self._load_adapter(model, folder)
         # PEFT saves an embedding that was resized a second time, under the names of its wrapper's parts.
@@ -340,12 +338,11 @@ class ModelSource:
             return model_class.from_config(deepcopy(self.config), trust_remote_code=trusted)
 
     @contextmanager
-    def _loading(self, what: str, *others: type[Exception]) -> Iterator[None]:
-        kinds: tuple[type[Exception], ...] = (OSError, ValueError, TypeError, AttributeError, SafetensorError, *others)
+    def _loading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except kinds as error:
-            if isinstance(error, InputError | torch.OutOfMemoryError):
+        except Exception as error:  # A file's contents can make a library raise anything, even a bare `Exception`.
+            if isinstance(error, InputError | torch.OutOfMemoryError | MemoryError):
                 raise
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."

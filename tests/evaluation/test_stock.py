@@ -54,13 +54,16 @@ def teach_decoder(folder):
     save(folder, model, tokenizer)
 
 
-def test_a_decoder_is_judged_in_the_batches_of_the_pipeline(judge, trained_once, tmp_path):
+def test_a_decoder_is_judged_in_the_batches_of_the_pipeline(judge, trained_once, make_config, tmp_path):
     old = trained_once("decoder-classifier", teach_decoder)
     rows = [row | {"text": f"{n} {row['text']}"} for n, row in enumerate(uneven_rows(0, 18))]
     report = judge(old, rows, "config.json", pad_token_id=1)
     found = pipeline("text-classification", str(tmp_path / "new"))([row["text"] for row in rows[8:]], batch_size=64)
     right = sum(one["label"] == row["label"] for one, row in zip(found, rows[8:], strict=True)) / len(found)
     assert report.verdict == "forgot" and report.tasks[0].metric.after == pytest.approx(right) and right < 0.6
+
+    benchmark = check(old, tmp_path / "new", benchmarks={"b": rows[8:]}, args=make_config()).tasks[-1]
+    assert benchmark.verdict == "forgot" and benchmark.metric.after < 0.6
 
     report = judge(old, rows, "config.json", pad_token_id=None)
     assert report.verdict == "forgot" and "no padding token" in report.tasks[0].reason

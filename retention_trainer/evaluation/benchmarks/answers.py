@@ -13,9 +13,11 @@ from ...data.tally import Tally
 from ...errors import InputError, located
 from ...objectives.base import Objective
 from ...objectives.rows import Row
+from ...reference.scorer import Scorer
 from ...report.results import FlippedRow
 from ...tasks.protected import chosen_metric
 from ...tasks.task import Item
+from ..confirming import SAMPLE_ANSWERS, StockPredictions
 from ..final_number import final_number
 from ..metrics import load_metric
 from .base import Benchmark, Question
@@ -106,6 +108,10 @@ class WrittenAnswers(_Examples):
     def key(self) -> object:
         return [super().key(), self.max_new_tokens]
 
+    def prompts(self, objective: Objective) -> list[Row]:
+        assert objective.writer is not None
+        return list(filter(None, map(objective.writer.encode_prompt, self.examples[:SAMPLE_ANSWERS])))
+
     def predict(self, runner: Runner) -> list[str]:
         writer = runner.scorer.objective.writer
         assert writer is not None
@@ -139,7 +145,8 @@ class LabelledRows(_Examples):
         assert objective.classifier is not None
         self._classifier = objective.classifier
         self._use_metric(settings.metric, objective)
-        items = map(Item.of, self.examples, self._encoded(objective.encode))
+        self._rows = self._encoded(objective.encode)
+        items = map(Item.of, self.examples, self._rows)
         self.questions = [
             Question(item.question or example.place, item.input_key)
             for example, item in zip(self.examples, items, strict=True)
@@ -150,6 +157,9 @@ class LabelledRows(_Examples):
         for question, (expected, _) in zip(self.questions, results, strict=True):
             question.expected = expected
         return [predicted for _, predicted in results]
+
+    def confirmed(self, predictions: list[Any], stock: StockPredictions, scorer: Scorer, is_old: bool) -> list[Any]:
+        return stock.classes(scorer, self.examples, self._rows, predictions, is_old)
 
     def flipped_row(self, index: int, old: Any, new: Any) -> FlippedRow:
         return super().flipped_row(index, *map(self._classifier.prediction_name, (old, new)))

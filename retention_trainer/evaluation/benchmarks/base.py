@@ -10,8 +10,12 @@ import numpy as np
 from ...config import BenchmarkSettings
 from ...data.examples import Example
 from ...data.tally import Tally
+from ...objectives.base import Objective
+from ...objectives.rows import Row
+from ...reference.scorer import Scorer
 from ...report.results import FlippedRow
 from ...tasks.roles import sample
+from ..confirming import StockPredictions
 from ..metrics import Metric, Prediction
 from .runner import Runner
 
@@ -50,6 +54,14 @@ class Benchmark(ABC):
     @abstractmethod
     def predict(self, runner: Runner) -> list[Any]:
         """Return the model's prediction for each question, as JSON values. Encode with the runner's objective."""
+
+    def prompts(self, objective: Objective) -> list[Row]:
+        """Return some of the prompts that the model answers, if they are known ahead."""
+        return []
+
+    def confirmed(self, predictions: list[Any], stock: StockPredictions, scorer: Scorer, is_old: bool) -> list[Any]:
+        """Return a model's predictions as the stock call gives them, where `predict` does not use that call."""
+        return predictions
 
     def key(self) -> object:
         """Return whatever shapes the predictions, besides the model."""

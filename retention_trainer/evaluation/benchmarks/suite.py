@@ -14,6 +14,7 @@ from ...reference.scores import Reference
 from ...report.results import TaskResult
 from ...tasks.inputs import Inputs
 from ...tasks.roles import LEAST_ROWS_KEPT
+from ..confirming import StockPredictions
 from ..metrics import Prediction
 from .answers import LabelledRows, WrittenAnswers
 from .base import Benchmark
@@ -102,16 +103,21 @@ class Benchmarks:
             for message in benchmark.warnings(self._baselines[key].predictions):
                 self._warn(benchmark, message)
 
-    def judge(self, scorer: Scorer, alpha: float, as_shipped: bool | str = False) -> list[TaskResult]:
+    def judge(
+        self, scorer: Scorer, alpha: float, as_shipped: bool | str = False, stock: StockPredictions | None = None
+    ) -> list[TaskResult]:
         """Run the new model, after `run_old`.
 
         `alpha` is the chance of a false "forgot" that each may spend. `as_shipped` has the model write by its own
-        generation settings, for when they differ from the old model's.
+        generation settings, for when greedy answers will not do. `stock` confirms the predictions of saved models.
         """
         results = []
         for benchmark in self.all:
             baseline = self._baselines[self._keys[benchmark.name]]
             old, new = baseline.predictions, _predict(benchmark, scorer, as_shipped)
+            if stock is not None:
+                old = old if self._has_earlier_stage else benchmark.confirmed(old, stock, scorer, is_old=True)
+                new = benchmark.confirmed(new, stock, scorer, is_old=False)
             if benchmark.is_written and as_shipped is True and not baseline.as_shipped:
                 self._warn(
                     benchmark,
