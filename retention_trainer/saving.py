@@ -14,7 +14,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from .checkpoint import hub, state
 from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import add_to_card
-from .errors import InputError, is_out_of_space
+from .errors import InputError
 from .evaluation.diagnostics import diagnose
 from .evaluation.evaluate import never_kept
 from .evaluation.report import Report
@@ -133,13 +133,11 @@ class SavesAndJudges(_Host):
             self.push_to_hub("Model save")
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        try:
-            super()._save_optimizer_and_scheduler(output_dir)
-        except (OSError, RuntimeError) as error:
-            is_last = self.control.should_training_stop and not distributed.is_sharded(self.accelerator)
-            if not (is_last and is_out_of_space(error)):
-                raise
-            self._output.drop_optimizer_state(Path(output_dir), self._inputs.warnings)
+        is_last = self.control.should_training_stop and not distributed.is_sharded(self.accelerator)
+        if not (is_last and self.args.should_save):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        with self._output.saving_last_optimizer(Path(output_dir), self.state, self._inputs.warnings) as draft:
+            super()._save_optimizer_and_scheduler(str(draft))
 
     def push_to_hub(
         self,

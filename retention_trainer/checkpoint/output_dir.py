@@ -14,7 +14,6 @@ from ..errors import is_out_of_space
 from ..report.results import Results
 from ..run_warnings import RunWarnings
 from ..secrets import mark_secrets
-from .contents import TRAINING_FILES, named_in
 from .folders import steps_taken, warn_of_missing_state
 from .lock import FolderLock, shared_refusal
 from .record import FileRecord
@@ -108,11 +107,6 @@ class OutputDir:
             else:
                 for path in list(draft.iterdir()):
                     path.replace(checkpoint / path.name)
-
-    def drop_optimizer_state(self, checkpoint: Path, warnings: RunWarnings) -> None:
-        """Remove what a full disk cut short of a checkpoint, which leaves room to save and judge its weights."""
-        warnings.say(f"the disk has no room for the optimizer's state, so {checkpoint.name} is saved without it.")
-        FileRecord(checkpoint.parent).remove(named_in(checkpoint, TRAINING_FILES))
 
     def write_report(self, report: Results) -> None:
         if self.has_trained and self.args.should_save:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..data.examples import Example
-from ..errors import InputError
+from ..errors import InputError, quoted
 from ..modeling.loading import ModelSource
 from ..modeling.placement import set_aside
 from ..objectives.base import Objective
@@ -218,7 +218,8 @@ class StockPredictions:
             cause = next(
                 (line for line in reversed(lines) if "Error: " in line), f"{type(error).__name__}: {lines[0]}"
             )
-            message = f"{self._call.name} cannot run it as it is saved ({excerpt(cause, _CAUSE_CHARACTERS)})"
+            kind, _, text = excerpt(cause, _CAUSE_CHARACTERS).partition(": ")
+            message = f"{self._call.name} cannot run it as it is saved ({quoted(text, kind)})"
             raise CannotRun(message, has_loaded) from error
 
 

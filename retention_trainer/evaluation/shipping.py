@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..errors import InputError, located
+from ..errors import InputError, located, quoted
 from ..modeling.differences import differences, processor_files
 from ..modeling.generation import GREEDY, answers_alike, generation_settings
 from ..modeling.loading import ModelSource, pretrained
@@ -103,7 +103,7 @@ class Shipment:
             if isinstance(error, InputError | torch.OutOfMemoryError) or not self.differences:
                 raise
             raise CannotRun(
-                f"{self.source.name}: it cannot be run as it ships ({error}). It differs from the old model in: "
+                f"{self.source.name}: it cannot be run as it ships ({quoted(error)}). It differs in: "
                 f"{'; '.join(self.differences)}. Correct or undo that, and check again."
             ) from error
 

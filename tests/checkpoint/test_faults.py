@@ -1,6 +1,7 @@
 """Killed jobs, full disks and shared caches, in real processes, against an unbroken run."""
 
 import multiprocessing
+import os
 import random
 import resource
 import shutil
@@ -13,6 +14,7 @@ from io import StringIO
 from unittest.mock import patch
 
 import pytest
+import torch
 from transformers import Trainer
 
 from retention_trainer import Report, RetentionTrainer
@@ -134,8 +136,9 @@ def test_a_checkpoint_with_files_missing_is_never_resumed_in_silence(recipe, tmp
 
 
 def test_a_checkpoint_that_is_being_replaced_does_not_pass_for_whole(recipe, unbroken, tmp_path):
-    assert main(["train", recipe, "--save_total_limit", "2", "--overwrite_output_dir"]) == 0
-    again = ["--resume_from_checkpoint", str(tmp_path / "run" / "checkpoint-4"), "--seed", "1"]
+    assert main(["train", recipe, "--save_total_limit", "3", "--overwrite_output_dir"]) == 0
+    shutil.rmtree(tmp_path / "run" / "checkpoint-5")
+    again = ["--resume_from_checkpoint", str(tmp_path / "run" / "checkpoint-2"), "--seed", "1"]
     with patch.object(Trainer, "_save_rng_state", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         main(["train", recipe, *again])
     assert main(["train", recipe, "--resume_from_checkpoint"]) == 0
@@ -175,6 +178,24 @@ def test_a_disk_that_fills_at_the_last_checkpoint_still_gives_the_model_and_its_
     assert job.exitcode == 0 and outcome(tmp_path / "run") == unbroken
     assert not (tmp_path / "run" / "checkpoint-5" / "optimizer.pt").exists()
     assert main(["train", recipe, "--resume_from_checkpoint"]) == 0 and outcome(tmp_path / "run") == unbroken
+
+
+def test_a_kill_while_the_only_checkpoints_optimizer_is_written_keeps_the_finished_weights(recipe, unbroken, tmp_path):
+    shutil.rmtree(tmp_path / "run")
+    command, save = ["train", recipe, "--save_steps", "100"], torch.save
+
+    def cut_short(value, path, **kwargs):
+        save(value, path, **kwargs)
+        if str(path).endswith("optimizer.pt"):
+            os.truncate(path, 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with patch.object(torch, "save", cut_short):
+        (job := FORK.Process(target=main, args=(command,))).start()
+    job.join(120)
+    assert job.exitcode == -signal.SIGKILL
+    with patch.object(RetentionTrainer, "training_step", side_effect=AssertionError):
+        assert main([*command, "--resume_from_checkpoint"]) == 0 and outcome(tmp_path / "run") == unbroken
 
 
 def test_two_runs_fill_one_cache_at_once(recipe, unbroken, tmp_path):
