@@ -76,6 +76,8 @@ def judge(run: Run, new: ModelSource | None = None) -> Report:
     run.evaluator.benchmarks = Benchmarks(None, inputs)
     report, benchmarks = run.judge(new), [result for result in first.tasks if result.is_benchmark]
     results = report.tasks + benchmarks
+    if report.provenance and first.provenance:
+        report.provenance.data += [source for source in first.provenance.data if "benchmark" in source.rows]
     return replace(report, tasks=results, verdict=run_verdict(results + report.pooled))
 
 

@@ -65,8 +65,6 @@ class Objective(ModelHooks, TargetHooks):
         text_config = model_config and model_config.get_text_config()
         limits = (args.max_length, getattr(text_config, "max_position_embeddings", None))
         self.max_length = min((limit for limit in limits if limit and limit > 0), default=2**31)  # XLNet's is -1.
-        #: The tokens of the longest held-out row. `check` sets it on the new model's objective.
-        self.longest_row = 0
 
     @classmethod
     def accepts(cls, config: Any, model: Any) -> bool:

@@ -49,7 +49,7 @@ def test_a_score_is_held_in_units_of_the_old_models_own_spread(old_classifier, m
     rows, found = unlabelled(classifiers.rows("bert", OLD, 100, 100)), {}
     target = [row | {"label": float(row["label"] == NEW[0])} for row in classifiers.rows("bert", NEW, 0, 40)]
     for method in ("none", "auto"):
-        trainer = trained(str(old), make_config(method, method=method, max_steps=60), target, rows)
+        trainer = trained(str(old), make_config(method, method=method, max_steps=60, learning_rate=1e-2), target, rows)
         report, held_out = trainer.check(), [item.question for item in trainer._inputs.tasks[0].held_out]
 
         def scores(one, texts):

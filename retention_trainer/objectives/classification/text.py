@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import datasets
 import numpy as np
@@ -45,14 +45,6 @@ class TextClassification(Classification):
         self.pad_id = next((id_ for id_ in ids if id_ is not None), 0)
         # XLNet classifies by the last position, even if that is padding.
         self.padding_side = "left" if getattr(model_config, "summary_type", None) == "last" else "right"
-        self._pads_every_row = False
-
-    def with_processor(self, processor: Any) -> Self:
-        other = super().with_processor(processor)
-        other.max_length = min(self.max_length, processor.model_max_length)
-        if processor.padding_side != self.processor.padding_side:
-            other.padding_side, other._pads_every_row = processor.padding_side, True
-        return other
 
     def read_input(self, cells: Cells, label_of: LabelReader) -> Example:
         is_query = cells.has_column("positive", "passage") and not (cells.has_column(*LABEL) or cells.label_columns)
@@ -119,9 +111,7 @@ class TextClassification(Classification):
             super().check_collator()
 
     def collate_inputs(self, records: list[Record]) -> dict[str, torch.Tensor]:
-        # Scoring batches rows of like length, which would hide what padding on the wrong side does in use.
-        width = min(self.longest_row, self.max_length) if self._pads_every_row else 0
-        padded = partial(pad, side=self.padding_side, width=width)
+        padded = partial(pad, side=self.padding_side)
         batch = {
             "input_ids": padded([record["input_ids"] for record in records], self.pad_id),
             "attention_mask": padded([[1] * len(record["input_ids"]) for record in records], 0),

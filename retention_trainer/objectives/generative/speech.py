@@ -188,8 +188,8 @@ class Speech(Generative, HasModes):
         return False  # Whisper's `generate` forces its opening, and suppresses some tokens.
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
-        greedy = {"num_beams": 1, "do_sample": False, "max_length": self.answer_room(rows[0])}
-        settings = {"return_timestamps": False} | ({} if (decoding or {}).get(AS_SHIPPED) else greedy)
+        greedy = {"num_beams": 1, "do_sample": False, "return_timestamps": False}
+        settings = {} if (decoding or {}).get(AS_SHIPPED) else greedy | {"max_length": self.answer_room(rows[0])}
         answers: dict[int, list[int]] = {}
         for opening in sorted({tuple(row.input_ids[:2]) for row in rows}):
             chosen = [index for index, row in enumerate(rows) if tuple(row.input_ids[:2]) == opening]
