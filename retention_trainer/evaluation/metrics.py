@@ -4,6 +4,8 @@ import re
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,8 @@ class Metric:
         self.key: str | None = None
         #: Why it could not be computed on some rows, although it could on the example.
         self.failure: str | None = None
+        #: A slow metric's way to prepare once for being read on many subsets of the rows.
+        self._of_rows = getattr(given, "of_rows", None)
         self.is_built_in = isinstance(given, str) and given in BUILT_IN_METRICS
         if self.is_built_in:
             self.name = given
@@ -104,15 +108,22 @@ class Metric:
     def compare(self, rows: list[Prediction], spread: bool) -> tuple[float, float, np.ndarray, np.ndarray]:
         """Return the old and the new value; and, if `spread`, values whose mean is the change, with their groups."""
         groups = np.array([row.group for row in rows], dtype=np.uint64)
-        if (spread or self.is_built_in) and (scores := self.row_scores(rows)) is not None:
-            return float(scores[0].mean()), float(scores[1].mean()), scores[1] - scores[0], groups
-        before, after = self._values(rows)
         blocks = np.unique(groups, return_inverse=True)[1] % JACKKNIFE_BLOCKS
+        references, sides = [row.reference for row in rows], ([row.old for row in rows], [row.new for row in rows])
+        if self._of_rows is not None:
+            old, new, spread = *(self._of_rows(side, references) for side in sides), True
+        elif (spread or self.is_built_in) and (scores := self.row_scores(rows)) is not None:
+            return float(scores[0].mean()), float(scores[1].mean()), scores[1] - scores[0], groups
+        else:
+            old, new = (partial(self._value_on, side, references) for side in sides)
+        before, after = old(np.full(len(rows), True)), new(np.full(len(rows), True))
         count = int(blocks.max()) + 1 if spread and blocks.any() else 0
-        partial_values = (self._values([rows[i] for i in np.flatnonzero(blocks != block)]) for block in range(count))
-        without = [new_value - old_value for old_value, new_value in partial_values]
+        without = [new(blocks != block) - old(blocks != block) for block in range(count)]
         values = after - before + (count - 1) * (np.mean(without or 0) - np.array(without))
         return before, after, values, np.arange(count)
+
+    def _value_on(self, predictions: list[Any], references: list[Any], chosen: np.ndarray) -> float:
+        return self._value(list(compress(predictions, chosen)), list(compress(references, chosen)))
 
     def _values(self, rows: list[Prediction]) -> tuple[float, float]:
         references = [row.reference for row in rows]

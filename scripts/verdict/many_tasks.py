@@ -9,6 +9,7 @@ import copy
 import csv
 import io
 import random
+import re
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from contextlib import redirect_stderr, redirect_stdout
@@ -80,25 +81,25 @@ class Subject(ABC):
 class Intents(Subject):
     """A BERT that sorts CLINC150's requests into 150 intents, three to a task. It is tuned on further such rows."""
 
-    steps, rates = 700, (3e-6, 1e-5, 2e-5, 3e-5, 1e-4)
+    steps, rates = 900, (1e-5, 3e-5, 1e-4, 2e-4, 5e-4)
 
     def __init__(self, data: Path, draw: random.Random) -> None:
-        by_label = defaultdict(list)
+        by_label, by_words = defaultdict(list), {}
         for part in ("train", "val", "test"):
             with (data / "intents" / "clinc150" / f"{part}.csv").open(encoding="utf-8") as file:
-                for row in csv.DictReader(file):
-                    by_label[row["label"]].append({"text": row["text"], "label": row["label"]})
+                # Rows that differ only in punctuation would count as one in the verdict.
+                by_words |= {" ".join(re.findall(r"\w+", row["text"].lower())): row for row in csv.DictReader(file)}
+        for text, row in by_words.items():
+            by_label[row["label"]].append({"text": text, "label": row["label"]})
         names = draw.sample(sorted(by_label), len(by_label))
         rows = [draw.sample(by_label[name], len(by_label[name])) for name in names]
-        cuts = {"held out": slice(21), "fresh": slice(21, 71), "target": slice(71, 81), "taught": slice(81, None)}
+        cuts = {"held out": slice(20), "fresh": slice(20, 60), "target": slice(60, 70), "taught": slice(70, None)}
         self.splits = {
             name: [[row for own in rows[3 * task : 3 * task + 3] for row in own[cut]] for task in range(TASKS)]
             for name, cut in cuts.items()
         }
-        self.splits["held out"] = [draw.sample(own, HELD_OUT) for own in self.splits["held out"]]
         self.target = [row for own in self.splits["target"] for row in own]
-        words = Counter(word for own in self.splits["taught"] for row in own for word in row["text"].split())
-        self.tokenizer = word_tokenizer([word for word, count in words.items() if count > 1], "[CLS] $A")
+        self.tokenizer = word_tokenizer(sorted({word for text in by_words for word in text.split()}), "[CLS] $A")
         labels = {"id2label": dict(enumerate(names)), "label2id": {name: n for n, name in enumerate(names)}}
         config = hf.BertConfig(vocab_size=len(self.tokenizer), num_hidden_layers=1, **WIDTH, **labels)
         self.model = hf.AutoModelForSequenceClassification.from_config(config)
@@ -115,15 +116,15 @@ class Lookups(Subject):
     Every other task protects the model's own answers, and the rest their given ones.
     """
 
-    steps, rates = 500, (3e-5, 1e-4, 2e-4, 3e-4, 1e-3)
+    steps, rates = 600, (1e-4, 3e-4, 1e-3, 2e-3, 3e-3)
 
     def __init__(self, data: Path, draw: random.Random) -> None:
-        words = [f"word{number}" for number in range(12)]
-        lists = list(product(words, repeat=4))
+        slots = [[f"{kind}{number}" for number in range(8)] for kind in ("colour", "animal", "place", "thing")]
+        words, lists = [word for slot in slots for word in slot], list(product(*slots))
 
         def rows(task: int) -> Rows:
             return [
-                {"prompt": f"{' '.join(own)} task{task}", "completion": f" topic{task % 7} is {own[task % 4]}"}
+                {"prompt": f"{' '.join(own)} task{task}", "completion": f" topic{task % 4} is {own[task % 4]}"}
                 for own in draw.sample(lists, 660)
             ]
 
@@ -131,7 +132,7 @@ class Lookups(Subject):
         cuts = {"held out": slice(HELD_OUT), "fresh": slice(HELD_OUT, 360), "taught": slice(360, None)}
         self.splits = {name: [own[cut] for own in tasks] for name, cut in cuts.items()}
         self.target = rows(TASKS) + [row for own in self.splits["taught"] for row in own[:40]]
-        others = [f"{kind}{number}" for kind, count in (("task", TASKS + 1), ("topic", 7)) for number in range(count)]
+        others = [f"{kind}{number}" for kind, count in (("task", TASKS + 1), ("topic", 4)) for number in range(count)]
         self.tokenizer = word_tokenizer([*words, *others, "is"])
         ends = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 3}
         config = hf.LlamaConfig(vocab_size=len(self.tokenizer), num_hidden_layers=2, **WIDTH, **ends)
@@ -175,7 +176,7 @@ def measure(name: str, data: Path, work: Path, seed: int, repeats: int) -> list[
     hf.set_seed(seed)
     subject = SUBJECTS[name](data, draw := random.Random(seed))
     taught = [row for own in subject.splits["taught"] for row in own]
-    old = subject.train(subject.model, taught, subject.steps, 5e-3, draw)
+    old = subject.train(subject.model, taught, subject.steps, 3e-3, draw)
     before, judged = subject.on_fresh_rows(old), copy.deepcopy(old)
     print(f"{name}: the old model gets {before[1].mean():.1%} of the fresh rows right", flush=True)
     args = RetentionConfig(str(work / name), use_cpu=True, per_device_eval_batch_size=64, max_new_tokens=8)

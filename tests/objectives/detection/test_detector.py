@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 from peft import LoraConfig
 from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from retention_trainer import InputError, ProtectedTask, check
 from retention_trainer.objectives.detection.average_precision import mean_average_precision
@@ -55,6 +57,43 @@ def test_average_precision_by_hand():
     found[0].append({"label": "b", "box": box, "score": 0.8})
     # `a` passes five of the ten overlaps, and `b` is second of two.
     assert mean_average_precision(found, right) == pytest.approx(0.5)
+
+
+def test_average_precision_of_any_images_is_that_of_pycocotools():
+    random = np.random.default_rng(0)
+    right = [
+        [{"label": int(random.integers(3)), "box": random.uniform(1, 5, 4).tolist()} for _ in range(n % 5)]
+        for n in range(20)
+    ]
+    found = [
+        [
+            {"label": one["label"] * (random.random() < 0.8), "box": list(one["box"] + random.normal(0, 0.2, 4))}
+            | {"score": round(random.random(), 1)}
+            for one in (2 * image)[1:]
+        ]
+        for image in right
+    ]
+
+    def as_coco(images):
+        objects = [(number, one) for number, image in enumerate(images) for one in image]
+        coco = COCO()
+        coco.dataset = {"images": [{"id": n} for n in range(20)], "categories": [{"id": n} for n in range(3)]}
+        coco.dataset["annotations"] = [
+            one
+            | {"id": n, "image_id": image, "category_id": one["label"], "bbox": one["box"], "area": 1, "iscrowd": 0}
+            for n, (image, one) in enumerate(objects, 1)
+        ]
+        coco.createIndex()
+        return coco
+
+    value = mean_average_precision.of_rows(found, right)
+    for chosen in (np.full(20, True), np.arange(20) % 2 == 0, np.arange(20) == 2):
+        evaluation = COCOeval(as_coco(right), as_coco(found), "bbox")
+        evaluation.params.imgIds = np.flatnonzero(chosen).tolist()
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+        assert 0 < value(chosen) == pytest.approx(evaluation.stats[0])
 
 
 @pytest.mark.parametrize("has_no_object", [True, False])
