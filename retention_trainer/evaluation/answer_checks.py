@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ..errors import InputError, suggest
+from ..errors import InputError, quoted, suggest
 from ..objectives.chat.answer import Answer
 from ..objectives.chat.calls import read_calls
 
@@ -79,7 +79,7 @@ class OwnCheck:
         try:
             return bool(self.function(answer.question, answer.text))
         except Exception as error:  # One that parses an answer raises on a broken one.
-            self.failure = self.failure or repr(error)
+            self.failure = self.failure or quoted(error)
             return False
 
 

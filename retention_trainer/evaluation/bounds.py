@@ -65,5 +65,11 @@ def grouped_sample(values: np.ndarray, groups: np.ndarray) -> Sample | None:
     return Sample.of(values, groups) if len(np.unique(groups)) > 1 else None
 
 
+def bounds_on_mean(values: np.ndarray, groups: np.ndarray, alpha: float) -> tuple[float | None, float | None]:
+    """Return the lower bound at `alpha` and the upper one at `ALPHA`, if there are two groups or more."""
+    sample = grouped_sample(values, groups)
+    return (sample.lower(alpha), sample.upper()) if sample else (None, None)
+
+
 def finite_mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) and np.isfinite(values).all() else None

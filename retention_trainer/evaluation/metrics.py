@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, ignoring
+from ..errors import InputError, ignoring, quoted
 from ..objectives.base import Objective
 from ..tasks.roles import BUILT_IN_METRICS
 
@@ -78,7 +78,7 @@ class Metric:
         try:
             return self._checked_value(predictions, references)
         except Exception as error:  # It must not cost a finished run its verdict.
-            self.failure = repr(error)
+            self.failure = quoted(error)
             return np.nan
 
     def _checked_value(self, predictions: list[Any], references: list[Any]) -> float:

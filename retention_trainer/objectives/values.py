@@ -122,6 +122,10 @@ class PredictsValues(ABC):
     def example_predictions(self) -> list[Any]:
         """Return made-up predictions, to try a metric on."""
 
+    def on_old_classes(self, row: ScoredRow, output: Output) -> Output | None:
+        """Return the output without the new classes, if there are any and they share a softmax with the old ones."""
+        return None
+
     def default_metric_for(self, row: Row) -> str:
         return next(iter(self.metrics))
 

@@ -7,6 +7,7 @@ from .collapse import CollapsedAnswers
 from .cut_answers import WholeAnswers
 from .drift import VectorDrift
 from .flips import FlippedRows
+from .grown_head import GrownHead
 from .kl import KlDivergence
 from .loss import MeanLoss
 from .metric import TaskMetric
@@ -22,5 +23,6 @@ CRITERIA: list[Criterion] = [
     WholeAnswers(),
     SampledAnswers(),
     MeanLoss(),
+    GrownHead(),
     KlDivergence(),
 ]

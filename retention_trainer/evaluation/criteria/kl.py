@@ -7,8 +7,10 @@ import numpy as np
 from ...report.results import Column, KlBounds, Results
 from ...report.tables import number
 from ...tasks.task import Task
+from ..bounds import bounds_on_mean
 from ..outputs import HeldOutOutputs
 from .base import Evidence, Finding, unzip
+from .grown_head import on_old_classes
 from .loss import MeanLoss, as_a_move
 from .means import BoundedMean
 
@@ -23,16 +25,18 @@ class KlDivergence(BoundedMean):
         return [(item.group, reading[MeanLoss.name][2]) for item, reading in rows]
 
     def values(self, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
-        return unzip(evidence.measured.get(self.name, []))
+        measured = evidence.measured.get(self.name, [])
+        return (on_old_classes(evidence, as_kl=True) if measured else None) or unzip(measured)
 
     def limit(self, evidence: Evidence) -> float:
         return max(evidence.task.allow, 0) + evidence.task.tolerance
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
-        if not measured or not np.isfinite(self.values(evidence)[1]).all():
+        groups, kls = unzip(measured)
+        if not measured or not np.isfinite(kls).all():
             return Finding()
-        finding, lower, upper = self.judge_mean(evidence, alpha)
-        return Finding.worst([as_a_move(finding, evidence)], distance=KlBounds(lower, upper, self.limit(evidence)))
+        bounds = KlBounds(*bounds_on_mean(kls, groups, alpha), self.limit(evidence))
+        return Finding.worst([as_a_move(self.judge_mean(evidence, alpha), evidence)], distance=bounds)
 
     def columns(self, results: Results) -> list[Column]:
         return [Column("KL", lambda task: number(task.kl))]

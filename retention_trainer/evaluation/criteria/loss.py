@@ -9,15 +9,16 @@ from ...objectives.rows import SURE, Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
 from ...tasks.roles import flip_limit
-from ..bounds import finite_mean
+from ..bounds import bounds_on_mean, finite_mean
 from ..outputs import HeldOutOutputs
 from .base import Evidence, Finding, unzip
 from .flips import FlipCount, FlippedRows
+from .grown_head import on_old_classes
 from .means import BoundedMean
 
 _MISSED = (
-    "the validation rows held during training and the held-out rows did not. Give more validation rows, or rows "
-    "more like the held-out ones."
+    "the validation rows held during training and the held-out rows did not. Add rows like the "
+    "held-out ones to its path."
 )
 _NOT_FINITE = "read the model in float32, or remove the rows that it cannot score."
 _MOVED = "its probabilities have moved, and its answers were not shown to be worse. Raise tolerance to accept that."
@@ -35,20 +36,21 @@ class MeanLoss(BoundedMean):
     def values(self, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
         groups, values = unzip(evidence.measured.get(self.name, []))
         before, after, _ = values.reshape(-1, 3).T
-        return groups, after - before
+        return on_old_classes(evidence, as_kl=False) or (groups, after - before)
 
     def limit(self, evidence: Evidence) -> float:
         return evidence.task.allow + evidence.task.tolerance
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
-        before, after, kl = unzip(measured)[1].reshape(-1, 3).T
+        groups, values = unzip(measured)
+        before, after, kl = values.reshape(-1, 3).T
         figures: dict[str, Any] = {"before": finite_mean(before), "after": finite_mean(after), "kl": finite_mean(kl)}
         if measured and figures["before"] is None:
             return Finding("unsure", "the old model's loss is not finite on some rows", figures, [_NOT_FINITE])
         if measured and figures["after"] is None:
             return Finding("forgot", "the new model's loss is not finite on some rows", figures)
-        finding, lower, upper = self.judge_mean(evidence, alpha)
-        finding = as_a_move(finding, evidence)
+        finding = as_a_move(self.judge_mean(evidence, alpha), evidence)
+        lower, upper = bounds_on_mean(after - before, groups, alpha)
         return Finding.worst([finding], **figures, change=finite_mean(after - before), lower=lower, upper=upper)
 
     def columns(self, results: Results) -> list[Column]:

@@ -11,7 +11,7 @@ from ...tasks.roles import LEAST_ROWS_FORGOT, LEAST_ROWS_KEPT
 from ..bounds import Sample, grouped_sample
 from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding
 
-_TOO_NEAR = "raise tolerance to accept the change, or train again with a lower learning rate."
+_TOO_NEAR = "raise tolerance to accept the change."
 
 
 class BoundedMean(Criterion):
@@ -37,8 +37,7 @@ class BoundedMean(Criterion):
         sample = grouped_sample(excess, groups) if np.isfinite(excess).all() else None
         return sample is not None and sample.upper() <= 0
 
-    def judge_mean(self, evidence: Evidence, alpha: float) -> tuple[Finding, float | None, float | None]:
-        """Return the finding, and the bounds on the mean."""
+    def judge_mean(self, evidence: Evidence, alpha: float) -> Finding:
         (groups, values), limit = self.values(evidence), self.limit(evidence)
 
         def settle(sample: Sample) -> str | None:
@@ -47,16 +46,15 @@ class BoundedMean(Criterion):
                 return "kept"
             return "forgot" if sample.size >= LEAST_ROWS_FORGOT and sample.lower(alpha) > limit else None
 
-        lower, upper, needed = None, None, LEAST_ROWS_KEPT
+        needed = LEAST_ROWS_KEPT
         if sample := grouped_sample(values, groups):
-            lower, upper = sample.lower(alpha), sample.upper()
             if verdict := settle(sample):
-                return Finding(verdict, None if verdict == "kept" else f"{self.what} is above {limit:g}"), lower, upper
+                return Finding(verdict, None if verdict == "kept" else f"{self.what} is above {limit:g}")
             sizes = range(sample.size, MOST_ROWS_SUGGESTED)
             first = bisect_left(sizes, True, key=lambda size: settle(replace(sample, size=size)) is not None)
             if first == len(sizes):
                 reason = f"{self.what} is too near the limit for more rows to settle it"
-                return Finding("unsure", reason, advice=[_TOO_NEAR]), lower, upper
+                return Finding("unsure", reason, advice=[_TOO_NEAR])
             needed = -(-sizes[first] * len(values) // sample.size)
         reason = f"about {needed:,} held-out rows would settle {self.what}"
-        return Finding("unsure", reason, {"rows_needed": needed}, [f"{evidence.more_rows}."]), lower, upper
+        return Finding("unsure", reason, {"rows_needed": needed}, [f"{evidence.more_rows}."])

@@ -61,7 +61,7 @@ class SampledAnswers(BoundedMean):
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
         if not measured or not np.isfinite(chances := unzip(measured)[1]).all():
             return Finding()
-        return Finding.worst([self.judge_mean(evidence, alpha)[0]], sampled=chances.mean(0).tolist())
+        return Finding.worst([self.judge_mean(evidence, alpha)], sampled=chances.mean(0).tolist())
 
     def columns(self, results: Results) -> list[Column]:
         def cell(task: TaskResult) -> str | None:

@@ -168,6 +168,11 @@ class TokenClassification(GrowingHead, PredictsValues):
         # The report needs the new classes too, to tell where they have taken a word.
         return ValueOutput.of_row(loss, log_probs, kl)
 
+    def on_old_classes(self, row: ScoredRow, output: Output) -> Output | None:
+        assert isinstance(output, ValueOutput)
+        has_grown = row.old_values is not None and len(row.old_values) < len(output.values)
+        return self._output(row, output.values.view(len(row), -1), as_old=True) if has_grown else None
+
     def _with_iob1_starts(self, row: Row, old_tags: Tensor, allowed: Tensor) -> Tensor:
         """Also allow `I-` for `B-` where the old model begins that entity so. Classes do not tell IOB1 from BIO."""
         names, words = self.classes.names, np.flatnonzero(row.labels != NO_WORD)
@@ -197,7 +202,10 @@ class TokenClassification(GrowingHead, PredictsValues):
             tags = [only_types([names[n] for n in one], {class_name} if class_name else spoken_of) for one in numbers]
             right, old, new = map(entities, tags)
             sure = {span: float(np.exp(before[span[1] : span[2] + 1].max(-1).min())) for span in old}
-            compared.append(Compared(tags[0], tags[1], tags[2]).by_findings(right, sure, new))
+            # What the new model gives the old one's tags.
+            kept = np.exp(after[np.arange(len(after)), numbers[1]])
+            now = {span: float(kept[span[1] : span[2] + 1].min()) for span in old}
+            compared.append(Compared(tags[0], tags[1], tags[2]).by_findings(right, sure, new, now.__getitem__))
         return compared
 
     def classes_in(self, row: Row) -> Collection[str]:

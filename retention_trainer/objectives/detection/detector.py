@@ -115,6 +115,13 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         objects = with_found(objects[objects[:, 0] < new.class_count], old, spoken_of=set())
         return ValueOutput.of_row(new.loss(objects), new.values, new.kl_from(old))
 
+    def on_old_classes(self, row: ScoredRow, output: Output) -> Output | None:
+        assert isinstance(output, ValueOutput)
+        if row.old_values is None or len(row.old_values) == len(output.values):
+            return None
+        new, count = self._queries(output.values), self._queries(row.old_values).class_count
+        return self._output(row, new.of_first_classes(count), as_old=False) if new.has_no_object else None
+
     def compare(self, rows: Sequence[ScoredRow], values: list[np.ndarray], class_name: str | None) -> list[Compared]:
         def of_class(objects: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             chosen = (
