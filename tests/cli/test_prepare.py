@@ -146,7 +146,8 @@ def test_one_recipe_line_protects_the_starter_set(make_recipe, tmp_path):
     keys["max_whole_answer_tokens"] = 4  # A random model never stops.
     assert main(["train", str(make_recipe(protect={"general": {"path": "starter", "judge": "pooled"}}, **keys))]) == 0
     report = json.loads((tmp_path / "run" / "retention.json").read_text())
-    assert {task["name"]: task["verdict"] for task in report["tasks"]} == {f"general/{t}": "kept" for t in TOPICS}
+    assert [(pool["name"], pool["verdict"]) for pool in report["pooled"]] == [("general", "kept")]
+    assert {task["name"]: task["flips"]["sure"] for task in report["tasks"]} == {f"general/{t}": 0 for t in TOPICS}
 
 
 def test_the_starter_sets_topics(make_trainer):

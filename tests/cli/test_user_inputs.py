@@ -83,7 +83,7 @@ def test_classes_of_one_and_two_images_are_trained_on_pooled_and_named(old_class
 
 
 def test_a_small_task_stands_equal_to_a_large_one_and_cycles_while_the_target_sets_the_epoch(make_trainer):
-    large = ProtectedTask(tiny.skill_rows("last"), max_rows=200)
+    large = ProtectedTask(tiny.skill_rows("last"), max_rows=300)
     arguments = {"train_dataset": tiny.skill_rows("new")[:80]}
     arguments["protected_datasets"] = {"small": tiny.unseen_rows("first", 12), "large": large}
     # At a rate of 0 neither task moves, so only their sizes could tell them apart.
@@ -94,7 +94,7 @@ def test_a_small_task_stands_equal_to_a_large_one_and_cycles_while_the_target_se
     assert small.multiplier == pytest.approx(large.multiplier, rel=1e-3)
     drawn = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["repairs_read"]
     assert min(drawn) > 12 and max(drawn) - min(drawn) <= 10
-    assert [(task.rows, task.verdict) for task in report.tasks] == [(2, "unsure"), (40, "kept")]
+    assert [(task.rows, task.verdict) for task in report.tasks] == [(2, "unsure"), (60, "kept")]
     assert any(warning.startswith("small: fewer than 59") for warning in report.warnings)
 
 

@@ -34,18 +34,19 @@ def passes(task):
 
 @pytest.mark.outcome
 def test_a_lost_call_that_the_mean_loss_misses_is_caught_and_prevented(make, tmp_path):
-    reports = {}
+    held_out = [row | {"messages": row["messages"][:1]} for row in tiny_chat.rows("find")[360:420]]
+    task, reports = ProtectedTask(PROMPTS[:128], eval=held_out), {}
     for method in ("replay", "auto"):
-        trainer = make(name=method, method=method, replay_weight=0.3, max_steps=80, learning_rate=1e-3)
+        trainer = make(task, name=method, method=method, replay_weight=0.3, max_steps=80, learning_rate=1e-3)
         trainer.train()
         reports[method] = trainer.check()
     lost, kept = (report.tasks[0] for report in reports.values())
 
     assert lost.upper < lost.tolerance and lost.answers.collapsed == 0
-    assert passes(lost) == {"stops": (32, 32), "no_loop": (32, 32), "thinks": (32, 32), "valid_call": (32, 0)}
-    assert lost.verdict == "forgot" and lost.flips.flipped == 32 and "valid_call fell" in lost.reason
+    assert passes(lost) == {"stops": (60, 60), "no_loop": (60, 60), "thinks": (60, 60), "valid_call": (60, 0)}
+    assert lost.verdict == "forgot" and lost.flips.flipped == 60 and "valid_call fell" in lost.reason
     assert "</think><tool_call>" in "".join(str(reports["replay"]).split())  # Shown from where the answers part.
-    assert kept.verdict == "kept" and passes(kept)["valid_call"] == (32, 32)
+    assert kept.verdict == "kept" and passes(kept)["valid_call"] == (60, 60)
     assert reports["auto"].target.metric.after == 1 > reports["auto"].target.metric.before
     assert Report.load(tmp_path / "replay" / "retention.json").tasks[0].checks == lost.checks
 

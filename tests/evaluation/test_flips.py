@@ -33,7 +33,7 @@ def evidence(rows, sure=0, lost=0, won=0, name="task", first=0, **settings):
         "flips": [RowFlip(n, None, i < sure, i < lost, i >= rows - won) for i, n in enumerate(numbers)],
         "metric": [Prediction(n, 0, int(i >= rows - won), int(i < lost)) for i, n in enumerate(numbers)],
     }
-    return Evidence(Task(name, **settings), rows, measured, Metric("accuracy", [0, 1]))
+    return Evidence(Task(name, metric="accuracy", **settings), rows, measured, Metric("accuracy", [0, 1]))
 
 
 @pytest.mark.parametrize(("lost", "won"), [(5, 0), (4, 0), (13, 3), (6, 3), (14, 13), (30, 17), (30, 18)])

@@ -205,7 +205,7 @@ def test_an_image_classifier_is_read_with_its_own_processor(check, old_classifie
     report = check(change, old_classifier("vit"), 3, train="images", protect=protect)
     found = pipeline("image-classification", str(tmp_path / "new"))([row["image"] for row in held_out], top_k=1)
     right = sum(best["label"] == row["label"] for (best,), row in zip(found, held_out, strict=True))
-    assert (report.tasks[0].metric.before, report.tasks[0].metric.after) == (1, right / 60)
+    assert (report.tasks[0].metric.before, report.tasks[0].metric.after) == (1, right / 40)
     assert report.differences[0].startswith("preprocessor_config.json: image_mean")
 
 

@@ -18,18 +18,20 @@ from ..conftest import QUICK
 from ..tiny_classifiers import NEW_CLASSES, OLD_CLASSES
 
 NEW, HELD_OUT = tiny.skill_rows("new")[:256], tiny.skill_rows("new")[256:320]
-KEPT = tiny.unseen_rows("first")[160:]
+KEPT = tiny.unseen_rows("first")[220:]
 
 
 @pytest.fixture
 def repair(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     tiny.write_jsonl(tmp_path / "first.jsonl", tiny.unseen_rows("first", 160))
+    tiny.write_jsonl(tmp_path / "held.jsonl", tiny.unseen_rows("first")[160:220])
     tiny.write_jsonl(tmp_path / "new.jsonl", NEW)
     tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in NEW])
     settings = QUICK | {"reference_cache_dir": "cache", "disable_tqdm": True, "seed": seed, "output_dir": "fixed"}
     flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
-    return lambda *own: main(["repair", *flags, "--protect.first", "first.jsonl", *map(str, own)])
+    flags += ["--protect.first.path", "first.jsonl", "--protect.first.eval", "held.jsonl"]
+    return lambda *own: main(["repair", *flags, *map(str, own)])
 
 
 def load(folder):
@@ -62,7 +64,7 @@ def test_the_old_skill_comes_back_and_the_new_one_stays(repair, old_model, tuned
     before, after = (load_file(next(Path(folder).glob("*.safetensors"))) for folder in (tuned, "fixed"))
     assert {name: one.shape for name, one in before.items()} == {name: one.shape for name, one in after.items()}
     (flips,) = [line.split() for line in printed.splitlines() if line.startswith("first") and " flips " in line]
-    assert flips[2:] == ["32/32", "0/32"]
+    assert flips[2:] == ["60/60", "0/60"]
     assert all("The repair took" in Path("fixed", name).read_text() for name in ("README.md", "retention.html"))
 
 
@@ -92,6 +94,7 @@ def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path, caps
     trainer.save_model()
     tiny.write_jsonl(tmp_path / "new.jsonl", new)
     tiny.write_jsonl(tmp_path / "first.jsonl", tiny_classifiers.rows("bert", OLD_CLASSES, 100, 50))
+    tiny.write_jsonl(tmp_path / "held.jsonl", tiny_classifiers.rows("bert", OLD_CLASSES, 150, 15))
     flags = ["--old", old, "--new", "tuned", "--train", "new.jsonl", "--protect.first.split_by", "label"]
     if lora:
         assert repair(*flags) == 2 and "classes.json" in capsys.readouterr().err

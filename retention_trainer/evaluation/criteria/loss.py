@@ -12,6 +12,7 @@ from ...tasks.roles import flip_limit
 from ..bounds import bounds_on_mean, finite_mean
 from ..outputs import HeldOutOutputs
 from .base import Evidence, Finding, unzip
+from .drift import VectorDrift
 from .flips import FlipCount, FlippedRows
 from .grown_head import on_old_classes
 from .means import BoundedMean
@@ -81,10 +82,11 @@ def row_losses(outputs: HeldOutOutputs) -> np.ndarray:
 def as_a_move(finding: Finding, evidence: Evidence) -> Finding:
     """Lower a "forgot" to "unsure" where flips would show any harm, and are within their limit.
 
-    They would, unless the model writes and the old one was on the whole unsure of the tokens.
+    They would not if the old model was on the whole unsure of its tokens, or if its vectors themselves are protected.
     """
     task, flips = evidence.task, evidence.measured.get(FlippedRows.name)
-    if finding.verdict != "forgot" or not flips or task.allow + task.tolerance < 0:
+    are_vectors = task.are_own_words and any(evidence.measured.get(VectorDrift.name, ()))
+    if finding.verdict != "forgot" or not flips or are_vectors or task.allow + task.tolerance < 0:
         return finding
     count, old_loss = FlipCount.of(flips), np.mean([old for _, (old, _, _) in evidence.measured[MeanLoss.name]])
     if count.certain > flip_limit(task) * count.rows or (flips[0].is_text and np.exp(-old_loss) < SURE):

@@ -48,9 +48,14 @@ def test_sight_and_a_text_skill_are_kept_in_one_run(make, seeing_model):
     processor, old = (kind.from_pretrained(seeing_model) for kind in (AutoProcessor, AutoModelForImageTextToText))
     prompts = [{"image": row["image"], "prompt": row["prompt"]} for row in COLOURS]
     unseen = tiny_sight.colour_rows(range(300, 312)), tiny.unseen_rows("first")[-12:]
+    more = [{"image": row["image"], "prompt": row["prompt"]} for row in tiny_sight.colour_rows(range(400, 460))]
+    protected = {
+        "colours": ProtectedTask(prompts[:128], eval=more),
+        "first": ProtectedTask(TEXTS[:128], eval=tiny.unseen_rows("first")[160:220]),
+    }
     rises, reports = {}, {}
     for method in ("none", "auto"):
-        trainer = make({"colours": prompts, "first": TEXTS}, method, method=method, max_steps=100, learning_rate=5e-3)
+        trainer = make(protected, method, method=method, max_steps=100, learning_rate=5e-3)
         trainer.train()
         reports[method] = trainer.check()
         rises[method] = [own_loss(trainer.model, processor, rows) - own_loss(old, processor, rows) for rows in unseen]

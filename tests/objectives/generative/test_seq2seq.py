@@ -82,9 +82,11 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make, old_t5, tmp_path, ada
 
 
 def test_the_old_models_own_answers(make):
-    prompts = [{"prompt": row["prompt"]} for row in tiny.unseen_rows("last", 160)]
-    (task,) = make(trainer={"protected_datasets": {"last": prompts}}).check().tasks
-    assert (task.verdict, task.rows, task.metric) == ("kept", 32, None)
+    prompts = [{"prompt": row["prompt"]} for row in tiny.unseen_rows("last", 70)]
+    (task,) = (
+        make(trainer={"protected_datasets": {"last": ProtectedTask(prompts[:10], eval=prompts[10:])}}).check().tasks
+    )
+    assert (task.verdict, task.rows, task.metric) == ("kept", 60, None)
     assert all(pair.old == pair.new == f"the end is {pair.prompt.split()[-1]}" for pair in task.answers.examples)
 
 
