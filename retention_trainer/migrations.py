@@ -1,7 +1,7 @@
 """All that opens what an earlier release stored. No other module knows of those releases."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from .data.sources import Source
 from .modeling.distributed import is_sharded
 from .modeling.loading import ModelSource
 from .objectives.base import Objective
+from .objectives.joined_rows import JoinedRows
 from .objectives.rows import ScoredRow
 from .run_warnings import RunWarnings
 from .tasks.reading import read
@@ -134,20 +135,6 @@ def as_first_release(protected: Any, old: ModelSource | None) -> tuple[Roles, An
     return _FirstRoles(), {name: with_topics(given) for name, given in (protected or {}).items()}
 
 
-@dataclass
-class _Span(Rows):
-    """One request's rows in a file that several share."""
-
-    rows: Rows
-    indices: range
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        return self.rows[self.indices[index]]
-
-
 def cached_by_set(
     reference: Any,
     requests: Mapping[int, Any],
@@ -180,6 +167,6 @@ def cached_by_set(
     small = [number for number, request in requests.items() if number not in found and len(request.items) < 64]
     if shared := find(reference.folder / f"v1-{digest([names[number] for number in small]):016x}.arrow"):
         ends = accumulate((len(requests[number].items) for number in small), initial=0)
-        found |= {number: _Span(shared, range(*span)) for number, span in zip(small, pairwise(ends), strict=True)}
+        found.update(zip(small, (JoinedRows([shared]).select(range(*span)) for span in pairwise(ends)), strict=True))
     everywhere = set(found).intersection(*gather_object([set(found)]))
     return {number: found[number] for number in everywhere}

@@ -38,6 +38,14 @@ def signature(path: Path) -> str:
     return f"{size}:{hasher.hexdigest()}"
 
 
+def delete_under(folder: Path, path: Path) -> None:
+    """Delete a file, and each folder between it and `folder` that is then empty."""
+    path.unlink(missing_ok=True)
+    with ignoring(OSError):
+        for parent in path.relative_to(folder).parents[:-1]:
+            (folder / parent).rmdir()
+
+
 class FileRecord:
     """The files that runs wrote in a folder. Each is recorded before it is written, in case the job is killed.
 
@@ -88,11 +96,8 @@ class FileRecord:
             return
         self.save()  # Files that were only expected get their signatures before any is removed.
         for path in owned:
-            path.unlink()
+            delete_under(self.folder, path)
             self.files.pop(self._name(path))
-            with ignoring(OSError):
-                for parent in path.relative_to(self.folder).parents[:-1]:
-                    (self.folder / parent).rmdir()
         self.save()
 
     @contextmanager

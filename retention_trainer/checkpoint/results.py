@@ -7,13 +7,12 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ..errors import ignoring
 from ..report import html
 from ..report.card import CARD_NAME, add_to_model_card, has_report, remove_from_model_card
 from ..report.results import REPORT_NAME, Results
 from .contents import FOLDER_NAME, MODEL_FILES, PAGE_NAME, REPORT_FILES, named_in
 from .folders import checkpoints_in
-from .record import FileRecord
+from .record import FileRecord, delete_under
 
 
 def write_report(report: Results, folder: Path) -> None:
@@ -99,6 +98,4 @@ def remove_results(folder: Path, with_stages: bool) -> None:
         record.remove(record.owned())
     for stage in stages:
         if list(stage.iterdir()) == [record_path := FileRecord(stage).path]:
-            with ignoring(OSError):
-                record_path.unlink()
-                stage.rmdir()
+            delete_under(folder, record_path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..checkpoint.lock import require_writable
-from ..errors import ignoring
+from ..checkpoint.record import delete_under
 from ..reference.cache import ScoredRows
 from ..report.tables import count
 from ..text import printable
@@ -44,10 +44,7 @@ def show_cache(folder: Path, clear: bool) -> None:
     require_writable(folder, "reference_cache_dir")
     paths = [path for own in files.values() for path in own]
     for path in paths:
-        path.unlink(missing_ok=True)
-        with ignoring(OSError):  # The folder still has other files.
-            for parent in path.relative_to(folder).parents[:-1]:
-                (folder / parent).rmdir()
+        delete_under(folder, path)
     print(f"Deleted {count(len(paths), 'file')}.")
 
 

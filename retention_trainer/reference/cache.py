@@ -1,10 +1,8 @@
 """The old model's scores on disk: Arrow files, in which each row stands under a hash of all that shaped it."""
 
 import uuid
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, chain, compress, pairwise
 from pathlib import Path
@@ -15,6 +13,7 @@ import pyarrow.compute as pc
 
 from ..data.examples import digest
 from ..errors import InputError, ignoring
+from ..objectives.joined_rows import JoinedRows
 from ..objectives.rows import ScoredRow
 from .batches import chunks
 
@@ -103,9 +102,8 @@ class RowCache:
         """Return the rows of each list of keys."""
         if ((positions := self._positions(list(chain(*keys)))) < 0).any():
             raise InputError(f"{self.folders[-1]}: scores were deleted as the run wrote them. Start it again.")
-        files, starts = list(self._files.values()), list(accumulate(map(len, self._keys), initial=0))
-        ends = pairwise(accumulate(map(len, keys), initial=0))
-        return [_Scattered(files, starts, positions[start:end]) for start, end in ends]
+        stored = JoinedRows(list(self._files.values()), sizes=map(len, self._keys))
+        return [stored.select(positions[start:end]) for start, end in pairwise(accumulate(map(len, keys), initial=0))]
 
     def _positions(self, keys: list[int]) -> np.ndarray:
         """Return where each key first stands among all the files' rows, or -1."""
@@ -115,36 +113,6 @@ class RowCache:
     def add(self, keys: list[int], rows: list[ScoredRow]) -> None:
         self.folders[-1].mkdir(parents=True, exist_ok=True)
         write(self.folders[-1] / f"{self.prefix}-{digest(keys):016x}.arrow", [rows], keys, model=self.model_name)
-
-
-@dataclass
-class _Scattered(Sequence[ScoredRow]):
-    """Rows by their `positions` among all those of `files`. `starts` has the position of each file's first row."""
-
-    files: list[ScoredRows]
-    starts: list[int]
-    positions: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        file = bisect_right(self.starts, position := int(self.positions[index])) - 1
-        return self.files[file][position - self.starts[file]]
-
-
-@dataclass
-class Joined(Sequence[ScoredRow]):
-    """Several files' rows. All but the last file have `size` rows."""
-
-    parts: list[Sequence[ScoredRow]]
-    size: int
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        return self.parts[index // self.size][index % self.size]
 
 
 @lru_cache(MOST_MAPPED_FILES)

@@ -6,15 +6,15 @@ from itertools import islice
 
 import datasets
 
+from ..objectives.joined_rows import JoinedRows
 from ..objectives.rows import Row
 from ..objectives.values import LabelCounts
 from ..run_warnings import RunWarnings
 from ..tasks.task import Item
-from .cache import Joined
 from .requests import Request
 from .scores import Reference
 
-#: The rows that are in memory at once, and that share a file of the cache.
+#: The rows that are in memory at once.
 ROWS_AT_ONCE = 2048
 #: How many of a target's rows tell whether the old model has to label it.
 SAMPLE_ROWS = 1024
@@ -55,8 +55,8 @@ def warn_of_strays(counts: LabelCounts, stray: Iterable[str], warnings: RunWarni
         )
 
 
-def _scored(reference: Reference, rows: Iterable[Row]) -> Joined:
+def _scored(reference: Reference, rows: Iterable[Row]) -> JoinedRows:
     items, parts = (Item(row, 0, 0, 0, None) for row in rows), []
     while some := list(islice(items, ROWS_AT_ONCE)):
         parts += reference.scores([Request(some)], "Old model, labelling the target")
-    return Joined(parts, ROWS_AT_ONCE)
+    return JoinedRows(parts)

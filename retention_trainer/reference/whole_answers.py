@@ -1,28 +1,17 @@
 """Following some replay and validation rows past `max_new_tokens`, since a model can break where nothing holds it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import numpy as np
+
+from ..objectives.joined_rows import JoinedRows
 from ..objectives.rows import ScoredRow
 from .requests import Request
 from .scores import Reference
 
 #: One row in this many is followed. At the default lengths, that doubles what the old model writes at most.
 FOLLOWED_EVERY = 8
-
-
-@dataclass
-class _Lengthened(Sequence[ScoredRow]):
-    rows: Sequence[ScoredRow]
-    whole: Sequence[ScoredRow]
-    #: From a row's number to that of its longer form in `whole`.
-    places: dict[int, int]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> ScoredRow:  # type: ignore[override]
-        return self.whole[self.places[index]] if index in self.places else self.rows[index]
 
 
 def training_scores(reference: Reference, requests: list[Request], most: int) -> list[Sequence[ScoredRow]]:
@@ -47,5 +36,7 @@ def with_whole_answers(
     ]
     scores = list(scores)
     for (number, cut), whole in zip(chosen.items(), reference.scores(longer, "Old model, whole answers"), strict=True):
-        scores[number] = _Lengthened(scores[number], whole, {index: place for place, index in enumerate(cut)})
+        positions = np.arange(count := len(scores[number]))
+        positions[cut] = count + np.arange(len(cut))
+        scores[number] = JoinedRows([scores[number], whole]).select(positions)
     return scores
