@@ -155,7 +155,7 @@ def cached_by_set(
         answered = len(request.items) if request.own_answers else sorted(request.to_answer)
         key = [reference.old_model, view, request.as_old, accelerator.mixed_precision, accelerator.device.type]
         key += [rows_digest(request.items), request.own_answers, request.distributions]
-        key.append([answered, *generation] if answered else None)
+        key.append([answered, *generation[:3]] if answered else None)
         key += [accelerator.distributed_type.value] if is_sharded(accelerator) else []
         key += [[sampling, sorted(request.to_answer)]] if request.own_answers and sampling else []
         if request.max_new_tokens:

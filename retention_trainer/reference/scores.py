@@ -1,5 +1,6 @@
 """What the old model did: its answers, losses and distributions, computed once so that it need not stay in memory."""
 
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -176,7 +177,11 @@ class Reference:
     def _generation(self) -> list[object]:
         if (writer := self.scorer.objective.writer) is None:
             return []
-        return [self.args.max_new_tokens, self.scorer.objective.max_length, writer.stop_ids(self.scorer.model)]
+        model = self.scorer.model
+        # Such as `suppress_tokens`. The run has its own lengths, and `Trainer` rewrites the special tokens.
+        own = generation_settings(model.generation_config).items()
+        shaping = sorted((name, value) for name, value in own if not re.match("max_|(bos|eos|pad)_token_id", name))
+        return [self.args.max_new_tokens, self.scorer.objective.max_length, writer.stop_ids(model), shaping]
 
     def _store(self, view: object, decoding: Decoding) -> AnswerStore:
         """Return the store of generated answers. Its key omits the engine, so a sharded run reuses `prepare`'s."""

@@ -42,6 +42,18 @@ def test_the_cache_is_not_shared_across_weights_lengths_or_precisions(make_train
     assert len({before(), before(max_new_tokens=2), before(trainer={"model": other}), before(bf16=True)}) == 4
 
 
+def test_answers_are_not_shared_with_the_same_weights_under_other_generation_settings(make_trainer, old_model):
+    def answers(suppressed):
+        model = AutoModelForCausalLM.from_pretrained(old_model)
+        model.generation_config.suppress_tokens = suppressed
+        task = ProtectedTask(tiny.unseen_rows("last", 10), answers="model")
+        trainer = make_trainer(trainer={"model": model, "protected_datasets": {"last": task}})
+        return [row.answer_ids for row in trainer._run.old_results(model, has_trained=False).tasks[0]]
+
+    first = answers(None)[0][0]
+    assert all(first not in ids for ids in answers([first]))
+
+
 def test_a_fresh_adapter_leaves_the_fingerprint_and_a_trained_one_changes_it(tokenizer):
     model = tiny.make_model(tokenizer)
     adapted = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules=["q_proj", "embed_tokens"]))
