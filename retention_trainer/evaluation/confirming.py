@@ -83,7 +83,7 @@ class StockPredictions:
         if self._call is None:
             return
         if scorer.objective.writer is not None:
-            if self._new.needs_mending:  # Any other model is loaded by the library's own call already.
+            if self._new.mending:  # Any other model is loaded by the library's own call already.
                 self._try_answers(scorer, parts)
             if any(item.example and item.example.tokenised for part in parts for item in part.items):
                 self.notes.append("Some held-out rows are tokens, so generate got them without the saved tokenizer.")
@@ -129,7 +129,7 @@ class StockPredictions:
         call = self._call
         assert call is not None
         is_old, batch_size = source is self._old, call.batch_size
-        if is_old and (source.needs_mending or call.obstacle(source)):
+        if is_old and (source.mending or call.obstacle(source)):
             return []
         for call.batch_size in dict.fromkeys([batch_size, 1] if is_old else [batch_size]):
             try:
@@ -137,14 +137,14 @@ class StockPredictions:
             except CannotRun as error:
                 logger.debug("With batches of %d: %s", call.batch_size, failure := error)
                 continue
-            if not (found and source.needs_mending):
+            if not (found and source.mending):
                 return found
             failure = CannotRun(f"as it is saved, {call.name} differs on {len(found):,} of {len(cases):,} rows", False)
         call.batch_size = batch_size
         if is_old:
             self.notes.append(f"The old model's predictions come from the pass that gives the losses: {failure}.")
         else:
-            self.failure = failure
+            self.failure = CannotRun(f"{failure}: {source.mending}", False) if source.mending else failure
         return []
 
     def _cases(self, parts: list[HeldOutOutputs], is_old: bool) -> list[_Case]:
@@ -195,7 +195,7 @@ class StockPredictions:
             for (item, row), answer in zip(asked, answers, strict=True)
         ]
         if not cases:
-            self.failure = CannotRun("its files had to be mended, and no row has a prompt to try them on", False)
+            self.failure = CannotRun(f"no row has a prompt to try generate on, and {self._new.mending}", False)
         with _set_aside(scorer):
             self._differing(self._new, scorer, cases)
 
@@ -205,10 +205,11 @@ class StockPredictions:
         assert self._call is not None
         has_loaded, device = False, scorer.accelerator.device
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), source.as_stock() as arguments:
                 torch.default_generator.manual_seed(0)  # Weights that a checkpoint lacks are drawn at random.
-                predict = self._call.load(source, device, source is self._old)
-                has_loaded = not source.needs_mending
+                self._call.is_old = source is self._old
+                predict = self._call.load(source, *arguments, device)
+                has_loaded = not source.mending
                 yield predict
         except (torch.OutOfMemoryError, MemoryError):
             raise

@@ -14,7 +14,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..errors import InputError, located, quoted
 from ..modeling.differences import differences, processor_files
 from ..modeling.generation import GREEDY, answers_alike, generation_settings
-from ..modeling.loading import ModelSource, pretrained
+from ..modeling.loading import NO_PROCESSOR, ModelSource, pretrained
 from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
 from ..objectives.rows import Row, ScoredRow
 from ..reference.answers import is_cut
@@ -69,7 +69,7 @@ class Shipment:
                 self.objective = self._old.with_processor(processor)
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
         elif self._old.processor is not None:
-            new.needs_mending = True
+            new.mending = NO_PROCESSOR
             self.stock.notes.append("No tokenizer or processor is saved with the model, so the old one's was used.")
         self.generation: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self.as_shipped: bool | str = False

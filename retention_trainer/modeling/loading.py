@@ -1,6 +1,7 @@
 """Loading models, adapters and processors."""
 
 import json
+import shutil
 import tempfile
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -46,6 +47,9 @@ from .weights import is_offloaded, place_adapter
 CLASSES_NAME = "classes.json"
 _ADAPTER_HEAD = "AdapterForClassification"
 _HEADS_WITH_CLASSES = ("Classification", "ForObjectDetection")
+_LACKS = "its folder has no {}, so copy that in"
+NO_PROCESSOR = _LACKS.format("tokenizer or processor")
+_WRAPPED = "its weights' names have a wrapper's prefix, such as _orig_mod. or module., so save the unwrapped model"
 # What peft puts between an embedding's name and its saved weight.
 _EMBEDDING_WRAPPERS = ("", "base_layer.", "token_adapter.base_layer.")
 # How an adapter's weights begin on a text-only class. A multimodal class has its language model one level deeper.
@@ -67,13 +71,13 @@ class ModelSource:
         base_config: Its config.
         config: The same, with an adapter's own classes.
         notes: What was loaded in place of what, for the first lines of a report.
-        needs_mending: Whether it was read with help that `from_pretrained` does not give, such as a borrowed file.
+        mending: The help that reading it took and that `from_pretrained` does not give, if any, with the fix.
     """
 
     def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None, moved_base: str | None = None) -> None:
         self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
         self.notes: list[str] = []
-        self.needs_mending = False
+        self.mending: str | None = None
         if "torch_dtype" not in self.init_kwargs:
             self.init_kwargs.setdefault("dtype", torch.float32)
         if self._own.is_local and not Path(self._own.path).is_dir():
@@ -86,8 +90,11 @@ class ModelSource:
         run = run_of(Path(self.name)) if self._own.is_local else None
         #: Where its own files may be. Some trainers save a tokenizer or a config once, beside the checkpoints.
         self._homes = [self._own, *([ModelName(str(run))] if run else [])]
-        with self._loading("the model's config"):
+        with self.reading("the model's config"):
             self._read_configs(moved_base)
+            is_head = any(head in "".join(self.config.architectures or ()) for head in _HEADS_WITH_CLASSES)
+            if is_head and set(self.config.id2label) != set(range(self.config.num_labels)):
+                raise ValueError("the keys of id2label are not the numbers from 0 on")
 
     def _old_model(self, name: str | None) -> "ModelSource | None":
         """Return the old model, unless its folder is gone, as it may be by a run's later stages."""
@@ -107,9 +114,9 @@ class ModelSource:
             self._base, note = choose_base(self.name, recorded, old._base if old else None, self.init_kwargs)
             self._configured = old._configured if old and self._base == old._base else self._base
             self.notes += [note] if note else []
-            self.needs_mending = self._base != recorded or adapter_file != self._find(
-                [ADAPTER_CONFIG_NAME], [self._own]
-            )
+            self._has_plain_base = self._base == recorded and self._base == ModelName(self._base.path)
+            if adapter_file != self._find([ADAPTER_CONFIG_NAME], [self._own]):
+                self.mending = _LACKS.format(ADAPTER_CONFIG_NAME)
         elif is_bare_adapter:
             raise InputError(f"{self.name}: it has an adapter's weights, and no {ADAPTER_CONFIG_NAME}. Copy that in.")
         elif weights and not self._find([CONFIG_NAME], [self._own]):
@@ -118,7 +125,7 @@ class ModelSource:
                 raise InputError(
                     f"{self.name}: it has weights, and no {CONFIG_NAME}. Copy in the one that it was trained with."
                 )
-            self._configured, self.needs_mending = lender, True
+            self._configured, self.mending = lender, _LACKS.format(CONFIG_NAME)
             self.notes.append(f"{self.name} has no {CONFIG_NAME}, so that of {lender} was used.")
         self.base = str(self._base)
         self.config = AutoConfig.from_pretrained(self._configured.path, **self._file_kwargs(self._configured))
@@ -144,21 +151,33 @@ class ModelSource:
 
     def processor(self, processor_class: Any, **settings: Any) -> Any:
         """Return the tokenizer or processor of the model, of its run, or of the model under the adapter."""
-        with self._loading("the tokenizer or processor"), _needing_torchvision(self.name):
+        with self.reading("the tokenizer or processor"), _needing_torchvision(self.name):
             owners = [*self._homes, *([self._base] if self.is_adapter else [])]
             owner = next(filter(self._has_processor, owners), None)
-            self.needs_mending |= owner is not None and owner not in (self._own, self._base)
+            if owner not in (None, self._own, self._base):
+                self.mending = NO_PROCESSOR
             if owner is None:
                 return None
             return processor_class.from_pretrained(owner.path, **self._file_kwargs(owner) | settings)
 
-    @property
-    def has_own_processor(self) -> bool:
-        return self._has_processor(self._own)
+    @contextmanager
+    def as_stock(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the name and the arguments with which `from_pretrained` loads it from its own files.
 
-    def stock_arguments(self) -> tuple[str, dict[str, Any]]:
-        """Return the name and the arguments with which `from_pretrained` loads it from its own files."""
-        return self._own.path, self.init_kwargs | self._own.hub_kwargs(None)
+        PEFT's loader takes any base, and `from_pretrained` only one by its plain name. So an adapter whose base has
+        moved, or has a revision or a subfolder, is loaded from a copy that names the base's folder.
+        """
+        config = self._find([ADAPTER_CONFIG_NAME], [self._own]) if self.is_adapter else None
+        if config is None or self._has_plain_base or self._find([CONFIG_NAME], [self._own]):
+            yield self._own.path, self.init_kwargs | self._own.hub_kwargs(None)
+            return
+        base = self._find([CONFIG_NAME], [self._configured])
+        with tempfile.TemporaryDirectory() as folder:
+            others = shutil.ignore_patterns("checkpoint-*", "stage-*", "_retention_*", "*.pt")
+            shutil.copytree(config.parent, folder, ignore=others, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            moved = {"base_model_name_or_path": str(base.parent.absolute()) if base else self.base, "revision": None}
+            Path(folder, config.name).write_text(json.dumps(json.loads(config.read_bytes()) | moved), encoding="utf-8")
+            yield folder, dict(self.init_kwargs)
 
     def _has_processor(self, owner: ModelName) -> bool:
         if owner.is_local:
@@ -168,12 +187,12 @@ class ModelSource:
 
     def file(self, name: str) -> Path | None:
         """Return a file that is stored with the model, or else with the one whose config it has."""
-        with self._loading(name):
+        with self.reading(name):
             return self._find([name], dict.fromkeys([self._own, self._base, self._configured]))
 
     def generation_config(self) -> GenerationConfig:
         """Return the config that stock `generate` reads. For an adapter that is its base's, as PEFT reads no other."""
-        with self._loading("the generation config"):
+        with self.reading("the generation config"):
             file = self._find([GENERATION_CONFIG_NAME], dict.fromkeys([self._base, self._configured]))
             return (
                 GenerationConfig.from_pretrained(file.parent)
@@ -191,7 +210,7 @@ class ModelSource:
         if saved_as == by_auto or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
             return AutoModelForCausalLM
         if by_auto and self.is_adapter:
-            with self._loading("the adapter"):
+            with self.reading("the adapter"):
                 keys = keys_in(self._adapter_file())
                 plain = unwrapped_keys(keys, torch.nn.Module)
                 if any(plain.get(key, key).startswith(_TEXT_ONLY_KEYS) for key in keys):
@@ -210,14 +229,14 @@ class ModelSource:
 
     def load_backbone(self, model_class: Any, **settings: Any) -> tuple[Any, Collection[str]]:
         """Like `load_base`, for a class that adds a head. Also return the names of the weights drawn at random."""
-        with self._loading("the weights"):
+        with self.reading("the weights"):
             arguments = self.init_kwargs | self._base.hub_kwargs(None) | settings | {"output_loading_info": True}
             if self._configured != self._base:
                 arguments = self._with_borrowed_config(arguments)
             if mapping := self._key_mapping(model_class):
                 arguments["key_mapping"] = mapping | (self.init_kwargs.get("key_mapping") or {})
             model, found = model_class.from_pretrained(self._base.path, **arguments)
-        self.needs_mending |= bool(mapping)
+        self.mending = _WRAPPED if mapping else self.mending
         if mapping:  # `save_pretrained` undoes each of these, and would put the wrappers' names back.
             conversions = model._weight_conversions
             model._weight_conversions = [one for one in conversions if one.source_patterns[0] not in mapping]
@@ -256,7 +275,7 @@ class ModelSource:
         if not self.is_adapter:
             return model
         kind = type(model).__name__
-        with self._loading("the adapter"), self._plain_adapter(model) as folder:
+        with self.reading("the adapter"), self._plain_adapter(model) as folder:
             self._fit_vocabulary(model, folder)
             model, found = self._load_adapter(model, folder)
         # PEFT saves an embedding that was resized a second time, under the names of its wrapper's parts.
@@ -283,7 +302,7 @@ class ModelSource:
         if not (plain := unwrapped_keys(keys_in(file), lambda: base)):
             yield str(file.parent)
             return
-        self.needs_mending = True
+        self.mending = _WRAPPED
         with tempfile.TemporaryDirectory() as folder:  # PEFT's `key_mapping` cannot change how a key begins.
             saved = load_peft_weights(str(file.parent), "cpu")
             weights = {plain.get(key, key): value.contiguous().clone() for key, value in saved.items()}
@@ -331,14 +350,15 @@ class ModelSource:
 
     def skeleton(self, model_class: Any) -> Any:
         """Return the model on the meta device: its layers, with no weights."""
-        with self._loading("the model's layers"), torch.device("meta"):
+        with self.reading("the model's layers"), torch.device("meta"):
             if not hasattr(model_class, "from_config"):
                 return model_class(deepcopy(self.config))
             trusted = self.init_kwargs.get("trust_remote_code", False)
             return model_class.from_config(deepcopy(self.config), trust_remote_code=trusted)
 
     @contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
+    def reading(self, what: str) -> Iterator[None]:
+        """Raise whatever goes wrong in a block as an `InputError` about `what` of this model."""
         try:
             yield
         except Exception as error:  # A file's contents can make a library raise anything, even a bare `Exception`.

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForSequenceClassification, LlamaConfig, pipeline
 
@@ -110,6 +110,15 @@ def test_pipeline_loads_an_adapter_whose_head_has_grown(make_of_kind, tmp_path, 
     inputs = pipe.preprocess(rows("new", 0, 1)[0]["image"]) if kind == "detector" else pipe.tokenizer(["red cat"])
     inputs = {name: torch.as_tensor(inputs[name]) for name in inputs.keys() & {"pixel_values", "input_ids"}}
     assert torch.allclose(pipe.model(**inputs).logits, trainer.model.eval()(**inputs).logits, atol=1e-5)
+
+
+def test_an_adapter_whose_base_has_moved_is_run_on_the_old_model(old_classifier, make_config, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(old := old_classifier("bert"))
+    get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2)).save_pretrained(new := tmp_path / "adapter")
+    edit(new / "adapter_config.json", base_model_name_or_path="./gone/base")
+    rows = tiny_classifiers.rows("bert", CLASSES, 100, 22)
+    report = check(old, new, protected_datasets={"old": ProtectedTask(rows[:8], eval=rows[8:])}, args=make_config())
+    assert report.verdict == "kept" and len(report.loaded) == 1 and "./gone/base" in report.loaded[0]
 
 
 def test_a_trainer_does_not_keep_a_saved_model_that_it_cannot_load(old_classifier, make_config, tmp_path):

@@ -86,9 +86,11 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         super().compare_with(new, old_name)
-        self._new_files = stored_files(new, self.args.model_init_kwargs)
-        shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
-        if _size(shipped._later) != _size(self._modules):
+        with new.reading("its sentence-transformers files"):
+            self._new_files = stored_files(new, self.args.model_init_kwargs)
+            shipped = self.with_processor(new.processor(self.processor_class) or self.processor)
+            size = _size(shipped._later)
+        if size != _size(self._modules):
             raise incomparable(new, "vectors' size is not that", old_name)
         self.similarities[1] = shipped._settings.similarity_fn_name
         changed = self._settings.differences(shipped._settings)

@@ -25,6 +25,8 @@ class StockCall(ABC):
 
     def __init__(self, objective: Any) -> None:
         self.objective = objective
+        #: Whether the model that is being read is the old one.
+        self.is_old = False
         self.batch_size: int = objective.args.per_device_eval_batch_size
 
     @abstractmethod
@@ -32,8 +34,8 @@ class StockCall(ABC):
         """Return what a user would pass for a row, or `None` if that is not known. A stage stores no `example`."""
 
     @abstractmethod
-    def load(self, source: ModelSource, device: torch.device, is_old: bool) -> Predict:
-        """Load a model from its own files, as its library does."""
+    def load(self, source: ModelSource, path: str, kwargs: dict[str, Any], device: torch.device) -> Predict:
+        """Load a model as its library does. `path` and `kwargs` are those of `source.as_stock`."""
 
     @abstractmethod
     def correction(self, row: Row, prediction: Any, own: np.ndarray) -> np.ndarray | None:

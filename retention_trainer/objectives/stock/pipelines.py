@@ -26,8 +26,7 @@ _LEAST = 1e-7
 class _Pipeline(StockCall):
     task: str
 
-    def load(self, source: ModelSource, device: torch.device, is_old: bool) -> Predict:
-        path, kwargs = source.stock_arguments()
+    def load(self, source: ModelSource, path: str, kwargs: dict[str, Any], device: torch.device) -> Predict:
         own = {name: kwargs.pop(name) for name in ("revision", "token", "trust_remote_code") if name in kwargs}
         if not kwargs.keys() & {"device_map", "quantization_config"}:
             own["device"] = device

@@ -26,16 +26,15 @@ class SentenceVectors(StockCall):
             return None
         return [(text, bool(place % 2 if layout.scores else place), None) for place, text in enumerate(texts)]
 
-    def load(self, source: ModelSource, device: torch.device, is_old: bool) -> Predict:
+    def load(self, source: ModelSource, path: str, kwargs: dict[str, Any], device: torch.device) -> Predict:
         from sentence_transformers import SentenceTransformer
 
-        path, kwargs = source.stock_arguments()
         shared = ("revision", "token", "trust_remote_code", "local_files_only")
         own = {name: kwargs.pop(name) for name in shared if name in kwargs}
         model = SentenceTransformer(
             path, device=str(device), cache_folder=kwargs.pop("cache_dir", None), model_kwargs=kwargs, **own
         )
-        self.objective.similarities[not is_old] = model.similarity_fn_name
+        self.objective.similarities[not self.is_old] = model.similarity_fn_name
 
         def predict(inputs: list[Any]) -> list[Any]:
             alike, vectors = defaultdict(list), {}

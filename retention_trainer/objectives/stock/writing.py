@@ -24,16 +24,16 @@ class Answers(StockCall):
     def input_for(self, example: Example | None, row: Row) -> Any:
         return (example, row) if row.has_prompt else None
 
-    def load(self, source: ModelSource, device: torch.device, is_old: bool) -> Predict:
-        path, kwargs = source.stock_arguments()
+    def load(self, source: ModelSource, path: str, kwargs: dict[str, Any], device: torch.device) -> Predict:
         model = placed(self.objective.class_for(source).from_pretrained(path, **kwargs), device)
         objective = self.objective
         if objective.processor is not None:
-            home = source if source.has_own_processor or not source.is_adapter else ModelSource(source.base)
-            path, kwargs = home.stock_arguments()
-            access = {name: kwargs[name] for name in kwargs.keys() & {"revision", "subfolder", "token", "cache_dir"}}
-            trusted = kwargs.get("trust_remote_code", False)
-            processor = objective.processor_class.from_pretrained(path, trust_remote_code=trusted, **access)
+            access = kwargs.keys() & {"revision", "subfolder", "token", "cache_dir", "trust_remote_code"}
+            processor = (
+                source.processor(objective.processor_class)  # An adapter may go with its base's.
+                if source.is_adapter
+                else objective.processor_class.from_pretrained(path, **{name: kwargs[name] for name in access})
+            )
             objective = objective.with_processor(processor)
 
         def predict(inputs: list[Any]) -> list[Any]:
