@@ -139,10 +139,11 @@ def _target(evaluator: Evaluator, data: Any) -> Iterator[DataRecord]:
 
 
 def _protected(tasks: list[Task], data: Any) -> Iterator[DataRecord]:
-    """Yield a record for each source of each protected task. The rows of a class are counted with their whole."""
-    families = defaultdict(list)
+    """Yield a record for each source of each protected task. Rows that several tasks share count once."""
+    families, names = defaultdict(list), {task.name for task in tasks}
     for task in tasks:
-        if not task.whole:
+        is_mode = task.own_answers and task.name != task.family and task.name.rpartition("/")[0] in names
+        if not task.whole and not is_mode:
             families[task.family].append(task)
     for name, members in families.items():
         given = data.protected.get(name, members[0])

@@ -77,7 +77,7 @@ def further(tasks: Sequence[TaskResult], said: Sequence[str]) -> list[str]:
 def other_warnings(report: Results, tasks: Sequence[TaskResult]) -> list[str]:
     """Return the warnings, but for those that the advice of `tasks` repeats."""
     given = tuple(f": {one}" for one in _advised(tasks))
-    return [warning for warning in report.warnings if not warning.endswith(given)]
+    return [one.removesuffix(f" {SEE_THE_REPORT}") for one in report.warnings if not one.endswith(given)]
 
 
 def _for_the_target(report: Results) -> list[str]:

@@ -1,5 +1,7 @@
 """What the report says of the target: what was learnt, and what was not."""
 
+from statistics import fmean
+
 from .results import ClassResult, TargetResult
 from .tables import Table, count, listed, moved, number, target_rows
 
@@ -23,7 +25,8 @@ def _is_unlearnt(one: ClassResult) -> bool:
 
 def learnt_little(target: TargetResult) -> bool:
     """Whether the target as a whole is about where it was, although there was something to learn."""
-    if target.classes and all(map(_is_unlearnt, target.classes)):
+    classes = target.classes
+    if classes and (all(map(_is_unlearnt, classes)) or fmean(one.after for one in classes) <= UNLEARNT_SCORE):
         return True
     if metric := target.metric:
         gain = metric.after - metric.before if metric.greater_is_better else metric.before - metric.after

@@ -12,6 +12,7 @@ from .tables import clipped, count, listed
 TITLE = "What was judged"
 HASH_DIGITS = 16
 MOST_SOURCES, MOST_SETTINGS = 20, 40
+_INHERITED = "A task of an earlier stage is compared with the model of that time, which that stage's report names."
 #: A path that begins at a root, a drive, a home folder or `./`.
 _ROOTED_PATH = re.compile(r"""(?<![^\s"'(=])(?:[A-Za-z]:[\\/]|\\\\|(?:~|\.\.?)?/)[^\s"',;»]+""")
 #: Settings whose value may be a relative path, even if it is one word.
@@ -28,8 +29,11 @@ def points(provenance: Provenance, is_public: bool = False) -> dict[str, list[st
         for name, value in provenance.settings.items()
         if not is_public or _may_be_published(name, value)
     ]
+    old = [_model(provenance.old, is_public)]
+    if any(one.is_inherited for one in provenance.data):
+        old = [_INHERITED] if provenance.old == provenance.new else [*old, _INHERITED]
     return {
-        "Old model": [_model(provenance.old, is_public)],
+        "Old model": old,
         "New model": [_model(provenance.new, is_public)],
         "Data": data,
         "Settings": [listed(settings, MOST_SETTINGS)],

@@ -28,7 +28,10 @@ def test_each_class_has_the_accuracy_on_its_own_rows(old_classifier, make_config
 
 
 def test_a_label_has_its_own_f1(make_of_kind, tmp_path):
-    trainer, rows = make_of_kind("labels", max_steps=3), tiny_kinds.KINDS["labels"].rows("new", 500, 30)
+    own = tiny_kinds.KINDS["labels"].rows
+    taught = own("new", 0, 24)
+    rows = list({row["text"]: row for row in own("new", 500, 30) if row not in taught}.values())
+    trainer = make_of_kind("labels", trainer={"train_dataset": taught, "eval_dataset": rows}, max_steps=3)
     trainer.train()
     trainer.save_model()
     target = trainer.check().target

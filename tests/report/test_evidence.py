@@ -60,6 +60,7 @@ def test_the_first_line_has_the_worst_bound_rounded_outwards():
     [
         (classes(0.0, 0.05, 0.9, 1.0), "in 2 of its target's 4 classes: c0, c1."),
         (classes(0.0, 0.1), "of its target."),
+        (classes(0.0, 0.15), "of its target."),
         (classes(0.3, 0.9), None),
         (TargetResult(6.78, 6.61, 80, False), "of its target."),
         (TargetResult(6.78, 6.0, 80, False), None),
