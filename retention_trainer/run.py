@@ -215,7 +215,7 @@ class Run:
         if new is not self.new:
             self.objective.compare_with(new, self.old.name if self.old else "the old model")
         shipment = Shipment(self.inputs, self.old, new, self._held_out and self._held_out.generation)
-        slow = [task for task in self.inputs.tasks if task.own_answers]
+        slow = [task for task in self.inputs.tasks if task.own_answers and self.objective.writer]
         slow = slow if trained is None and not shipment.has_other_rows and not self.inputs.was_judged else []
         if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.
             with self.reference() as reference:

@@ -19,14 +19,14 @@ _HEADING = re.compile(r"\s*(question|q)\s*:", re.IGNORECASE)
 def trained_on(questions: Sequence[Question], inputs: Inputs) -> set[int]:
     """Return the groups of the questions that the target or a protected task has among its training rows."""
     groups, by_text, by_start = {question.group for question in questions}, defaultdict(set), defaultdict(set)
-    writes, found = inputs.objective.writer is not None, set()
+    writes, found = inputs.objective.writer is not None, {one for one in groups if inputs.trained.has_any([one])}
     for question in questions:
         if pieces := _pieces(question.text):
             by_text[pieces].add(question.group)
         if writes and len(pieces) >= LONG_QUESTION:
             by_start[pieces[:LONG_QUESTION]].add(pieces)
     for item, texts in _training_rows(inputs):
-        found |= groups & {item.input_key}
+        found |= groups & {item and item.input_key}
         for text in texts:
             pieces = _pieces(text)
             starts = (i for i in range(len(pieces) if by_start else 0) if pieces[i : i + LONG_QUESTION] in by_start)
@@ -47,8 +47,9 @@ def _pieces(text: str) -> tuple[str, ...]:
     return tuple(_PIECE.findall(unicodedata.normalize("NFKC", text).casefold().rstrip(" \t\r\n.?!:。")))
 
 
-def _training_rows(inputs: Inputs) -> Iterator[tuple[Item, list[str]]]:
+def _training_rows(inputs: Inputs) -> Iterator[tuple[Item | None, list[str]]]:
     writer = inputs.objective.writer
+    yield None, inputs.trained.texts
     for item in (item for task in inputs.tasks for item in task.replay + task.validation):
         yield item, [item.question or "", *([writer.decode(item.row.input_ids.tolist())] if writer else [])]
     try:
