@@ -111,7 +111,7 @@ def with_and_without_protection(recipe: Path, flags: list[str]) -> dict[str, Rep
 
 def check(recipe: Path, report: Path, flags: list[str]) -> Report:
     if not report.exists():
-        command("check", recipe, "--report", report, *flags)
+        command("check", recipe, "--report", report, "--stop_check_early", "false", *flags)
     return Report.load(report)
 
 

@@ -134,6 +134,7 @@ def read_family(
         for role, given in items.items():
             setattr(task, role, given)
         source = [item.example for role in ROLES for item in getattr(task, role) if item.example]
+        source += unseen.left_out[value] if unseen else []
         for role in ROLES:
             put_in_context(getattr(task, role), source, task_encoder(task, objective), objective)
         apply_settings(task, spec, objective.args, objective)

@@ -1,5 +1,6 @@
 """Which rows a check judges: all that the new model was not trained on, up to a cap, and a part of them first."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ class UnseenRows:
 
     Attributes:
         role: Whose file is judged: the task's `eval` if it has one, or else its `path`.
+        left_out: By `split_by` value, rows that were trained on, with no payload. Their labels still tell which
+            classes the file speaks of, and how far its scores spread.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class UnseenRows:
         self.cap = min(spec.max_rows, objective.args.max_checked_rows or default)
         self._given = self._seen = self._capped = 0
         self._seen_groups: set[int] = set()
+        self.left_out: dict[str, list[Example]] = defaultdict(list)
 
     def sample(self, examples: Iterable[Example]) -> dict[str, list[Example]]:
         """As `roles.sample`, of the rows whose text or file was not trained on."""
@@ -58,6 +62,9 @@ class UnseenRows:
                 continue
             self._seen += 1
             self.trained.texts += filter(None, [example.text, *(turn["content"] for turn in example.messages)])
+            alike = self.left_out[example.kept[self.spec.split_by] if self.spec.split_by else ""]
+            if len(alike) < self.spec.max_rows:
+                alike.append(replace(example, payload=None))
             if self.spec.group_by:
                 self._seen_groups.add(digest(example.kept[self.spec.group_by]))
 

@@ -20,6 +20,7 @@ from retention_trainer.checkpoint.results import remove_results
 from retention_trainer.checkpoint.scratch import scratch_for_read_only_cache
 from retention_trainer.cli import main
 from retention_trainer.modeling.distributed import place_for_scoring
+from retention_trainer.tasks.trained import TRAINED_ROWS_NAME
 
 from .. import tiny
 
@@ -88,7 +89,7 @@ def test_overwriting_keeps_the_users_card_and_nothing_of_the_old_verdict(run):
     trainer.train()
     trainer.create_model_card()
     assert (run / "README.md").read_bytes() == b"Mine\n\n"
-    assert {path.name for path in run.iterdir()} == {"README.md", "checkpoint-2", RECORD_NAME}
+    assert {path.name for path in run.iterdir()} == {"README.md", "checkpoint-2", RECORD_NAME, TRAINED_ROWS_NAME}
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "special_tokens_map.json", "checkpoint-2/tokenizer.json"])

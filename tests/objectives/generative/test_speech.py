@@ -88,6 +88,15 @@ def test_translation_is_kept_and_judged_as_stock_generate_gives_it(make_of_kind,
         make_of_kind("whisper", trainer={"protected_datasets": {"old": ProtectedTask(rows, modes=["timestamps"])}})
 
 
+def test_a_run_that_protected_no_other_mode_resumes_without_them(make_of_kind):
+    for modes, steps in (([], 1), (None, 2)):
+        protected = {"protected_datasets": {"old": ProtectedTask(recordings("old", 1000, 10), modes=modes)}}
+        trainer = make_of_kind("whisper", trainer=protected, max_steps=steps, save_strategy="steps")
+        trainer.train(modes is None)
+    assert trainer.state.global_step == 2
+    assert any(message.startswith("old/translation: the checkpoint") for message in trainer._inputs.warnings.messages)
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
