@@ -72,6 +72,14 @@ def test_imports_run_one_way_and_never_in_a_circle():
     TopologicalSorter(imports).prepare()
 
 
+def test_no_error_is_swallowed_without_a_word():
+    for path in PACKAGE.rglob("*.py"):
+        assert "suppress(" not in (source := path.read_text(encoding="utf-8")), f"{path}: use errors.ignoring"
+        for handler in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ExceptHandler)):
+            is_told = re.search(r"\b(raise|logger|warnings)\b", ast.unparse(handler))
+            assert handler.name or is_told, f"{path}, line {handler.lineno}: use errors.ignoring"
+
+
 def test_only_the_objectives_know_a_kind_by_its_class():
     kinds = {inspect.getfile(base) for kind in OBJECTIVES for base in kind.__mro__ if issubclass(base, Objective)}
     kinds.remove(inspect.getfile(Objective))

@@ -99,7 +99,7 @@ def require_engine(checkpoint: Path, engine: str | None) -> None:
         raise InputError(f"{checkpoint}: saved under {then}, it cannot resume under {now}. Launch it as before.")
 
 
-def require_settings(checkpoint: Path, settings: dict[str, Any], warnings: RunWarnings, target: Any = None) -> None:
+def require_settings(checkpoint: Path, settings: dict[str, Any], warnings: RunWarnings, target: Any) -> None:
     """Refuse a checkpoint that was saved under other `settings`. `target` is the trainer's encoded dataset."""
     saved = read(checkpoint)
     before = saved["settings"]
