@@ -70,7 +70,11 @@ def worst_rise(model, old_model, tokenizer):
     ],
 )
 def test_it_keeps_what_the_host_alone_forgets(make, old_model, tokenizer, plain, protected, settings, learnt):
-    trainers = [make(host, host.__name__, logging_steps=10, **settings) for host in (plain, protected)]
+    tasks = {name: ProtectedTask(rows[:128], eval=tiny.unseen_rows(name)[160:220]) for name, rows in PROTECTED.items()}
+    trainers = [
+        make(plain, "plain", logging_steps=10, **settings),
+        make(protected, "protected", trainer={"protected_datasets": tasks}, logging_steps=10, **settings),
+    ]
     for trainer in trainers:
         trainer.train()
     alone, held = (worst_rise(trainer.model, old_model, tokenizer) for trainer in trainers)

@@ -4,7 +4,7 @@ model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 model_init_kwargs: {dtype: bfloat16} # Mapped, not copied by each process. FSDP then trains them in float32.
 train: data/train.jsonl # messages, or prompt and completion
 protect:
-  skills: {path: data/prompts.jsonl, split_by: skill} # At least 150 prompts of each skill.
+  skills: {path: data/prompts.jsonl, split_by: skill} # At least 300 prompts of each skill.
 
 output_dir: runs/all-weights
 learning_rate: 1e-5

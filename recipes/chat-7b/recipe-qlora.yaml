@@ -9,7 +9,7 @@ model_init_kwargs:
     bnb_4bit_compute_dtype: bfloat16
 train: data/train.jsonl # messages, or prompt and completion
 protect:
-  skills: {path: data/prompts.jsonl, split_by: skill} # At least 150 prompts of each skill.
+  skills: {path: data/prompts.jsonl, split_by: skill} # At least 300 prompts of each skill.
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: runs/qlora

@@ -32,7 +32,7 @@ _DATA_KEYS = ("model_name_or_path", "train", "eval", "path", "watch", "row_loss"
 _FOLDER_KEYS = ("output_dir", "reference_cache_dir", "include_path")
 _COMMENTS = {
     "train": "The rows to learn. Add eval: FILE to measure that on held-out rows.",
-    "protect": "What to keep. Give each task at least 150 rows.",
+    "protect": "What to keep. Give each task at least 300 rows.",
     "lora": "Leave this out to train all weights, at a tenth of the rate.",
     "tolerance": "The rise in a task's loss, in nats, that still counts as kept.",
     "max_new_tokens": "How much of each answer is protected. A model that thinks needs far more.",

@@ -1,7 +1,6 @@
 """All of a run's data, read, encoded and checked against itself before any weights are needed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError
@@ -61,11 +60,7 @@ class Inputs:
             overlap.leave_out_seen(task)
         overlap.count_duplicates_once(self.tasks + self.learnt)
         target.report_on(overlap.unseen_of_target(held_out))
-        warn_of_few_rows(
-            [replace(task, replay=task.replay or task.held_out) for task in self.tasks],
-            starter_names(protected),
-            warnings,
-        )
+        warn_of_few_rows(self.tasks, starter_names(protected), warnings)
         if args.diagnostics and not args.method_class.protects:
             warnings.warn(f"method {args.method} has no multipliers, so the report has no diagnostics.")
 

@@ -35,6 +35,7 @@ _MORE_ROWS = "Give at least {rows} rows, or an eval file with {held_out}."
 _FEWER_REPEATS = (
     "Some are repeats. {one} Give at least {rows} rows with no repeats among them, or an eval file with {held_out}."
 )
+_MORE_TO_JUDGE = "Give at least {held_out} distinct rows. {one}"
 _MORE_TOPICS = "Pool more of the starter set's topics, or raise max_rows or max_length if they leave prompts out."
 
 
@@ -100,14 +101,15 @@ class Roles:
 
 def warn_of_few_rows(tasks: list[Task], starters: Container[str], warnings: RunWarnings) -> None:
     """Warn of tasks with too few rows to train on or to keep. `starters` names the parts of the starter set."""
-    warnings.advise([task.name for task in tasks if len(task.replay) < FEW_REPLAY_ROWS], _FEW_ROWS)
+    warnings.advise([task.name for task in tasks if 0 < len(task.replay) < FEW_REPLAY_ROWS], _FEW_ROWS)
     of_starter = {task.pool or task.name for task in tasks if task.family in starters}
     least = {task.pool or task.name: rows_to_keep(task) for task in tasks}
+    uncut = {task.pool or task.name for task in tasks if not task.replay}  # A check judges all the rows of these.
     names_by_fix = defaultdict(list)
     for name, items in judged_together(tasks).items():
         if (distinct := len({item.group for item in items})) < least[name]:
-            fix = _MORE_TOPICS if name in of_starter else _FEWER_REPEATS if distinct < len(items) else _MORE_ROWS
-            names_by_fix[least[name], fix].append(name)
+            fix = _MORE_TO_JUDGE if name in uncut else _FEWER_REPEATS if distinct < len(items) else _MORE_ROWS
+            names_by_fix[least[name], _MORE_TOPICS if name in of_starter else fix].append(name)
     for (held_out, fix), names in names_by_fix.items():
         rows = math.ceil(ONE_IN["held_out"] * held_out / 50) * 50
         fix = fix.format(one=WHAT_COUNTS_AS_ONE, rows=rows, held_out=held_out)

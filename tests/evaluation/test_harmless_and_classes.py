@@ -39,6 +39,7 @@ def test_other_tasks_do_not_excuse_a_loss_that_is_over_the_limit_or_that_all_lea
     results, _ = judge_tasks([task(0.06 + noise), *(task(noise, number) for number in range(1, 20))])
     assert [one.verdict for one in results] == ["unsure"] + ["kept"] * 19
     assert {one.verdict for one in judge_tasks([task(0.04 + noise, number) for number in range(5)])[0]} == {"unsure"}
+    assert judge_tasks([task(0.04 + noise), task(noise - 1, 1)])[0][0].verdict == "unsure"
 
 
 def test_a_small_fall_that_one_of_fifty_tasks_would_show_by_chance_is_no_doubt():

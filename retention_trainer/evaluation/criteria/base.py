@@ -68,6 +68,8 @@ class Evidence:
     @property
     def more_rows(self) -> str:
         """How to get more held-out rows."""
+        if self.task.held_out and not self.task.replay:  # A check judges all the rows of such a task.
+            return "give it more rows, and raise max_rows if that caps them"
         return (
             f"give more held-out rows in an eval file, or more rows in path, of which a fifth and at most "
             f"{MOST_ROWS_CUT} are held out (max_rows caps both)"

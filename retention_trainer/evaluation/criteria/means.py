@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ...tasks.roles import LEAST_ROWS_FORGOT, LEAST_ROWS_KEPT
-from ..bounds import Sample, grouped_sample
+from ..bounds import Sample, finite_mean, grouped_sample
 from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding
 
 _TOO_NEAR = "raise tolerance to accept the change."
@@ -32,7 +32,12 @@ class BoundedMean(Criterion):
     def limit(self, evidence: Evidence) -> float: ...
 
     def holds_together(self, tasks: list[Evidence]) -> bool:
-        parts = [(groups, values - self.limit(one)) for one in tasks for groups, values in [self.values(one)]]
+        parts = []
+        for task in tasks:
+            groups, values = self.values(task)
+            # One task's gain must not make room for another's loss.
+            gain = min(finite_mean(values) or 0, 0)
+            parts.append((groups, values - gain - self.limit(task)))
         groups, excess = map(np.concatenate, zip(*parts, strict=True))
         sample = grouped_sample(excess, groups) if np.isfinite(excess).all() else None
         return sample is not None and sample.upper() <= 0
