@@ -71,7 +71,8 @@ def classifier(old_classifier, make_config):
     def make(held_out, target=None, **settings):
         model = tiny_classifiers.model_class("bert").from_pretrained(old_classifier("bert"))
         rows = tiny_classifiers.rows("bert", tiny_classifiers.OLD_CLASSES, 400, 4)
-        protected = {"old": ProtectedTask(rows[8:], eval=held_out, **settings)}
+        replay = [{column: row[column] for column in held_out[0]} for row in rows[8:]]
+        protected = {"old": ProtectedTask(replay, eval=held_out, **settings)}
         trainer = RetentionTrainer(
             model, make_config(), train_dataset=target or rows[:8], protected_datasets=protected
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...objectives.kl import row_change
+from ...objectives.kl import divergences, row_change
 from ...objectives.rows import Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
@@ -22,18 +22,14 @@ class GrownHead(Criterion):
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float] | None:
         """Return the row's change in loss and its KL on the old classes, if the head has more."""
-        narrowed = None
-        if predictor := outputs.objective.predictor:
-            narrowed = predictor.on_old_classes(row, output)
-        elif (classifier := outputs.objective.classifier) and output.log_probs is not None:
-            count = classifier.scored_class_count(row)
-            # A row of the target has been scored with the new classes already.
-            if count and row.has_distribution and row.top_classes.max() < count < output.log_probs.shape[1]:
-                share = output.log_probs[:, :count].logsumexp(-1)
-                narrowed = Output(output.losses + share, output.log_probs[:, :count] - share[:, None])
-        if narrowed is None:
+        predictor, classifier = outputs.objective.predictor, outputs.objective.classifier
+        if predictor and (narrowed := predictor.on_old_classes(row, output)):
+            return row_change(row, narrowed, as_kl=False).item(), row_change(row, narrowed, as_kl=True).item()
+        count = classifier.scored_class_count(row) if classifier and row.has_distribution else None
+        if not count or output.log_probs is None or count >= output.log_probs.shape[1]:
             return None
-        return row_change(row, narrowed, as_kl=False).item(), row_change(row, narrowed, as_kl=True).item()
+        change = row_change(row, output, as_kl=False) + output.log_probs[:, :count].logsumexp(-1).mean()
+        return change.item(), divergences([row], [output], class_count=count).mean().item()
 
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
         return Finding(figures={self.name: finite_mean(unzip(measured)[1][:, 0])} if measured else {})
