@@ -74,7 +74,8 @@ def test_imports_run_one_way_and_never_in_a_circle():
 
 def test_no_error_is_swallowed_without_a_word():
     for path in PACKAGE.rglob("*.py"):
-        assert "suppress(" not in (source := path.read_text(encoding="utf-8")), f"{path}: use errors.ignoring"
+        source = path.read_text(encoding="utf-8")
+        assert "suppress(" not in source, f"{path}: use errors.ignoring"
         for handler in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ExceptHandler)):
             is_told = re.search(r"\b(raise|logger|warnings)\b", ast.unparse(handler))
             assert handler.name or is_told, f"{path}, line {handler.lineno}: use errors.ignoring"
