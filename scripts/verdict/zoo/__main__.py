@@ -86,7 +86,9 @@ def main() -> None:
         study = Study(kind(options.seed), changes, work / kind.name)
         for name, edit in chosen(study, options, sizes):
             truth, verdict = study.truth(name, edit), study.verdict(name, options.rejudge)
-            result = {"name": f"{kind.name}/{name}", "model": kind.name, "is_walked": bool(edit)} | truth | verdict
+            result: Result = (
+                {"name": f"{kind.name}/{name}", "model": kind.name, "is_walked": bool(edit)} | truth | verdict
+            )
             result["measured"] = str(Truth(**{key: truth[key] for key in truth.keys() - {"seconds"}}))
             result |= {"seconds": truth["seconds"] + verdict["seconds"], "folder": str(study.folder(name))}
             results.append(result)

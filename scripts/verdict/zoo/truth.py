@@ -26,7 +26,8 @@ class Truth:
     def __str__(self) -> str:
         if not (self.overall and self.worst):
             return f"cannot run: {self.error:.80}"
-        return "{:.1%} -> {:.1%}; {}, {:.0%} -> {:.0%}".format(*self.overall, self.worst_group, *self.worst)
+        overall, worst = ("{:.1%} -> {:.1%}".format(*shares) for shares in (self.overall, self.worst))
+        return f"{overall}; {self.worst_group}, {worst}"
 
 
 def measure(groups: list[str], old: list[bool], new: list[bool]) -> Truth:

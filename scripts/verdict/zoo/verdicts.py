@@ -16,7 +16,9 @@ def judge(folder: Path) -> dict[str, str]:
     (report := folder / "retention.json").unlink(missing_ok=True)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as errors:
         try:
-            verdict = _BY_EXIT_CODE[cli.main(["check", str(folder / "recipe.yaml"), "--report", str(report)])]
+            code = cli.main(["check", str(folder / "recipe.yaml"), "--report", str(report)])
+            if not (verdict := _BY_EXIT_CODE.get(code)):  # A signal ended the command, and is meant for this script.
+                raise SystemExit(code)
             said = errors.getvalue().rpartition("error: ")[2] if verdict == "refused" else out.getvalue()
         except Exception as error:  # A crash is one more wrong verdict, and the others are still wanted.
             traceback.print_exc()
