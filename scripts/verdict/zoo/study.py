@@ -89,7 +89,9 @@ class Study:
             try:
                 with time_limit():
                     new = self.subject.mark(folder / "model", fresh())
-            except Exception as error:  # Whatever stops the stock call is the finding, and is stored.
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # A tokenizer's panic in Rust is no `Exception`.
                 return asdict(Truth("broken", error=repr(error)))
             return asdict(measure([row.group for row in fresh()], old, new))
 

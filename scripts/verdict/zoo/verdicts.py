@@ -20,7 +20,9 @@ def judge(folder: Path) -> dict[str, str]:
             if not (verdict := _BY_EXIT_CODE.get(code)):  # A signal ended the command, and is meant for this script.
                 raise SystemExit(code)
             said = errors.getvalue().rpartition("error: ")[2] if verdict == "refused" else out.getvalue()
-        except Exception as error:  # A crash is one more wrong verdict, and the others are still wanted.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A crash, or a panic in Rust, is one more wrong verdict.
             traceback.print_exc()
             verdict, said = "crashed", repr(error)
     (folder / "check.log").write_text(errors.getvalue() + out.getvalue(), encoding="utf-8")
