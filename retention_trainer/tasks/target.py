@@ -145,8 +145,9 @@ class Target:
     def trained_rows(self) -> TrainedRows:
         """Return the hashes of the training rows. Of a stream, those are the rows that this process has read."""
         trained = TrainedRows()
-        for keys in (self._observed, *(rows.keys() for rows in self._stored)):
-            trained.add(keys)
+        trained.add(self._observed)
+        for rows in self._stored:
+            trained.add(rows.keys())
         return trained
 
     def _stored_rows(self, source: Source, encoding: Encoding, decodes: bool, will_train: bool) -> EncodedRows | None:
