@@ -214,7 +214,7 @@ class Run:
         assert new is not None
         if new is not self.new:
             self.objective.compare_with(new, self.old.name if self.old else "the old model")
-        shipment = Shipment(self.inputs, self.old, new, self._held_out and self._held_out.generation)
+        shipment = Shipment(self.inputs, self.old, new, self._held_out.generation if self._held_out else None)
         slow = [task for task in self.inputs.tasks if task.own_answers and self.objective.writer]
         slow = slow if trained is None and not shipment.has_other_rows and not self.inputs.was_judged else []
         if len(slow) > 1:  # The old model takes long to answer them all, so the first one's finding goes ahead.

@@ -12,7 +12,7 @@ import torch
 
 from ..data.examples import Example
 from ..errors import InputError, quoted
-from ..modeling.loading import ModelSource
+from ..modeling.loading import ModelSource, may_come_from_a_file
 from ..modeling.placement import set_aside
 from ..objectives.base import Objective
 from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
@@ -211,9 +211,9 @@ class StockPredictions:
                 predict = self._call.load(source, *arguments, device)
                 has_loaded = not source.mending
                 yield predict
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:  # A file's contents can make a library raise anything.
+        except BaseException as error:
+            if not may_come_from_a_file(error):
+                raise
             logger.debug("The stock call failed.", exc_info=True)
             lines = str(error).strip().splitlines() or [""]
             cause = next(

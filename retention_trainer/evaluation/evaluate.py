@@ -95,7 +95,7 @@ class Evaluator:
         alpha = shared_alpha(inputs.tasks, len(self.benchmarks)) * inputs.alpha_share
         run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
         benchmarks = self.benchmarks.judge(
-            scorer, alpha, blank.decoding.get(AS_SHIPPED, False), shipment and shipment.stock
+            scorer, alpha, blank.decoding.get(AS_SHIPPED, False), shipment.stock if shipment else None
         )
         if shipment is not None:
             shipment.stock.confirm(scorer, outputs, target, _read_row)

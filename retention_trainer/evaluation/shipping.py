@@ -65,7 +65,7 @@ class Shipment:
         after = {"config.json": new.config.to_dict()} if old else {}
         if processor is not None and self._old.processor is not None:
             before, after = before | processor_files(self._old.processor), after | processor_files(processor)
-            with located(new.name):
+            with new.reading("a tokenizer or processor that reads the rows"), located(new.name):
                 self.objective = self._old.with_processor(processor)
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
         elif self._old.processor is not None:

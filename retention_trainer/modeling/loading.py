@@ -361,12 +361,18 @@ class ModelSource:
         """Raise whatever goes wrong in a block as an `InputError` about `what` of this model."""
         try:
             yield
-        except Exception as error:  # A file's contents can make a library raise anything, even a bare `Exception`.
-            if isinstance(error, InputError | torch.OutOfMemoryError | MemoryError):
+        except BaseException as error:
+            if isinstance(error, InputError) or not may_come_from_a_file(error):
                 raise
             raise InputError(
                 f"{self.name}: cannot load {what} ({error}). Check the model's name or folder, and model_init_kwargs."
             ) from error
+
+
+def may_come_from_a_file(error: BaseException) -> bool:
+    """Whether a model's files could have caused an error. Tokenizers raises a bare `Exception`, or panics."""
+    is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+    return is_fault and not isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _some(names: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForSequenceClassification, LlamaConfig, pipeline
 
-from retention_trainer import ProtectedTask, RetentionTrainer, check
+from retention_trainer import InputError, ProtectedTask, RetentionTrainer, check
 
 from .. import tiny, tiny_classifiers
 from ..tiny_kinds import KINDS, SIZES, fit, save
@@ -119,6 +119,13 @@ def test_an_adapter_whose_base_has_moved_is_run_on_the_old_model(old_classifier,
     rows = tiny_classifiers.rows("bert", CLASSES, 100, 22)
     report = check(old, new, protected_datasets={"old": ProtectedTask(rows[:8], eval=rows[8:])}, args=make_config())
     assert report.verdict == "kept" and len(report.loaded) == 1 and "./gone/base" in report.loaded[0]
+
+
+def test_a_tokenizer_that_panics_is_refused(judge, old_classifier):
+    pieces = [{"SpecialToken": {"id": "[SEP]", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    broken = {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": {}}
+    with pytest.raises(InputError, match="tokenizer"):
+        judge(old_classifier("bert"), uneven_rows(0, 4), "tokenizer.json", post_processor=broken)
 
 
 def test_a_trainer_does_not_keep_a_saved_model_that_it_cannot_load(old_classifier, make_config, tmp_path):

@@ -149,7 +149,7 @@ def test_a_rate_that_cannot_be_chosen_is_asked_for(repair, old_model, capsys):
         (["--old", "{old}", "--lora.r", "2"], "takes no lora"),
         (["--old", "{old}", "--method", "none"], "protects nothing"),
         (["--old", "{old}", "--load_best_model_at_end", "--eval_strategy", "steps", "--eval", "new.jsonl"], "ends on"),
-        (["--old", "{old}"], "chat template: added"),
+        (["--old", "{old}"], "another chat template"),
         ([], "Name that with --old"),
     ],
 )

@@ -103,7 +103,8 @@ class Search:
             one = Compared(right or [first], list(before), list(after))
             # With several right passages, any of them may come first.
             were_right = {first in one.reference: sum(before.get(number, 0) for number in {first, *one.reference})}
-            compared.append(one.by_findings([True], were_right, [new_first in one.reference]))
+            now = {True: sum(after.get(number, 0) for number in one.reference)}
+            compared.append(one.by_findings([True], were_right, [new_first in one.reference], now.__getitem__))
         return compared
 
 
@@ -111,12 +112,12 @@ def compare_pairs(rows: Sequence[Row], old: Vectors, new: Vectors) -> list[Compa
     """A row flips if its pair and the one that it is ranked against were in the right order, and no longer are."""
     compared = []
     for number, layout in enumerate(map(Layout.of, rows)):
-        (before, cosines), (after, _) = (
+        (before, cosines), (after, new_cosines) = (
             [part.diagonal().tolist() for part in model.compared(model.rows[number][::2], model.rows[number][1::2])]
             for model in (old, new)
         )
         was_right, is_right = (layout.order * (own[0] - own[-1]) > 0 for own in (before, after))
-        probability = float(expit(SCALE * layout.order * (cosines[0] - cosines[-1])))
+        probability, now = (float(expit(SCALE * layout.order * (own[0] - own[-1]))) for own in (cosines, new_cosines))
         one = Compared(layout.scores[0], before[0], after[0])
-        compared.append(one.by_findings([True], {was_right: probability}, [is_right]))
+        compared.append(one.by_findings([True], {was_right: probability}, [is_right], {True: now}.__getitem__))
     return compared

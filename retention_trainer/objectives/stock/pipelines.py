@@ -27,7 +27,7 @@ class _Pipeline(StockCall):
     task: str
 
     def load(self, source: ModelSource, path: str, kwargs: dict[str, Any], device: torch.device) -> Predict:
-        own = {name: kwargs.pop(name) for name in ("revision", "token", "trust_remote_code") if name in kwargs}
+        own = {name: kwargs.pop(name) for name in kwargs.keys() & {"revision", "token", "trust_remote_code"}}
         if not kwargs.keys() & {"device_map", "quantization_config"}:
             own["device"] = device
         pipe = pipeline(self.task, path, model_kwargs=kwargs, **own)
@@ -137,7 +137,8 @@ class Tags(_Pipeline):
         """Return the text, and the place in it of each of the row's words."""
         words = np.flatnonzero(row.labels != NO_WORD)
         if example is not None and example.parts and (text := example.text):
-            ends = accumulate(example.parts, lambda end, word: text.index(word, end) + len(word), initial=0)
+            find = text.index
+            ends = accumulate(example.parts, lambda end, word: find(word, end) + len(word), initial=0)
             spans = [(end - len(word), end) for word, end in zip(example.parts, list(ends)[1:], strict=True)]
             offsets = self._offsets(text)
             if len(offsets) != len(row.input_ids) and len(spans) == len(words):

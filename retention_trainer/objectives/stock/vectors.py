@@ -37,7 +37,7 @@ class SentenceVectors(StockCall):
         self.objective.similarities[not self.is_old] = model.similarity_fn_name
 
         def predict(inputs: list[Any]) -> list[Any]:
-            alike, vectors = defaultdict(list), {}
+            alike, vectors = defaultdict(list), dict[Any, np.ndarray]()
             for text, is_document, prompt in dict.fromkeys(text for texts in inputs for text in texts):
                 alike[is_document, prompt].append(text)
             for (is_document, prompt), texts in alike.items():
