@@ -74,8 +74,10 @@ def test_the_settings_are_of_the_old_model_alone(hub, tokenizer, make_config):
 
 
 def test_an_adapter_is_saved_with_its_revision_and_judged_on_it(hub, tokenizer, make_recipe, make_config, tmp_path):
-    tiny.write_jsonl(tmp_path / "few.jsonl", ROWS)
-    keys = {"train": "few.jsonl", "protect": {"t": "few.jsonl"}, "max_steps": 2, "compared_answers": 0}
+    tiny.write_jsonl(tmp_path / "few.jsonl", ROWS[:4])
+    tiny.write_jsonl(tmp_path / "held.jsonl", ROWS[4:])
+    protect = {"t": {"path": "few.jsonl", "eval": "held.jsonl"}}
+    keys = {"train": "few.jsonl", "protect": protect, "max_steps": 2, "compared_answers": 0}
     recipe = make_recipe(model_name_or_path="org/base", model_init_kwargs={"revision": "v1"}, lora=LORA, **keys)
     assert main(["train", str(recipe)]) == 0
     truth = stock_loss(tokenizer, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run"))
