@@ -78,8 +78,10 @@ def test_every_form_of_the_report_begins_with_the_base(base, judge, tokenizer):
     report = judge(adapter)
     report.save("report.json")
     card.add_to_model_card(Path("README.md"), report)
-    for text in (str(report), html.render(report), Path("README.md").read_text()):
+    for text in (str(report), html.render(report)):
         assert text.index("/models/gone") < text.index("Kept")
+    published = Path("README.md").read_text()
+    assert published.index("The adapter was put on") < published.index("Kept") and "/models/gone" not in published
     assert list(json.loads(Path("report.json").read_text()))[:3] == ["format_version", "verdict", "loaded"]
 
     tiny.make_model(tokenizer, initializer_range=0.3).save_pretrained("other")
