@@ -146,7 +146,8 @@ class MultiLabel(Problem):
         for row, own in zip(rows, values, strict=True):
             old, new = found(row.old_values, row), found(own, row)
             right = [name for name in (self.classes_in(row) if len(row.labels) else old) if class_name in (None, name)]
-            compared.append(Compared(right, list(old), list(new)).by_findings(right, old, new))
+            now = dict(zip(self.classes.names, expit(own).tolist(), strict=False))
+            compared.append(Compared(right, list(old), list(new)).by_findings(right, old, new, now.__getitem__))
         return compared
 
     def unlabelled_rows(self, target: Iterable[Record]) -> Iterable[Row] | None:

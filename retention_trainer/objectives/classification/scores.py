@@ -161,7 +161,8 @@ def _variance(scores: Iterable[Any], counts: list[int] | None = None) -> float:
 def _preferred(old: Any, new: np.ndarray) -> Compared:
     before, after = ("chosen" if chosen > rejected else "rejected" for chosen, rejected in (old, new))
     compared = Compared("chosen", before, after)
-    return compared.by_findings(["chosen"], {before: float(expit(abs(old[0] - old[1])))}, [after])
+    sure = {before: float(expit(abs(old[0] - old[1])))}
+    return compared.by_findings(["chosen"], sure, [after], lambda _: float(expit(new[0] - new[1])))
 
 
 def _scored(right: Any, old: Any, new: np.ndarray, limit: float) -> Compared:
