@@ -276,4 +276,4 @@ def test_check_does_not_call_a_task_kept_on_copies_of_eight_prompts(make_recipe,
     recipe = make_recipe(protect={"last": "copies.jsonl"}, compared_answers=0)
     assert main(["check", str(recipe), "--new", old_model, "--report", str(tmp_path / "r.json")]) != 0
     report = Report.load(tmp_path / "r.json")
-    assert report.verdict == "unsure" and any("300 rows with no repeats" in one for one in report.warnings)
+    assert report.verdict == "unsure" and any("at least 59 distinct rows" in one for one in report.warnings)
