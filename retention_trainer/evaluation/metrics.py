@@ -111,7 +111,8 @@ class Metric:
         blocks = np.unique(groups, return_inverse=True)[1] % JACKKNIFE_BLOCKS
         references, sides = [row.reference for row in rows], ([row.old for row in rows], [row.new for row in rows])
         if self._of_rows is not None:
-            old, new, spread = *(self._of_rows(side, references) for side in sides), True
+            old, new = (self._of_rows(side, references) for side in sides)
+            spread = True  # It costs little now, and a second call would prepare the rows again.
         elif (spread or self.is_built_in) and (scores := self.row_scores(rows)) is not None:
             return float(scores[0].mean()), float(scores[1].mean()), scores[1] - scores[0], groups
         else:

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ..report.results import VERDICTS, TaskResult
-from ..tasks.roles import ALPHA, rows_to_keep
+from ..tasks.roles import ALPHA, LEAST_ROWS_KEPT
 from ..tasks.task import Task
 from .criteria import CRITERIA
 from .criteria.base import Evidence, Finding
+from .criteria.flips import FlippedRows
 
 
 def shared_alpha(tasks: list[Task], benchmarks: int = 0) -> float:
@@ -50,8 +51,10 @@ def judge_task(evidence: Evidence, alpha: float = ALPHA) -> TaskResult:
 
 
 def _finding(evidence: Evidence, alpha: float) -> Finding:
-    finding = Finding.worst(one.judge(evidence.measured.get(one.name, []), evidence, alpha) for one in CRITERIA)
-    is_unchanged = (evidence.identical_rows or 0) >= rows_to_keep(evidence.task)
+    findings = {one.name: one.judge(evidence.measured.get(one.name, []), evidence, alpha) for one in CRITERIA}
+    finding = Finding.worst(findings.values())
+    # Equal outputs settle every other doubt. They say nothing of the rows that were not seen, or not answered.
+    is_unchanged = (evidence.identical_rows or 0) >= LEAST_ROWS_KEPT and findings[FlippedRows.name].verdict == "kept"
     if is_unchanged and finding.verdict == "unsure" and evidence.task.allow + evidence.task.tolerance >= 0:
         return Finding(figures=finding.figures | {"rows_needed": None})
     if evidence.task.pool and finding.verdict == "unsure" and not finding.shows_fall:

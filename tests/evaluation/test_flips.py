@@ -112,7 +112,7 @@ def test_no_shortcut_leads_to_kept(task):
 
 
 def test_rows_with_no_written_answer_prove_nothing_about_generation_settings():
-    task = replace(flips_alone([0] * 300), answer_cap=20)
+    task = replace(flips_alone([0] * 300), answer_cap=20, identical_rows=300)
     task.measured["flips"][:20] = [RowFlip(number, None, False, in_answer=False) for number in range(20)]
     result = judge_task(task)
     assert result.verdict == "unsure" and "compared_answers" in result.advice[0]

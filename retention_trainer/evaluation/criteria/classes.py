@@ -24,17 +24,18 @@ class EachClass(Criterion):
         if (classifier := outputs.objective.classifier) is None:
             return []
         flips = row_flips(task, outputs)
-        return [
+        named = [
             (classifier.prediction_name(one.old if flip.is_lost is None else one.reference), flip)
             for index, one in outputs.predictions.items()
             if (flip := flips[index])
         ]
+        return named if len({name for name, _ in named}) > 1 else []  # A task of one class is judged as it is.
 
     def judge(self, measured: list[tuple[str, RowFlip]], evidence: Evidence, alpha: float) -> Finding:
         by_class = defaultdict(list)
         for name, flip in measured:
             by_class[name].append(flip)
-        if len(by_class) < 2:
+        if not by_class:
             return Finding()
         findings = {name: _judge_class(rows, evidence, alpha, len(by_class)) for name, rows in by_class.items()}
         fallen = [
