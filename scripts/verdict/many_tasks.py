@@ -84,7 +84,8 @@ class Intents(Subject):
     steps, rates = 900, (1e-5, 3e-5, 1e-4, 2e-4, 5e-4)
 
     def __init__(self, data: Path, draw: random.Random) -> None:
-        by_label, by_words = defaultdict(list), {}
+        by_words: dict[str, dict[str, str]] = {}
+        by_label = defaultdict(list)
         for part in ("train", "val", "test"):
             with (data / "intents" / "clinc150" / f"{part}.csv").open(encoding="utf-8") as file:
                 # Rows that differ only in punctuation would count as one in the verdict.
@@ -181,7 +182,8 @@ def measure(name: str, data: Path, work: Path, seed: int, repeats: int) -> list[
     print(f"{name}: the old model gets {before[1].mean():.1%} of the fresh rows right", flush=True)
     args = RetentionConfig(str(work / name), use_cpu=True, per_device_eval_batch_size=64, max_new_tokens=8)
     args.reference_cache_dir = str(work / "cache")
-    trainers, results = {}, []
+    trainers: dict[int, RetentionTrainer] = {}
+    results = []
 
     def check(count: int) -> Any:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

@@ -224,8 +224,8 @@ def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
         for index, answer in zip(outputs.asked, outputs.answers, strict=True):
             old, new = (keeps_sure_tokens(answer, ids, outputs) for ids in answer.ids)
             if found := flips[index]:
-                proof = {"is_sure": True, "may_be_wording": False} if old and not new else {}
-                flips[index] = replace(found, in_answer=old and not new, **proof)
+                found = replace(found, is_sure=True, may_be_wording=False) if old and not new else found
+                flips[index] = replace(found, in_answer=old and not new)
     return flips
 
 
