@@ -60,7 +60,10 @@ def test_sight_and_a_text_skill_are_kept_in_one_run(make, seeing_model):
         reports[method] = trainer.check()
         rises[method] = [own_loss(trainer.model, processor, rows) - own_loss(old, processor, rows) for rows in unseen]
     assert min(rises["none"]) > 0.2 and max(rises["auto"]) < 0.05
-    assert [task.verdict for report in reports.values() for task in report.tasks] == ["forgot"] * 2 + ["kept"] * 2
+    # Plain fine-tuning leaves the colours right but far less likely, which the loss shows and no flip does.
+    colours = reports["none"].tasks[0]
+    assert colours.flips.sure == 0 and colours.lower > colours.tolerance
+    assert [task.verdict for one in reports.values() for task in one.tasks] == ["unsure", "forgot", "kept", "kept"]
     plain, held = (report.target.before - report.target.after for report in reports.values())
     assert held > 0.9 * plain
     assert reports["none"].tasks[0].worst_rows[0].image
