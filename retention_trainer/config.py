@@ -368,7 +368,8 @@ class RetentionConfig(TrainingArguments):
         for name in settings.keys() - own.keys():
             raise InputError(f'retention_kwargs cannot set "{name}". {suggest(str(name), own)}')
         shared = own if isinstance(args, cls) else ("max_length", "chat_template_kwargs", "model_init_kwargs")
-        config = object.__new__(cls)  # The constructor would set the devices up again, under a running trainer.
+        # Skip the constructor, which would set the devices up again under a running trainer.
+        config = object.__new__(cls)
         config.__dict__ = vars(args) | own | {name: getattr(args, name, own[name]) for name in shared} | dict(settings)
         config.packing = False  # The target is the other trainer's to pack.
         config._check_retention()

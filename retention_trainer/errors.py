@@ -46,7 +46,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class ignoring(suppress):
-    """As `contextlib.suppress`, but the error is logged at the debug level, with the place that ignored it."""
+    """Suppress these errors in a block, and log each at the debug level with the place that ignored it."""
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if is_ignored := bool(super().__exit__(kind, error, traceback)):

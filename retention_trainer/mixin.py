@@ -73,7 +73,7 @@ class RetentionMixin(SavesAndJudges):
     ) -> None:
         require_trainers_loop(type(self), RetentionMixin)
         super().__init__(*args, **kwargs)
-        if run is None:  # `RetentionTrainer` brings its own, since it reads the data before it loads the model.
+        if run is None:  # `RetentionTrainer` brings its own run, since it reads the data before it loads the model.
             target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
             settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
             config, self.args = RetentionConfig.from_host_args(self.args, settings), without_model_token(self.args)
@@ -137,7 +137,7 @@ class RetentionMixin(SavesAndJudges):
             self._inputs.warnings.warn_about(self._protection.tasks_over_tolerance(self._scorer), advice)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As in `Trainer`, and the hashes of the rows that the model was trained on are saved beside it."""
+        """Save the model as `Trainer` does, with the hashes of the rows that it was trained on."""
         folder, own = Path(output_dir or self.args.output_dir), self._output.path
         if self.args.should_save and (trained := self._trained_rows()):
             # A checkpoint's hashes stand in `output_dir`, since `Trainer` may upload a checkpoint's folder whole.
@@ -167,10 +167,10 @@ class RetentionMixin(SavesAndJudges):
 
     @cached_property
     def _target_digest(self) -> object:
-        """A host's rows are hashed as they were given, since its own encoding of them may change by the day."""
+        """Hash the target. A host's rows are hashed as given, since its encoding of them may change by the day."""
         given = self._run.data.train
         rows = target_digest(given.rows if isinstance(given, HostTarget) else self.train_dataset)
-        return [rows, fingerprint(self.model)] if self._run.new else rows  # A checkpoint is of one tuned model.
+        return [rows, fingerprint(self.model)] if self._run.new else rows  # A repair resumes from the same tuned model.
 
     def _prepare_run(self, checkpoint: Path | None, may_wait: bool = True) -> None:
         """Have the old model score what training needs and, unless they `may_wait`, the held-out rows."""

@@ -33,7 +33,7 @@ class Stage:
 
 @dataclass
 class Recipe:
-    """Either `train` or `stages` is given. With stages, the first of them has `protect`."""
+    """A run's model, data and settings. It has `train` or `stages`, and then the first stage has `protect`."""
 
     model: str
     train: Source | None

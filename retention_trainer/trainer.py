@@ -167,7 +167,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """As in `Trainer`, but accumulation never changes the target's weight against the constraints."""
+        """Return the target's loss as `Trainer` does, scaled so that accumulation never changes its weight."""
         if not self._has_target and model.training:
             # DDP averages the protected gradient only in a backward pass through its wrapper, so one row is run.
             return 0 * self._target_loss(model, first_row(inputs), return_outputs, num_items_in_batch)

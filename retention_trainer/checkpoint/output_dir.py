@@ -96,7 +96,8 @@ class OutputDir:
     @contextmanager
     def saving_last_optimizer(self, checkpoint: Path, state: TrainerState, warnings: RunWarnings) -> Iterator[Path]:
         """Yield where to save the last checkpoint's optimizer, so that a kill or a full disk costs only that file."""
-        state.save_to_json(str(checkpoint / TRAINER_STATE_NAME))  # With this, the weights count as a checkpoint.
+        # With `trainer_state.json`, the weights count as a checkpoint.
+        state.save_to_json(str(checkpoint / TRAINER_STATE_NAME))
         with FileRecord(checkpoint.parent).drafting(checkpoint) as draft:
             try:
                 yield draft

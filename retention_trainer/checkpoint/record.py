@@ -22,7 +22,7 @@ from .folders import is_checkpoint, is_complete
 logger = logging.getLogger("retention_trainer")
 FORMAT_VERSION = 1
 RECORD_NAME, DRAFTS_NAME = "_retention_files.json", "_retention_partial"
-#: A file of up to this many blocks is hashed whole, and a larger one on this many, evenly spaced.
+#: A file of up to this many blocks is hashed whole, and a larger one on this many evenly spaced blocks.
 HASHED_BLOCKS, BLOCK_BYTES = 1024, 1 << 16
 # These files mark a checkpoint, a run or a stage as complete. So they are written last, and removed first.
 _SEALS = (TRAINER_STATE_NAME, REPORT_NAME, INDEX_NAME)

@@ -44,7 +44,8 @@ class Housekeeping(TrainerCallback):
     def saving(self, checkpoint: Path) -> Iterator[Path]:
         """Yield where to save a checkpoint's model, then record the names of the files that `Trainer` adds to it."""
         self.newest = checkpoint
-        self.restore_limit()  # `args` is saved with the model, so it needs the user's `save_total_limit` for now.
+        # `args` is saved with the model, so it has the user's `save_total_limit` while that is written.
+        self.restore_limit()
         if self.args.should_save:
             record = FileRecord(folder := checkpoint.parent)
             record.remove(record.owned(under=checkpoint))

@@ -27,7 +27,7 @@ _NO_SPACE = (
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """For the first import of torch and transformers, a third of which goes to tracing objects that never die."""
+    """Pause garbage collection, which otherwise takes a third of the first import of torch and transformers."""
     if "transformers" in sys.modules or not gc.isenabled():
         yield
         return
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
         else:
             raise
         notes = getattr(error, "__notes__", [])
-    gc.collect()  # That closes the progress bars, which would otherwise draw over the message.
+    gc.collect()  # Closing the progress bars keeps them from drawing over the message.
     print(printable("\n".join([message, *notes])), file=sys.stderr)
     return code
 

@@ -30,7 +30,7 @@ class Interruption:
     def handling_signals(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(setattr, self, "is_deferred", False)
-            if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            if threading.current_thread() is threading.main_thread():  # Only the main thread may set a signal handler.
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self._handle))
             yield

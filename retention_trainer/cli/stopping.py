@@ -31,7 +31,7 @@ class SaveOnSignal(RunCallback):
             os.register_at_fork(after_in_child=self._leave_process_group)
 
     def _leave_process_group(self) -> None:
-        """A signal to the whole group would kill the loader's workers, and torch then raises before the save."""
+        """Move a loader's worker out of the process group, whose signal would kill it and fail the run unsaved."""
         if self.interruption.is_deferred:
             os.setpgid(0, 0)
 
@@ -41,7 +41,8 @@ class SaveOnSignal(RunCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._agree(args):
             control.should_save = True
-            state.stateful_callbacks[STATE_KEY].setdefault("holds", False)  # There may be no time to judge it.
+            # There may be no time to judge this checkpoint.
+            state.stateful_callbacks[STATE_KEY].setdefault("holds", False)
 
     def on_save(self, *_: Any, **__: Any) -> None:
         self.interruption.resume_flags = self._flags

@@ -29,11 +29,11 @@ class Pace:
 
     @classmethod
     def of(cls, source: ModelSource, objective: Objective, row: Row) -> "Pace | None":
-        """Return `None` for a model that cannot be run without its weights."""
+        """Estimate a model's pace on rows like `row`, or return `None` if it cannot run without its weights."""
         args = objective.args
         with unless_unsupported("timing without weights"), torch.no_grad():
             model = source.skeleton(objective.class_for(source)).eval()
-            model.set_attn_implementation("eager")  # The others look at the mask's values, and here there are none.
+            model.set_attn_implementation("eager")  # Other kernels read the mask's values, which `meta` lacks.
             with FlopCounterMode(display=False) as counter:
                 objective.forward(model, [row])
             operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size

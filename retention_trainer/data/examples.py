@@ -37,7 +37,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
 def digest(value: Any) -> int:
-    """A hash of JSON-like data that is the same in every process and on every machine."""
+    """Hash JSON-like data, with the same result in every process and on every machine."""
     return xxhash.xxh3_64_intdigest(_ENCODER.encode(value).encode())
 
 
@@ -111,7 +111,7 @@ class Example:
 
     @cached_property
     def text_key(self) -> int | None:
-        """Like `input_key`, and blind to spaces, letter case and end punctuation. A tokenised row has none."""
+        """A hash of the input that ignores spaces, letter case and end punctuation. A tokenised row has none."""
         if self.tokenised:
             return None
         texts = [folded(text) for text in (self.text, self.text_pair) if text is not None]
@@ -153,7 +153,7 @@ class Values(dict[str, Any]):
         return dict.get(self, name, default)
 
     def peek(self, name: str) -> Any:
-        """Like `get`, for a value that may turn out to be of no use."""
+        """Return a column's value without counting it as read."""
         return dict.get(self, name)
 
 
@@ -306,7 +306,7 @@ def as_name(text: str) -> str:
 
 
 def as_class_name(text: str) -> str:
-    """Like `as_name`. A column of whole numbers that has been through pandas may also spell 1 as 1.0."""
+    """Return `as_name` of a class, with 1 for the 1.0 that pandas makes of a whole number."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", as_name(text))
 
 

@@ -13,7 +13,7 @@ _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 
 
 def linked_image(cell: Any, folder: Path) -> bytes:
-    """Like `image_bytes`, for a cell that may also be a URL, or OpenAI's `{"url": ...}`."""
+    """Return a cell's image as `image_bytes` does. The cell may also be a URL, or OpenAI's `{"url": ...}`."""
     if isinstance(cell, dict) and cell.get("url") and not (cell.get("bytes") or cell.get("path")):
         cell = cell["url"]
     if isinstance(cell, str) and (header := _DATA_URL.match(cell)):

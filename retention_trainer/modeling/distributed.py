@@ -56,7 +56,8 @@ def avoid_reentrant_checkpointing(args: TrainingArguments) -> None:
 
     DDP cannot both look for unused weights and follow the nested backward passes of reentrant checkpointing.
     """
-    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):  # The second is the older name.
+    # Transformers has two names for these settings.
+    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
         settings = getattr(args, name, None) or {}
         if settings.get("use_reentrant") and args.world_size > 1 and not sharding(args):
             setattr(args, name, settings | {"use_reentrant": False})

@@ -37,7 +37,7 @@ def _restore(modes: dict[torch.nn.Module, bool], kernel_modes: dict[torch.nn.Mod
 
 @contextmanager
 def frozen_statistics(model: torch.nn.Module) -> Iterator[None]:
-    """Keep BatchNorm in eval mode. Its statistics would drift to the target's, where no gradient can repair them."""
+    """Keep BatchNorm in eval mode. Its statistics would drift to the target's, and no gradient can restore them."""
 
     def to_eval(layer: torch.nn.Module, _: Any) -> None:
         layer.training = False

@@ -19,7 +19,7 @@ from ..errors import InputError
 
 # Config entries that loading, saving or `Trainer` rewrite, and that change no output.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "problem_type", "transformers_version", "use_cache")
-# Each layer's own weights, in the order in which it declared them.
+# For each layer, its own weights in the order in which it declared them.
 _DECLARED: WeakKeyDictionary[torch.nn.Module, list[str]] = WeakKeyDictionary()
 #: The trainable tokens that were added to an adapter here. Checkpoints record hashes that count the user's own.
 ADDED_TOKENS: WeakSet[torch.nn.Module] = WeakSet()

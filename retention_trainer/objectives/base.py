@@ -54,8 +54,7 @@ class Objective(ModelHooks, TargetHooks):
     has_users_loss: ClassVar[bool] = False
     #: Whether `decoded` does work that is worth giving to other threads.
     can_decode_ahead: ClassVar[bool] = False
-    #: Softens the anchor, `KL(old || new)`. A classifier is so sure of most rows that at 1 the anchor has no gradient
-    #: until a row is already lost.
+    #: The KL's temperature. A classifier is so sure of most rows that at 1 the KL has no gradient until a row is lost.
     kl_temperature: ClassVar[float] = 2.0
 
     def __init__(
@@ -64,7 +63,8 @@ class Objective(ModelHooks, TargetHooks):
         self.processor, self.args, self.user_collator = processor, args, collator
         text_config = model_config and model_config.get_text_config()
         limits = (args.max_length, getattr(text_config, "max_position_embeddings", None))
-        self.max_length = min((limit for limit in limits if limit and limit > 0), default=2**31)  # XLNet's is -1.
+        # XLNet gives -1 for no limit.
+        self.max_length = min((limit for limit in limits if limit and limit > 0), default=2**31)
 
     @classmethod
     def accepts(cls, config: Any, model: Any) -> bool:
@@ -113,7 +113,7 @@ class Objective(ModelHooks, TargetHooks):
         return [] if (row := self.encode(example)) is None else [row]
 
     def encode_protected(self, example: Example) -> Row | None:
-        """Like `encode`, for a row that the old model has to be able to score."""
+        """Return the row as `encode` does, in a form that the old model can score."""
         return self.encode(example)
 
     def metric_for(self, row: Row) -> str | None:
@@ -140,7 +140,7 @@ class Objective(ModelHooks, TargetHooks):
         return other
 
     def temperature(self, log_probs: Tensor) -> float:
-        """Return the anchor's temperature for a row with these predictions."""
+        """Return the KL's temperature for a row with these predictions."""
         return self.kl_temperature
 
     def cache_key(self, sample_losses: Callable[[], list[float]]) -> object:

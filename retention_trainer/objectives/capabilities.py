@@ -11,9 +11,9 @@ from .chat.answer import Answer, ends_in_a_loop, has_known_calls, parsed_calls
 from .chat.template import ChatTemplate
 from .rows import Output, Row, ScoredRow
 
-#: In `decoding`: answer as the model's own `generate` would, by its generation config.
+#: A key of `decoding` that asks for answers as the model's own `generate` writes them, by its generation config.
 AS_SHIPPED = "as_shipped"
-#: As the value of `AS_SHIPPED`, in place of `True`: the same, but without sampling.
+#: The value of `AS_SHIPPED`, in place of `True`, that asks for the model's generation config without its sampling.
 UNSAMPLED = "unsampled"
 
 

@@ -57,7 +57,7 @@ class Custom(KeepsSentenceFiles):
         return {"payload": row.payload}
 
     def check_collator(self) -> None:
-        """The user's collator gets the rows as they were given."""
+        """Accept any collator, since it gets the rows as they were given."""
 
     @property
     def collator(self) -> Callable[..., Any]:

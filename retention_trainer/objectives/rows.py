@@ -99,8 +99,8 @@ class ScoredRow(Row):
     #: The loss at each supervised position, and the mean entropy there.
     token_losses: np.ndarray
     entropy: float
-    #: At each supervised position, the likeliest classes; their log-probabilities, then that of the rest.
-    #: Flattened, and empty for rows that no anchor or verdict reads.
+    #: At each supervised position, the likeliest classes; their log-probabilities, then that of the rest. Flattened,
+    #: and empty for rows that neither the KL nor the verdict reads.
     top_classes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     top_log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     #: What the old model answers, where that is not the row's own answer and the report will compare it.
@@ -147,7 +147,7 @@ class Output:
     """A model's output on one row. The row's loss is the mean of `losses`."""
 
     losses: Tensor
-    #: Shape (positions, classes); `None` if there is no distribution to anchor.
+    #: Shape (positions, classes); `None` if the model gives no distribution.
     log_probs: Tensor | None
 
     @classmethod
@@ -184,7 +184,7 @@ class Output:
         return self.log_probs.argmax(-1)
 
     def columns(self, classes: Tensor) -> Tensor:
-        """Return where in `log_probs` the row's anchored classes are."""
+        """Return where in `log_probs` the row's `kl_classes` are."""
         return classes
 
 

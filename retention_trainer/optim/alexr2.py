@@ -9,12 +9,12 @@ INNER_STEPS = 5
 
 
 def proximal_step(x: Tensor, w: Tensor, z: Tensor, *, rate: float, mu: float) -> Tensor:
-    """`(x - rate z + rate mu w) / (1 + rate mu)`: a gradient step that is drawn back to the centre `w`."""
+    """Return `(x - rate z + rate mu w) / (1 + rate mu)`: a gradient step that is drawn back to the centre `w`."""
     return w + (x - w - rate * z) / (1 + rate * mu)
 
 
 class Alexr2Optimizer(torch.optim.AdamW):
-    """Each `step` is a `proximal_step`. After `INNER_STEPS` of them, the centre takes AdamW's step on `w - x`.
+    """ALEXR2's optimizer. After `INNER_STEPS` of `proximal_step`, the centre takes AdamW's step on `w - x`.
 
     The defaults are those of its authors' code (Chen et al., 2025).
     """

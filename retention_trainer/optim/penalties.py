@@ -45,5 +45,5 @@ SLOPES: dict[str, Callable[[Tensor, Tensor | float], Tensor]] = {
 
 
 def default_rho(penalty: str) -> float:
-    """The squared hinge gets the `rho` that makes it as steep as a smoothed hinge of width 0.05."""
+    """Return a penalty's default `rho`. The squared hinge's makes it as steep as a smoothed hinge of width 0.05."""
     return 200.0 if penalty == "squared_hinge" else 10.0

@@ -30,10 +30,10 @@ def msvr_update(
 
 
 def msvr_gamma_prime(constraints: int, block_size: int, gamma: float) -> float:
-    """The correction weight that MSVR's analysis prescribes."""
+    """Return the correction weight that MSVR's analysis prescribes."""
     return (constraints - block_size) / (block_size * (1 - gamma)) + 1 - gamma
 
 
 def storm_update(v: Tensor, z_now: Tensor, z_prev: Tensor, *, beta: float) -> Tensor:
-    """`v <- z_now + (1 - beta) (v - z_prev)`, with both `z` from one batch. With `beta = 0` it is SPIDER's step."""
+    """Return `z_now + (1 - beta) (v - z_prev)`, with both `z` from one batch. With `beta = 0` it is SPIDER's step."""
     return z_now + (1 - beta) * (v - z_prev)

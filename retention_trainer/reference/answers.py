@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class AnswerStore:
-    """Files named by a batch's prompts and by `key`, which is all else that shaped its answers."""
+    """Stores answers in files named by a batch's prompts and by `key`, which is all else that shaped them."""
 
     folder: Path
     write_folder: Path
@@ -30,7 +30,7 @@ class AnswerStore:
         return f"answers/v{FORMAT_VERSION}-{digest([self.key, prompts]):016x}.json"
 
     def find(self, rows: Sequence[Row]) -> list[list[int]] | None:
-        with ignoring(OSError, ValueError, KeyError, TypeError):  # Anything else can be written again.
+        with ignoring(OSError, ValueError, KeyError, TypeError):  # A missing or damaged batch is simply written again.
             stored = json.loads((self.folder / self._name(rows)).read_bytes())
             if stored["format_version"] == FORMAT_VERSION and len(stored["answers"]) == len(rows):
                 return stored["answers"]

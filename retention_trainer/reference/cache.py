@@ -18,9 +18,9 @@ from ..objectives.rows import ScoredRow
 from .batches import chunks
 
 FORMAT_VERSION = 1
-#: Linux lets a process map about 65,000 files.
+#: The most files that stay mapped. Linux allows a process about 65,000.
 MOST_MAPPED_FILES = 4096
-#: Arrow takes several times the rows' own memory to write them.
+#: The most rows that are written at once, since Arrow takes several times their own memory to write them.
 _ROWS_PER_WRITE = 64
 _SCHEMA = pa.schema(
     {

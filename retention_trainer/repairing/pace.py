@@ -17,7 +17,7 @@ from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scores import Reference
 from ..trainer import RetentionTrainer
 
-#: The validation rows have to be within this share of each tolerance, so that the verdict's bounds can be within it.
+#: The share of each tolerance that validation rows have to be within, which leaves room for the verdict's bounds.
 MARGIN = 0.5
 #: An estimate is taken as fresh if its task is probed once in this many steps.
 FRESH_WITHIN = 3
@@ -25,7 +25,7 @@ FRESH_WITHIN = 3
 STEPS_TO_UNDO = 30
 #: The settings of a repair, where the user gives none. The rate is constant, since the run may end at any step.
 DEFAULTS = {"max_steps": 300, "lr_scheduler_type": SchedulerType.CONSTANT_WITH_WARMUP, "warmup_steps": 3}
-#: A model that writes has costly steps, and soon uses up its protected prompts. A falling rate then settles it.
+#: The settings for a model that writes. It soon uses up its protected prompts, and a falling rate then settles it.
 WRITER_DEFAULTS = {"max_steps": 100, "lr_scheduler_type": SchedulerType.LINEAR}
 #: The validation rows are read after the first step, which has a rate of 0, and then after this many at a time. A
 #: reading that needs a fit of the head costs more, and is rarer.

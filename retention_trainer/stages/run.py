@@ -103,7 +103,7 @@ def _hand_on(trainer: RetentionTrainer, stage: Stage, earlier: StageState, whole
 
 
 def _readings(tasks: list[Task], results: list[TaskResult]) -> list[Reading]:
-    """The rows of a task that has a `whole` are counted there."""
+    """Return a reading for each task, but for those whose rows are counted in their `whole`."""
     return [Reading.of(task.family, result) for task, result in zip(tasks, results, strict=True) if not task.whole]
 
 

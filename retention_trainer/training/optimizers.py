@@ -22,7 +22,7 @@ def optimizer_arguments(args: RetentionConfig, given: dict[str, Any]) -> dict[st
     method = args.method_class
     if method.optimizer_class is None:
         return {}
-    has_two_loops = hasattr(method.optimizer_class, "swap")  # No other optimizer can stand in for such a one.
+    has_two_loops = hasattr(method.optimizer_class, "swap")  # No other optimizer can stand in for a two-loop one.
     if given.get("optimizer_cls_and_kwargs") or given.get("optimizers", [None])[0]:
         if not has_two_loops:
             return {}

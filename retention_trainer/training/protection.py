@@ -20,7 +20,9 @@ from .step import ProtectedStep
 
 
 class Protection:
-    """Each method takes the current scorer, since `model_init` replaces the model.
+    """Builds a trainer's protected step, and records it in checkpoints.
+
+    Each method takes the current scorer, since `model_init` replaces the model.
 
     Attributes:
         step: `None` until `prepare` has run, and for a method that protects nothing.

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 #: The weight of half the squared change in the layer, against 1 for a row's loss.
 RIDGE = 30.0
-#: The same for the mean row's logits. With none, the classes that have rows could rise over the others without end.
+#: The weight of half the squared change in the mean row's logits. At 0, the classes that have rows could rise over the
+#: others without end.
 SHIFT_RIDGE = 3.0
 #: This share of the features' variance is added in every direction, so that one with next to none is not blown up.
 SHRINKAGE = 0.02

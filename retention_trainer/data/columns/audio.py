@@ -23,7 +23,7 @@ _ABOUT_THE_CLIP = ("up_votes", "down_votes", "age", "gender", "accent", "accents
 
 
 def recording(cells: Cells) -> Example:
-    """The payload is an audio file's bytes. `template_kwargs` has the row's `language`, if it names one."""
+    """Read a row into an audio file's bytes as the payload, with any `language` in `template_kwargs`."""
     file = _audio_file(_audio_cell(cells), cells.values.get("sampling_rate"), cells.folder)
     payload = _cut(file, Segment.of(cells)) or _whole(file)
     cells.values.asked.update(_ABOUT_THE_CLIP)

@@ -36,7 +36,7 @@ _SECOND_TEXTS = (
     *_PAIR,
 )
 _CAPTION = ("caption", "text")
-#: From a row's cells, and whether it is encoded, to its label. `None` is for a row that has none.
+#: Reads a label from a row's cells, given whether the row is encoded. It returns `None` for a row that has none.
 LabelReader = Callable[[Cells, bool], str | int | list[Any] | None]
 
 
@@ -61,7 +61,7 @@ def read_label(cells: Cells, is_encoded: bool) -> str | int | list[Any]:
 
 
 def read_optional_label(cells: Cells, is_encoded: bool) -> str | int | list[Any] | None:
-    """As `read_label`, or `None` if the row has no column of labels."""
+    """Return the label as `read_label` does, or `None` if the row has no column of labels."""
     return read_label(cells, is_encoded) if cells.has_column(*LABEL) else labels_by_column(cells, least=2) or None
 
 

@@ -15,7 +15,7 @@ _QUERIES = (
     *("anchor", "query", "question", "sentence1", "sentence_0"),
     *("premise", "question1", "text1", "text_a", "sentence_a", "sent0"),
 )
-#: Lists that may have matches and others alike.
+#: Columns whose list may hold both matching passages and others.
 _CANDIDATES = ("passages", "documents", "docs")
 _POSITIVES = (
     *("positive", "pos", "positives", "positive_passages", "positive_ctxs", "positive_1"),
@@ -151,7 +151,8 @@ def _scores(cells: Cells, column: str) -> list[float]:
         text = as_text(value, column).strip()
         score = _number(text)
         if "label" in column and cells.has_column("hypothesis") and re.fullmatch(r"-?\d(\.0)?", text):
-            text = _NLI.get(int(float(text)), "-")  # SNLI and MNLI number their labels so, and give -1 for none.
+            # SNLI and MNLI number their labels in this order, and give -1 for none.
+            text = _NLI.get(int(float(text)), "-")
             score = _number(text)
         if text.lower() in ("", "-", "nan", "na", "n/a"):
             raise UnusableRow(f'"{column}" gives the pair no score. Fill it in, or remove the row.')

@@ -18,7 +18,7 @@ Offsets = Callable[[str], list[tuple[int, int]]]
 _SHARED = ("label", "labels", "ner", "tags")
 #: Prodigy and Label Studio mark an annotated row with these, and leave out its spans if it has none.
 _ANNOTATED = ("_task_hash", "annotation_id")
-#: What those tools record of their own work. Their tokens only repeat the text.
+#: Columns in which annotation tools record their own work. Their tokens only repeat the text.
 _OF_THE_TOOL = regex.compile(
     r"_.*|tokens|meta|relations|comments|annotator|project|drafts|predictions|lead_time|file_upload"
     r"|(updated|last_comment|comment|unresolved|total|cancelled)_.*"

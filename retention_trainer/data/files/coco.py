@@ -28,7 +28,7 @@ def looks_like_coco(path: Path) -> bool:
     with path.open("rb") as file:
         ends = file.read(_GLANCE_BYTES)
         file.seek(max(path.stat().st_size - _GLANCE_BYTES, file.tell()))
-        ends = (ends + file.read()).replace(b"\0", b"")  # UTF-16 pads each of these letters.
+        ends = (ends + file.read()).replace(b"\0", b"")  # UTF-16 pads each ASCII letter with a zero byte.
     return all(re.search(keys, ends) for keys in (rb'"(images|annotations)"\s*:\s*\[', rb'"categor(ies|y_id)"'))
 
 

@@ -50,7 +50,7 @@ def decoded(file: Any, path: Path) -> io.TextIOWrapper:
     if end == _HEAD_BYTES:  # In all these encodings, a character ends after an aligned pair of ASCII bytes.
         end = next((n for n in range(end, 0, -2) if head[n - 2 : n].isascii()), 0)
     encoding = UnicodeDammit(head[:end], user_encodings=["utf-8", "windows-1252"]).original_encoding
-    # The library takes nearly any bytes for Windows-1252, which would garble damaged UTF-8 and other scripts.
+    # Detection takes nearly any bytes for Windows-1252, which would garble damaged UTF-8 and other scripts.
     as_utf8 = head[:end].decode(errors="replace") if encoding == "windows-1252" else ""
     if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * as_utf8.count("\ufffd") > 0:
         encoding = "utf-8"  # No more characters are damaged than whole. Reading names the first damaged line.

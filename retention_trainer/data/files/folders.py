@@ -17,10 +17,11 @@ from .text_files import READERS, format_of
 FORMATS = (*READERS, ".parquet", ".xlsx")
 #: Formats that `datasets` reads and we do not.
 _PACKED = (".arrow", ".zip", ".tar", ".zst", ".lz4")
-#: What Python and an open workbook leave.
+#: Names of the temporary files of Python and of an open workbook.
 _STRAY = re.compile(r"(^|/)(__|~\$)")
 _HELD_OUT_WORDS = "|".join(word for split, words in SPLIT_KEYWORDS.items() if split != "train" for word in words)
-#: `train_01.csv`, `test/a.csv` and `sft-00000-of-00002.parquet`; but not `train-tickets.csv` or `training_2025.csv`.
+#: Matches a split's file, such as `train_01.csv`, `test/a.csv` and `sft-00000-of-00002.parquet`; but not
+#: `train-tickets.csv` or `training_2025.csv`.
 _NAMED_AS_SPLIT = re.compile(
     rf"(^|/)(train[-_ ]?0*\d{{0,3}}[./]|training/|({_HELD_OUT_WORDS})[-_ \d]*[./])|-\d{{5}}-of-\d{{5}}"
 )

@@ -135,7 +135,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
             raise InputError("the image has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
         is_deep = image.mode != "I" or pixels.max() > 255
         image = Image.fromarray((pixels >> 8 if is_deep else pixels).astype(np.uint8))
-    if image.has_transparency_data:  # Put it on white, as a viewer does: the colour under a clear pixel is arbitrary.
+    # Put a transparent image on white, as a viewer does: the colour under a clear pixel is arbitrary.
+    if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 

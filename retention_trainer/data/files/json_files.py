@@ -13,7 +13,7 @@ from .lines import MAX_DOCUMENT_BYTES, MAX_LINE_CHARACTERS, Placed, lines
 
 #: Keys under which a document keeps its list of rows.
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items")
-#: An array, or an object whose first line ends with more to come.
+#: Matches the start of one JSON document: an array, or an object that goes on past its first line.
 _DOCUMENT = re.compile(r"\s*(\[|\{([^\r\n]*[{\[,])?[ \t]*[\r\n])")
 
 

@@ -20,7 +20,7 @@ from ...errors import InputError
 from .lines import Part, Placed, Record
 from .text_files import READERS, format_of, read_text_file
 
-#: Rows read from Parquet at once. They are few, because a row may hold a photograph.
+#: How many rows are read from Parquet at once. They are few, because a row may hold a photograph.
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20
 #: Defaults that a dataset's card may change. Only `datasets` can then read its text files.

@@ -88,7 +88,8 @@ def _object(element: ElementTree.Element) -> Record:
     except ValueError as error:
         raise InputError("an object has no <bndbox> of xmin, ymin, xmax and ymax. Add it, or remove it.") from error
     return {
-        "bbox": [left - 1, top - 1, right - left + 1, bottom - top + 1],  # Pixels count from 1, and both ends are in.
+        # VOC counts pixels from 1, and a box includes both ends.
+        "bbox": [left - 1, top - 1, right - left + 1, bottom - top + 1],
         "category": element.findtext("name"),
         "difficult": element.findtext("difficult"),
         "rotation": element.findtext("attributes/attribute[name='rotation']/value"),

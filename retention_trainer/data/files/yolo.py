@@ -75,7 +75,7 @@ def _naming_files(files: list[Path]) -> list[Path]:
 def _config(path: Path) -> dict[str, Any] | None:
     with open_text(path) as file:
         try:
-            config = yaml.load(file, yaml.BaseLoader)  # It keeps a class named `no` or `007` as typed.
+            config = yaml.load(file, yaml.BaseLoader)  # This loader keeps a class named `no` or `007` as typed.
         except yaml.YAMLError as error:
             raise InputError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
     return config if isinstance(config, dict) and config.get("names") else None

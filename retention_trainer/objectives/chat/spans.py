@@ -126,7 +126,7 @@ class _Conversation:
         return piece.marker in self.chat.render(self.marked.messages[: piece.turn + 1], self.inputs)
 
     def _check_arguments(self, index: int, supervised: str) -> None:
-        """Each template has its own syntax for arguments, so only their words are looked for."""
+        """Refuse a rendering that lacks the words of a call's arguments. Their syntax is each template's own."""
         for call in self.example.messages[index].get("tool_calls") or ():
             arguments = function_of(call).get("arguments")
             arguments = as_object(arguments) or arguments if isinstance(arguments, str) else arguments

@@ -23,7 +23,7 @@ _NOW = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL = {"name": "placeholder_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
 _ARGUMENTS = {"placeholder_key": "placeholder_value"}
-_CALL_ID = "123456789"  # Mistral's templates want nine characters.
+_CALL_ID = "123456789"  # Mistral's templates want a call's id to have nine characters.
 
 
 def _calling(arguments: Any) -> Message:

@@ -24,7 +24,7 @@ UNKNOWN = -1
 
 
 def f1(predictions: list[list[str]], references: list[list[str]]) -> float:
-    """Over all labels together: micro-averaged."""
+    """Return the micro-averaged F1: that of all labels together."""
     from sklearn.metrics import f1_score
 
     cells = [
@@ -78,7 +78,7 @@ class MultiLabel(Problem):
         return [name for name, item in zip(names, items, strict=False) if item], names[: len(items)]
 
     def _is_multi_hot(self, items: list[Any]) -> bool:
-        """`[0, 1]` could also be the numbers of two classes, and is, unless the model or the file says not."""
+        """Whether a list has a 0 or 1 for each class. `[0, 1]` is two classes, unless the model or the file says not."""
         if not items or not all(map(is_plain_number, items)):
             return False
         is_a_set = len(set(items)) == len(items) and len(items) not in self._widths
@@ -129,7 +129,7 @@ class MultiLabel(Problem):
         return [[name] for name in self.classes.names]
 
     def output(self, row: Row, logits: Tensor, as_old: bool) -> ValueOutput:
-        """A row's loss is the sum over its labels, as a class's cross-entropy is of the whole row."""
+        """Return a row's loss and KL. Each is a sum over its labels, as a cross-entropy is of the whole row."""
         logits = logits[: self.objective.scored_classes(row, 1, as_old)]
         old = old_values(row, logits)
         labels = to_device(row.labels[: len(logits)].astype(np.float32), logits.device) if len(row.labels) else old > 0
@@ -165,7 +165,7 @@ class MultiLabel(Problem):
         return old["logits"].float().to(labels.device).sigmoid().where(is_open & (labels == 0), labels)
 
     def target_labels(self, rows: list[Row]) -> Tensor:
-        """A class that the target leaves out gets the old model's probability; or, in plain fine-tuning, 0."""
+        """Return the batch's labels. A class that is left out gets the old model's probability or, with no KL, 0."""
         labels = pad([row.labels for row in rows], UNKNOWN, width=len(self.classes.names)).float().numpy()
         if not self.objective.args.uses_kl:
             return torch.from_numpy(labels.clip(min=0))

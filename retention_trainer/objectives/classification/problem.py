@@ -48,7 +48,7 @@ class LabelSurvey:
             self.places.setdefault(label, example.place)
 
     def problem_type(self) -> str | None:
-        """A class may be named "Speed limit, 30" or "1.5", so a label is judged by the others beside it."""
+        """Return the `problem_type` that the labels show together. One alone may be a class named "1.5" or "A, B"."""
         if self.has_preferences:
             return REGRESSION
         new = [label for label in self.counts if isinstance(label, tuple) or self._classes.find(label) is None]
@@ -105,7 +105,7 @@ class Problem(PredictsValues):
 
     @abstractmethod
     def survey(self, labels: LabelSurvey) -> list[str]:
-        """As `Objective.survey`."""
+        """Look through the target's labels, and return what the user should know."""
 
     @abstractmethod
     def encode_label(self, example: Example, old_only: bool) -> list[int]: ...

@@ -119,7 +119,7 @@ class Scores(Problem):
         return [0.0, 1.0, 3.0]
 
     def output(self, row: Row, logits: Tensor, as_old: bool) -> ValueOutput:
-        """Squared errors are in units of the scores' variance, so that a tolerance means the same on any scale."""
+        """Return a row's loss and KL. Squared errors are divided by the variance, so a tolerance suits any scale."""
         old = old_values(row, logits)
         if not len(row.labels):  # The old model is reading the row, to label it.
             return ValueOutput.of_row(logits.new_zeros(()), logits, logits.new_zeros(()))
@@ -141,7 +141,7 @@ class Scores(Problem):
         ]
 
     def target_labels(self, rows: list[Row]) -> Tensor:
-        """A preference has no scores, and gets a 0."""
+        """Return the batch's scores, with a 0 for each preference."""
         scores = [real_labels(row)[:-1] if len(row.labels) > 1 else np.zeros(1, np.float32) for row in rows]
         return torch.from_numpy(np.stack(scores))
 

@@ -61,7 +61,7 @@ class TextClassification(Classification):
         return Row.of(chosen + rejected, [len(chosen)])
 
     def encode_unlabelled(self, example: Example) -> list[Row]:
-        """Each side of a preference becomes a row, whose score is kept."""
+        """Return the example's rows: one for each side of a preference, whose score is kept."""
         return [Row.of(self._side(side)) for side in example.parts] or super().encode_unlabelled(example)
 
     def _side(self, side: Any) -> list[int]:
@@ -88,7 +88,8 @@ class TextClassification(Classification):
         tokens = example.tokenised or self.require_tokenizer()(example.text, example.text_pair, verbose=False)
         if np.count_nonzero(tokens.get("attention_mask") or np.ones(len(tokens["input_ids"]))) > self.max_length:
             example.remarks.add(f"the text is cut to {self.max_length:,} tokens, by max_length or the model's limit.")
-            tokens = example.tokenised or self.tokenizer(  # Its truncation keeps the end token and both texts.
+            # The tokenizer's own truncation keeps the end token and both texts.
+            tokens = example.tokenised or self.tokenizer(
                 example.text, example.text_pair, truncation=True, max_length=self.max_length
             )
         real = np.flatnonzero(tokens.get("attention_mask") or np.ones(len(tokens["input_ids"])))[: self.max_length]
@@ -106,7 +107,7 @@ class TextClassification(Classification):
         return Row.of(record["input_ids"], payload=bytes(types) if any(types) else b"")
 
     def check_collator(self) -> None:
-        """Any collator that pads tokens takes the records of rows that have one class."""
+        """Refuse the user's collator unless rows have one class, whose records suit any collator that pads tokens."""
         if self.problem is not None:
             super().check_collator()
 

@@ -100,7 +100,7 @@ class Contrastive(ReadsImages, HasClasses, LabelsItsRows):
 
     @classmethod
     def accepts(cls, config: Any, model: Any) -> bool:
-        """A classifier that was made from CLIP has no text encoder."""
+        """Whether a model is CLIP-style, and not a classifier made from one, which has no text encoder."""
         is_classifier = hasattr(model, "classifier") or "Classification" in "".join(config.architectures or ())
         return config.model_type in MODEL_TYPES and not is_classifier
 
@@ -280,7 +280,8 @@ class Contrastive(ReadsImages, HasClasses, LabelsItsRows):
         clip = pretrained(model)
         heads = ClassHeads.of(clip)
         self._check_run(heads is not None)
-        clip.logit_scale.requires_grad_(False)  # Frozen, or a change of temperature alone could meet a constraint.
+        # Freeze the temperature, or a change of it alone could meet a constraint.
+        clip.logit_scale.requires_grad_(False)
         if heads is None and self.args.class_head_rank:
             heads = ClassHeads.empty(clip.text_projection, self.args.class_head_rank)
         if heads is not None:

@@ -96,7 +96,7 @@ class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
         return Row.of().with_tensors(self._inputs(payload)).payload
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
-        """Only images of one size share a pass, since padding changes what a detector finds."""
+        """Return each row's output. Only images of one size share a pass, since padding changes what is found."""
         inputs, by_size, outputs = [self._inputs(row.payload) for row in rows], defaultdict(list), {}
         for index, own in enumerate(inputs):
             by_size[own["pixel_values"].shape].append(index)

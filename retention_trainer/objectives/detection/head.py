@@ -13,7 +13,7 @@ _HAS_A_ROW_FOR_EACH_CLASS = re.compile(r"(class_labels_classifier(\.layers\.2)?|
 
 
 def class_layers(model: Any) -> list[tuple[str, Any]]:
-    """Return those layers by name, with PEFT's copies of them."""
+    """Return by name the layers that have a row for each class, with PEFT's copies of them."""
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     layers = ((PEFT_COPY.sub("", name), layer) for name, layer in model.named_modules())
     return [
@@ -24,7 +24,7 @@ def class_layers(model: Any) -> list[tuple[str, Any]]:
 
 
 def grow_detector(model: Any, names: list[str]) -> None:
-    """A new class starts as the mean of the old ones. It goes before the last row, where that is for "no object"."""
+    """Add classes to the head, each as the mean of the old ones. They go before any last row for "no object"."""
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     old_count = model.config.num_labels
     if len(names) == old_count:

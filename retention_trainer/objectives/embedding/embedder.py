@@ -1,4 +1,4 @@
-"""The objective. It trains the backbone, and takes the pooling and any later layers from sentence-transformers."""
+"""Embedding models. The backbone trains, and the pooling and any later layers come from sentence-transformers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -78,7 +78,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         self._use(Settings.of(settings_in(files)), later, later)
 
     def _use(self, settings: Settings, later: list[Any], modules: list[Any]) -> None:
-        """`later` has those of `modules` that follow the backbone, or none if the model runs them itself."""
+        """Take a model's settings and `modules`. `later` has those after the backbone, unless the model runs them."""
         longest = settings.max_seq_length or getattr(self.processor, "model_max_length", self._most_tokens)
         self.max_length = settings.max_seq_length = min(self._most_tokens, longest)
         self._settings, self._later = settings, later
@@ -255,7 +255,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
         return super().record(row, training) | {"payload": row.payload}
 
     def collate(self, records: list[Record]) -> dict[str, Any]:
-        """The queries come first. Scored pairs' other texts follow in the same order, and otherwise each passage once.
+        """Batch the queries, then the scored pairs' other texts in the same order, or else each passage once.
 
         `positives` marks each row's own passages, and `matches` also those that another row gives the same query.
         """
@@ -303,7 +303,7 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
 
 
 def _output(row: Row, layout: Layout, values: Tensor) -> ValueOutput:
-    """The distance is 1 minus the cosine to the old vector. It is also the loss of a row with nothing to rank."""
+    """Return a row's loss and, for its KL, 1 minus the cosine to the old vector: the loss too, with nothing to rank."""
     vectors = normalize(values)
     distance = (vectors - normalize(old_values(row, values).reshape(values.shape))).square().sum(-1).mean() / 2
     if len(vectors) == 1 or len(layout.scores) == 1:

@@ -31,14 +31,14 @@ class Layout:
         return cls(texts, **others)
 
     def row(self) -> Row:
-        """What is at its default is not stored, so a plain pair has no payload."""
+        """Return the texts as a `Row`. What is at its default is not stored, so a plain pair has no payload."""
         row, plain = Row.of(np.concatenate(self.texts).tolist(), list(map(len, self.texts))), Layout(self.texts)
         others = {name: value for name, value in vars(self).items() if value != getattr(plain, name)}
         return row.with_tensors({name: torch.tensor(value) for name, value in others.items()}) if others else row
 
     @property
     def keys(self) -> list[int]:
-        """Equal for texts that are the same to the old model. A new one may cut different texts to the same tokens."""
+        """A key for each text, equal where the old model's tokens are. A new model may cut different texts alike."""
         return self.old_keys or [xxhash.xxh3_64_intdigest(ids.astype(np.int32).tobytes()) >> 1 for ids in self.texts]
 
     @property

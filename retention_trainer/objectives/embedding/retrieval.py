@@ -21,7 +21,7 @@ _BLOCK = 256
 
 
 def ndcg(predictions: list[list[int]], references: list[list[int]]) -> float:
-    """A prediction ranks passages by their numbers, and a reference lists the right ones."""
+    """Return the mean nDCG. A prediction ranks passages by their numbers, and a reference lists the right ones."""
     # The verdict calls this for each row, and a call of scikit-learn's `ndcg_score` takes a millisecond.
     gains, total = (1 / np.log2(np.arange(RANKED) + 2)).tolist(), 0.0
     for ranked, right in zip(predictions, references, strict=True):
@@ -31,7 +31,7 @@ def ndcg(predictions: list[list[int]], references: list[list[int]]) -> float:
 
 
 def spearman(predictions: list[float], references: list[float]) -> float:
-    """A model that finds all pairs equally alike gets 0."""
+    """Return Spearman's correlation, or 0 for a model that finds all pairs equally alike."""
     from scipy.stats import spearmanr
 
     if len(set(references)) < 2:
@@ -96,7 +96,7 @@ class Search:
                 yield dict(zip(best.tolist(), own_shares[best].tolist(), strict=True))
 
     def compare(self, old: Vectors, new: Vectors) -> list[Compared]:
-        """A row flips if its first passage was a right one, and no longer is."""
+        """Return both models' rankings. A row flips if its first passage was a right one, and no longer is."""
         compared = []
         for right, before, after in zip(self.right, self.rankings(old, old), self.rankings(new, new), strict=True):
             first, new_first = next(iter(before)), next(iter(after))
@@ -109,7 +109,7 @@ class Search:
 
 
 def compare_pairs(rows: Sequence[Row], old: Vectors, new: Vectors) -> list[Compared]:
-    """A row flips if its pair and the one that it is ranked against were in the right order, and no longer are."""
+    """Return both models' similarities. A row flips if its pair loses its right order with the pair it is set against."""
     compared = []
     for number, layout in enumerate(map(Layout.of, rows)):
         (before, cosines), (after, new_cosines) = (

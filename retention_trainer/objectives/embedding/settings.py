@@ -30,12 +30,12 @@ class Settings:
 
     @classmethod
     def of_model(cls, model: Any) -> "Settings":
-        """A loaded model's tokenizer does the lower-casing itself."""
+        """Read a loaded model's settings, but for `do_lower_case`, which its tokenizer applies itself."""
         names = {one.name for one in fields(cls)} - {"do_lower_case"}
         return cls.of({name: getattr(model, name, getattr(model[0], name, None)) for name in names})
 
     def prompt(self, is_document: bool) -> str:
-        """A model with neither a query prompt nor a document prompt is read as `encode` reads it, with its default."""
+        """Return a document's or a query's prompt. A model that has neither gets its default one, as in `encode`."""
         name = ("document" if is_document else "query") if self.has_roles else self.default_prompt_name
         return self.prompts.get(name or "", "")
 

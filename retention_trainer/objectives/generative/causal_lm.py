@@ -20,7 +20,7 @@ from .unmasked import without_mask
 
 
 class NextTokenSmoother(LabelSmoother):
-    """Always shifts the labels. `Trainer` goes by the class's name, and misses vision-language and FSDP models."""
+    """Label smoothing that always shifts the labels. `Trainer`'s misses vision-language and FSDP models."""
 
     def __call__(self, model_output: Any, labels: Tensor, shift_labels: bool = True, **kwargs: Any) -> Tensor:
         logits = model_output["logits"][:, -labels.shape[1] :]  # An adapter's virtual tokens come first.
@@ -38,7 +38,7 @@ class CausalLM(CausalEncoding):
 
     @classmethod
     def accepts(cls, config: Any, model: Any) -> bool:
-        """BERT and BART would load as causal models without being them."""
+        """Whether a model is a decoder. BERT and BART would load as causal models without being them."""
         fills_masks = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         return not config.is_encoder_decoder and (not fills_masks or getattr(config, "is_decoder", False))
 

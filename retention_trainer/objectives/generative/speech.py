@@ -72,7 +72,7 @@ class Speech(Generative, HasModes):
         last = getattr(config, "no_timestamps_token_id", None)
         self.modes = ["translation"] * can_translate + ["timestamps"] * (self._tokens > (last or self._tokens) + 1)
         self._language = self.tokenizer.language or getattr(config, "language", None)
-        #: Those of the rows that have been read.
+        #: The languages of the rows that have been read.
         self._languages = {_code(self._language or "en")}
 
     def own_metric(self, name: str) -> Callable[..., float] | None:
@@ -83,7 +83,7 @@ class Speech(Generative, HasModes):
         return metric
 
     def _normalise(self, text: str) -> str:
-        """Whisper's own normalisers. The English one also makes "seven" and "7" the same word."""
+        """Normalise a transcript as Whisper does. In English, that also makes "seven" and "7" the same word."""
         is_english = self._languages <= {"en"} and self.tokenizer.english_spelling_normalizer is not None
         return self.tokenizer.normalize(text) if is_english else self.tokenizer.basic_normalize(text)
 

@@ -42,7 +42,7 @@ def without_mask(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
 @torch.no_grad()
 def _ignores_padding(model: Any, cache_name: str) -> bool:
     """Return whether, with no mask, the model's logits at a token do not depend on the tokens after it."""
-    # Older models, such as GPT-2, warn of a missing mask. An adapter's virtual tokens need one.
+    # Models such as GPT-2 warn of a missing mask. An adapter's virtual tokens need one.
     has_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
     if has_prompt or model.device.type == "meta" or not getattr(text_config(model), "rope_parameters", None):
         return False

@@ -97,7 +97,7 @@ class Solver(ABC):
     def _iterate(self) -> None: ...
 
     def _batch(self, *stream: int | str) -> Generator:
-        """Within a step, the same `stream` gives the same batch."""
+        """Return the batch of a `stream`, which is the same throughout a step."""
         return seeded(self.seed, self.steps, *stream)
 
     def _read(self, batches: int, stream: str = "values") -> Tensor:
