@@ -170,7 +170,7 @@ class RetentionMixin(SavesAndJudges):
         """Hash the target. A host's rows are hashed as given, since its encoding of them may change by the day."""
         given = self._run.data.train
         rows = target_digest(given.rows if isinstance(given, HostTarget) else self.train_dataset)
-        return [rows, fingerprint(self.model)] if self._run.new else rows  # A repair resumes from the same tuned model.
+        return [rows, fingerprint(self.model)] if self._run.new else rows  # A repair resumes from one tuned model.
 
     def _prepare_run(self, checkpoint: Path | None, may_wait: bool = True) -> None:
         """Have the old model score what training needs and, unless they `may_wait`, the held-out rows."""

@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
         else:
             raise
         notes = getattr(error, "__notes__", [])
-    gc.collect()  # Closing the progress bars keeps them from drawing over the message.
+    gc.collect()  # Collected progress bars close, and so do not draw over the message.
     print(printable("\n".join([message, *notes])), file=sys.stderr)
     return code
 

@@ -48,7 +48,7 @@ class HeadFit:
 
     @classmethod
     def of(cls, scorer: Scorer, inputs: Inputs, is_repair: bool) -> Self | None:
-        """Return a fit, or `None` unless the run is a stage or the head has grown, and its last layer can be fitted."""
+        """Return a fit if the run is a stage or the head has grown, and its last layer can be fitted."""
         if (classifier := scorer.objective.classifier) is None:
             return None
         if not inputs.learnt and classifier.old_class_count == len(classifier.class_names):

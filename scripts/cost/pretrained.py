@@ -37,7 +37,7 @@ from scripts.rivals.pretrained import resnet
 from scripts.verdict.smollm2 import TOPICS
 
 STOCK_STEPS = 12
-PARTS = ("probe", "repair", "old model", "verdict")
+PARTS = ("probe", "replay", "old model", "verdict")
 #: The processor's seconds in each part of the run so far.
 SPENT: Counter[str] = Counter()
 #: The tokens, or images, that each part has read. The target's include its padding.
@@ -58,7 +58,7 @@ class Mark:
 
     def floor(self, part: str) -> float:
         """Return the part's share of the baseline, were its tokens read as fast as the target's."""
-        return self.read[part] / self.read["target"] * (1 if part == "repair" else FORWARD_COST)
+        return self.read[part] / self.read["target"] * (1 if part == "replay" else FORWARD_COST)
 
 
 class Stopwatch:
@@ -87,7 +87,7 @@ class BookedAuto(Auto):
     most_rows: ClassVar[int | None] = None
 
     def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
-        Stopwatch.switch("repair")
+        Stopwatch.switch("replay")
         return super().draws(step, min(batch_size, self.most_rows or batch_size))
 
 
@@ -194,9 +194,9 @@ def main() -> None:
     parser.add_argument("--setting", choices=list(SETTINGS), required=True)
     parser.add_argument("--backbone", help="for resnet, in place of the pretrained one")
     parser.add_argument("--until", choices=["step 1", "the last step", "the verdict"], default="the verdict")
-    parser.add_argument("--repair_rows", type=int, help="the most in a step, each weighing that much more")
+    parser.add_argument("--replay_rows", type=int, help="the most in a step, each weighing that much more")
     options, flags = parser.parse_known_args()
-    BookedAuto.most_rows = options.repair_rows
+    BookedAuto.most_rows = options.replay_rows
     keys = SETTINGS[options.setting](options.data, options.work, options.backbone)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         keys |= {"method": BookedAuto.name, "output_dir": f"{folder}/run", "reference_cache_dir": f"{folder}/cache"}

@@ -56,7 +56,7 @@ class Cost:
     early_step: float
     step: float
     probe: float
-    repair: float
+    replay: float
     verdict: float
     whole_run: float
     #: Above what the imports take, or on a GPU; and of the whole process.
@@ -157,13 +157,13 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
         end = now()
     seconds = trainer.seconds if isinstance(trainer, TimedTrainer) else [(0.0, 0.0)] * options.steps
     half, steps = options.steps // 2, np.diff(clock.times)
-    probe, repair = np.mean(seconds[half:], axis=0).tolist()
+    probe, replay = np.mean(seconds[half:], axis=0).tolist()
     cost = Cost(
         preparation=clock.times[0] - start,
         early_step=float(steps[:half].mean()),
         step=float(steps[half:].mean()),
         probe=probe,
-        repair=repair,
+        replay=replay,
         verdict=end - clock.times[-1],
         whole_run=end - start,
         peak_bytes=harness.peak_bytes() - imports if on_cpu else torch.accelerator.max_memory_allocated(),
@@ -190,13 +190,13 @@ def against_plain_training(options: argparse.Namespace) -> str:
         for name, cost in costs.items():
             # A protected run makes fewer logits for the target, so its own pass can be the fastest of all.
             is_protected = cases[name].trainer == PROTECTED
-            saved = max(plain.step - (cost.step - cost.probe - cost.repair), 0) * is_protected
+            saved = max(plain.step - (cost.step - cost.probe - cost.replay), 0) * is_protected
             best = replace(plain, step=plain.step - saved, whole_run=plain.whole_run - saved * options.steps)
             of = partial(ratio, cost, best)
-            step = of("step", *["probe", "repair"] * is_protected)
+            step = of("step", *["probe", "replay"] * is_protected)
             whole_run = of("whole_run", *["preparation", "verdict"] * is_protected)
             rows.append([weights, name, f"{cost.early_step / best.step:.2f}x", step, whole_run, of("peak_bytes")])
-    times = ["Step, first half", "Step, second half (probe, repair)", "Whole run (preparation, verdict)"]
+    times = ["Step, first half", "Step, second half (probe, replay)", "Whole run (preparation, verdict)"]
     return harness.table(["Weights", "Case", *times, "Peak memory"], rows)
 
 

@@ -199,10 +199,10 @@ class NoRise(Auto):
 
 
 @register_method
-class NoWatchRows(Auto):
+class NoValidationRows(Auto):
     """Trains on every row, and probes those that have given gradients already."""
 
-    name = "no_watch_rows"
+    name = "no_validation_rows"
     plan = _replanned(Auto, validates=False)
 
     def probe_row(self, constraint: int, draw: int, rows: int, rows_replayed: int) -> int:
@@ -287,7 +287,7 @@ UNTUNED = {"none": Variant({"method": Plain.name}), "auto": Variant()}
 DEFAULTS = {method: Variant({"method": method}) for method in ("sox", "sonx", "alexr2")}
 READ_NO_PROTECTED_ROWS = ("none", "lower rate", "interpolation", "OSF")
 ABLATIONS = {
-    "no validation rows": _auto(NoWatchRows),
+    "no validation rows": _auto(NoValidationRows),
     "no anchor": Variant({"anchor_weight": 0}),
     "no MSVR correction": Variant({"gamma_prime": 0}),
     "fixed penalties": _auto(FixedPenalties),

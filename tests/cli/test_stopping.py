@@ -127,7 +127,7 @@ def test_patience_stops_a_run_and_names_the_task(make_trainer):
     assert trainer.state.global_step == 3 and warning.startswith("hard: over the tolerance for 3 steps")
 
 
-def test_evaluation_reports_each_tasks_change_on_its_watch_rows(make_trainer, tokenizer):
+def test_evaluation_reports_each_tasks_change_on_its_validation_rows(make_trainer, tokenizer):
     rows = tiny.unseen_rows("first", 24)
     arguments = {"protected_datasets": {"first": ProtectedTask(rows[4:], watch=rows[:4])}}
     arguments["eval_dataset"] = tiny.skill_rows("new")[300:304]

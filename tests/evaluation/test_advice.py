@@ -54,7 +54,7 @@ def test_an_input_with_two_answers_is_in_the_tasks_advice(make_trainer):
     assert advice["last"][0].startswith("40 of its inputs are also in the target, with another answer")
 
 
-def test_watch_rows_that_the_old_model_learnt_by_heart(make_trainer, tokenizer, tmp_path):
+def test_validation_rows_that_the_old_model_learnt_by_heart(make_trainer, tokenizer, tmp_path):
     # The answers follow no rule, so they can only be memorised.
     rows = [row | {"completion": tiny.WORDS[number % 8]} for number, row in enumerate(tiny.skill_rows("first"))]
     model = tiny.make_model(tokenizer)

@@ -47,11 +47,11 @@ def judge(make_recipe, tmp_path):
     """Run `check` or `merge` from `base` on the held-out rows, and return the task's result."""
 
     def run(base, new, merge_to=None, **settings):
-        for name, rows in {"repair": ROWS[:4], "held": HELD_OUT}.items():
+        for name, rows in {"replay": ROWS[:4], "held": HELD_OUT}.items():
             tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)
-        protect = {"t": {"path": "repair.jsonl", "eval": "held.jsonl"}}
+        protect = {"t": {"path": "replay.jsonl", "eval": "held.jsonl"}}
         recipe = make_recipe(
-            model_name_or_path=base, protect=protect, train="repair.jsonl", compared_answers=0, **settings
+            model_name_or_path=base, protect=protect, train="replay.jsonl", compared_answers=0, **settings
         )
         report = merge_to / "retention.json" if merge_to else tmp_path / "report.json"
         report.unlink(missing_ok=True)

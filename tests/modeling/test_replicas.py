@@ -73,7 +73,7 @@ def test_a_run_takes_the_same_steps(kind, adapter, checkpointing, trained_once, 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_every_gpu_repairs_some_rows(make_trainer):
+def test_every_gpu_replays_some_rows(make_trainer):
     tasks = {"protected_datasets": {"first": ProtectedTask(tiny.unseen_rows("first", 40), allow=-1)}}
     trainer, devices = make_trainer("run", tasks, use_cpu=False, max_steps=4), set()
     trainer.model.get_input_embeddings().register_forward_hook(

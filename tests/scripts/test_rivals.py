@@ -14,7 +14,7 @@ from scripts.rivals.methods import (
     FOR_WRITERS,
     AlwaysProbes,
     FixedPenalties,
-    NoWatchRows,
+    NoValidationRows,
     UniformDraws,
     variant,
 )
@@ -109,8 +109,8 @@ def test_always_probes_goes_on_when_auto_has_settled():
     )
 
 
-def test_without_watch_rows_a_probe_reads_only_rows_that_were_trained_on():
-    rule = NoWatchRows(start=torch.zeros(2), width=torch.ones(2))
+def test_without_validation_rows_a_probe_reads_only_rows_that_were_trained_on():
+    rule = NoValidationRows(start=torch.zeros(2), width=torch.ones(2))
     assert {rule.probe_row(0, draw, rows=10, rows_replayed=3) for draw in range(50)} == {0, 1, 2}
 
 

@@ -117,13 +117,13 @@ def changes_the_model(folder, old, train, **settings):
     return not torch.equal(*(tiny.weights(reload("bert", old, own)) for own in (Path(old), folder / "run")))
 
 
-@pytest.mark.parametrize("watch_agrees", [True, False])
-def test_a_fit_that_is_worse_for_the_watch_rows_is_not_used(old_classifier, tmp_path, watch_agrees):
+@pytest.mark.parametrize("validation_agrees", [True, False])
+def test_a_fit_that_is_worse_for_the_validation_rows_is_not_used(old_classifier, tmp_path, validation_agrees):
     true = toy.rows("bert", ["red", "blue"], 0, 50)
     swapped = [row | {"label": "blue" if row["label"] == "red" else "red"} for row in true]
-    roles = {"path": swapped[:80], "watch": (swapped if watch_agrees else true)[80:]}
+    roles = {"path": swapped[:80], "watch": (swapped if validation_agrees else true)[80:]}
     train = {role: str(tiny.write_jsonl(tmp_path / f"{role}.jsonl", rows)) for role, rows in roles.items()}
-    assert changes_the_model(tmp_path, old_classifier("bert"), train) == watch_agrees
+    assert changes_the_model(tmp_path, old_classifier("bert"), train) == validation_agrees
 
 
 @pytest.mark.parametrize("tolerance", [0.4, 100])

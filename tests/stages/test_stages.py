@@ -132,7 +132,7 @@ def test_a_task_takes_its_penalty_and_its_estimate_to_the_next_stage(staged, tmp
     assert (afresh["estimates"][0], afresh["rho"][0]) == pytest.approx((0, 1 / 3), abs=0.02)
 
 
-def test_a_stage_never_trains_on_its_watch_or_held_out_rows(staged, capsys):
+def test_a_stage_never_trains_on_its_validation_or_held_out_rows(staged, capsys):
     assert (
         main(["train", staged({"name": "new", "train": "stage_new.jsonl"}, "back", train_rows=250), "--dry_run"]) == 0
     )

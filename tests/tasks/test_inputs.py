@@ -48,7 +48,7 @@ def test_a_fifth_each_up_to_300_rows(rows, counts):
 
 
 @given(st.lists(st.integers(0, 12), min_size=1))
-def test_a_group_has_one_role_and_some_rows_repair(groups):
+def test_a_group_has_one_role_and_some_rows_are_replayed(groups):
     roles = cut(groups, ONE_IN)
     assert len(set(zip(groups, roles, strict=True))) == len(set(groups))
     assert "replay" in roles

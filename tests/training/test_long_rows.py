@@ -92,7 +92,7 @@ def with_long_rows(make_trainer, old_model):
     return make_trainer(trainer=given, max_length=1500, compared_answers=0), passes
 
 
-def test_a_steps_repairs_are_budgeted_in_tokens(with_long_rows):
+def test_a_steps_replay_rows_are_budgeted_in_tokens(with_long_rows):
     trainer, passes = with_long_rows
     trainer.train()
     # The trial, and then in each of four steps the two rows that fit in 4,096 tokens, where the target has eight.

@@ -112,7 +112,7 @@ def _by_scores(cells: Cells, row: Texts, positives: list[str], negatives: list[s
         pairs = list(zip(positives, scores, strict=True))
         return [text for text, score in pairs if score >= least], [text for text, score in pairs if score < least]
     elif column and len(scores) != len(positives) + len(negatives):
-        if min(scores, default=1) <= 0 or len(scores) not in (1, len(negatives)):  # Else margins that agree.
+        if min(scores, default=1) <= 0 or len(scores) not in (1, len(negatives)):  # Margins are allowed.
             raise InputError(f'"{column}" does not say which passage it scores. Give one for each, or remove it.')
         scores = []
     elif not column and {"pos_scores", "neg_scores"} <= cells.values.keys():

@@ -78,7 +78,7 @@ class MultiLabel(Problem):
         return [name for name, item in zip(names, items, strict=False) if item], names[: len(items)]
 
     def _is_multi_hot(self, items: list[Any]) -> bool:
-        """Whether a list has a 0 or 1 for each class. `[0, 1]` is two classes, unless the model or the file says not."""
+        """Whether a list has a 0 or 1 for each class. `[0, 1]` is two classes, unless the model or file says not."""
         if not items or not all(map(is_plain_number, items)):
             return False
         is_a_set = len(set(items)) == len(items) and len(items) not in self._widths

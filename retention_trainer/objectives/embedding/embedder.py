@@ -303,18 +303,18 @@ class Embedding(KeepsSentenceFiles, PredictsValues):
 
 
 def _output(row: Row, layout: Layout, values: Tensor) -> ValueOutput:
-    """Return a row's loss and, for its KL, 1 minus the cosine to the old vector: the loss too, with nothing to rank."""
+    """Return a row's output. Its KL is 1 minus the cosine to the old vector, as is its loss with nothing to rank."""
     vectors = normalize(values)
-    distance = (vectors - normalize(old_values(row, values).reshape(values.shape))).square().sum(-1).mean() / 2
+    kl = (vectors - normalize(old_values(row, values).reshape(values.shape))).square().sum(-1).mean() / 2
     if len(vectors) == 1 or len(layout.scores) == 1:
-        return ValueOutput.of_row(distance, values, distance)
+        return ValueOutput.of_row(kl, values, kl)
     if layout.scores:
         own, other = SCALE * (vectors[::2] * vectors[1::2]).sum(-1)
-        return ValueOutput.of_row(softplus(layout.order * (other - own)), values, distance)
+        return ValueOutput.of_row(softplus(layout.order * (other - own)), values, kl)
     # An unrelated passage, with a cosine of 0, is always among the negatives.
     logits = torch.cat([SCALE * vectors[1:] @ vectors[0], vectors.new_zeros(1)])
     losses = softplus(logits[layout.positives :].logsumexp(0) - logits[: layout.positives])
-    return ValueOutput.of_row(losses.mean(), values, distance)
+    return ValueOutput.of_row(losses.mean(), values, kl)
 
 
 def _in_turn(choices: Sequence[Any], example: Example) -> Iterable[Any]:

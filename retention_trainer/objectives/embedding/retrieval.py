@@ -109,7 +109,7 @@ class Search:
 
 
 def compare_pairs(rows: Sequence[Row], old: Vectors, new: Vectors) -> list[Compared]:
-    """Return both models' similarities. A row flips if its pair loses its right order with the pair it is set against."""
+    """Return both models' similarities. A row flips if its pair and the other fall out of their right order."""
     compared = []
     for number, layout in enumerate(map(Layout.of, rows)):
         (before, cosines), (after, new_cosines) = (

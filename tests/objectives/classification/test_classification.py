@@ -117,7 +117,7 @@ def test_accumulation_gives_the_same_update(make):
     [(NEW_CLASSES[:1], 0.5, 0.25), (NEW_CLASSES, 0.5, 0.25), (OLD_CLASSES, 0.5, 0.25), (NEW_CLASSES, 1, 0.125)],
 )
 @pytest.mark.usefixtures("steps_alone")
-def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(
+def test_a_replay_row_keeps_its_label_and_the_ranking_of_the_old_classes(
     make, old_classifier, target_classes, anchor_weight, label
 ):
     class Shake(TrainerCallback):
@@ -152,7 +152,7 @@ def test_a_repair_row_keeps_its_label_and_the_ranking_of_the_old_classes(
 
 
 @pytest.mark.parametrize(("scored", "old", "now"), [(2, 2, 3), (2, 3, 5), (3, 4, 6), (100, 100, 100), (100, 100, 102)])
-def test_the_anchor_covers_every_class_of_the_model_that_scored_the_row(make_config, scored, old, now):
+def test_the_kl_covers_every_class_of_the_model_that_scored_the_row(make_config, scored, old, now):
     """An earlier stage scores its rows with a smaller head than the next stage's old model has."""
     objective = TextClassification(None, BertConfig(num_labels=old), make_config())
     # The least likely class, which is stored only as part of the remainder, takes the row.
@@ -162,10 +162,10 @@ def test_the_anchor_covers_every_class_of_the_model_that_scored_the_row(make_con
     row = ScoredRow(np.ones(1), np.zeros(1), np.ones(1), 0.0, classes[0].numpy(), log_probs[0].numpy())
     logits[scored:] = 50.0
 
-    (anchor,) = divergences([row], [Output(None, logits[None].log_softmax(1))], 1, objective.scored_class_count(row))
+    (kl,) = divergences([row], [Output(None, logits[None].log_softmax(1))], 1, objective.scored_class_count(row))
     stored, after = min(scored - 1, 64), logits[:scored].log_softmax(0)
     before, after = (torch.cat([own[:stored], own[stored:].logsumexp(0, True)]) for own in (before, after))
-    assert anchor.item() == pytest.approx((before.exp() * (before - after)).sum().item(), rel=1e-4) and anchor > 1
+    assert kl.item() == pytest.approx((before.exp() * (before - after)).sum().item(), rel=1e-4) and kl > 1
 
 
 def test_the_head_grows_and_keeps_its_rows(make, old_classifier):

@@ -97,7 +97,7 @@ def test_average_precision_of_any_images_is_that_of_pycocotools():
 
 
 @pytest.mark.parametrize("has_no_object", [True, False])
-def test_the_distance_ignores_the_queries_order(has_no_object):
+def test_the_kl_ignores_the_queries_order(has_no_object):
     boxes, logits = torch.tensor([[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.4, 0.4]]), torch.tensor([[30.0, -30], [-30, 30]])
     old = Queries(boxes, logits, has_no_object)
     assert Queries(boxes.flip(0), logits.flip(0), has_no_object).kl_from(old) == 0

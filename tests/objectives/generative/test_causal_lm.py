@@ -185,7 +185,7 @@ def test_batched_losses_and_answers_equal_the_models_own_one_at_a_time(make_conf
         assert answer == alone[0, row.answer_start :].tolist()
 
 
-def test_anchor_by_hand():
+def test_kl_by_hand():
     old, new = torch.tensor([[0.1, 0.6, 0.3, 0.0]]).log(), torch.tensor([[0.2, 0.3, 0.4, 0.1]]).log()
     classes = torch.tensor([[1, 3]])
     # Class 1: 0.6 against 0.3. Class 3 has no old mass. The rest: 0.4 against 0.6.
@@ -193,7 +193,7 @@ def test_anchor_by_hand():
     assert top_k_kl(new, classes, coarsen(old, classes)).item() == pytest.approx(expected)
 
 
-def test_softened_anchor_by_hand():
+def test_softened_kl_by_hand():
     old, new = torch.tensor([[0.9, 0.1, 0.0]]).log(), (torch.tensor([[4, 1, 1]]) / 6).log()
     classes = top_classes(old)
     # The square roots stand as 3 : 1 : 0 and as 2 : 1 : 1.
@@ -201,7 +201,7 @@ def test_softened_anchor_by_hand():
     assert top_k_kl(new, classes, coarsen(old, classes), temperature=2).item() == pytest.approx(expected)
 
 
-def test_anchor_is_the_full_kl_when_every_class_is_stored():
+def test_the_kl_is_the_full_one_when_every_class_is_stored():
     old, new = torch.randn(2, 3, 20, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
     classes = top_classes(old)
     torch.testing.assert_close(top_k_kl(new, classes, coarsen(old, classes)), (old.exp() * (old - new)).sum(-1))
