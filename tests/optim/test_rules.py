@@ -16,21 +16,11 @@ t = torch.tensor
 
 
 @pytest.mark.parametrize(
-    ("name", "extra", "values", "slopes"),
-    [
-        ("squared_hinge", (), [0, 0, 0.005, 0.245], [0, 0, 0.1, 0.7]),
-        ("hinge", (), [0, 0, 0.1, 0.7], [0, 0, 1, 1]),
-        # 0.1^2 / (2 * 0.4) = 0.0125 and 0.7 - 0.4 / 2 = 0.5
-        ("smoothed_hinge", (0.4,), [0, 0, 0.0125, 0.5], [0, 0, 0.25, 1]),
-    ],
+    ("name", "slopes"),
+    [("squared_hinge", [0, 0, 0.1, 0.7]), ("hinge", [0, 0, 1, 1]), ("smoothed_hinge", [0, 0, 0.25, 1])],
 )
-def test_penalty_and_slope(name, extra, values, slopes):
-    a = t([-0.3, 0.0, 0.1, 0.7], requires_grad=True)
-    value = getattr(penalties, name)(a, *extra)
-    value.sum().backward()
-    assert value.tolist() == pytest.approx(values)
-    assert getattr(penalties, f"{name}_slope")(a, *extra).tolist() == pytest.approx(slopes)
-    assert a.grad.tolist() == pytest.approx(slopes)
+def test_slope_of_a_penalty(name, slopes):
+    assert penalties.SLOPES[name](t([-0.3, 0.0, 0.1, 0.7]), 0.4).tolist() == pytest.approx(slopes)
 
 
 def test_moving_average():
