@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 
 from retention_trainer import InputError, ProtectedTask, Report
 from retention_trainer.cli import main
+from retention_trainer.evaluation.confirming import SAMPLE_ANSWERS
 from retention_trainer.objectives.chat.answer import ends_in_a_loop
 from retention_trainer.reference.cache import ScoredRows
 
@@ -54,9 +55,9 @@ def test_training_finds_all_that_it_needs(recipe, generated, tmp_path, capsys):
     generated.clear()
     assert main(["train", recipe]) == 0
     assert stored(tmp_path / "cache") == prepared
-    assert (
-        sum(generated) == Report.load(tmp_path / "run" / "retention.json").tasks[0].flips.flipped
-    )  # The new model's.
+    # The new model writes the answers that have changed, and a sample by our call and by the stock one.
+    flipped = Report.load(tmp_path / "run" / "retention.json").tasks[0].flips.flipped
+    assert sum(generated) == flipped + 2 * SAMPLE_ANSWERS
 
 
 @pytest.mark.slow

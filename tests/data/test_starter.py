@@ -44,7 +44,9 @@ def test_conversations_alternate_and_end_with_the_user():
 def test_every_turn_reaches_the_model_whatever_the_template_does_with_a_system_turn(read, template, system_turns):
     inputs = read("starter:multi_turn", tokenizer := tiny.make_tokenizer(template))
     (task,) = inputs.tasks
-    assert task.own_answers and len(task.held_out) == 32 and not inputs.warnings.messages
+    assert task.own_answers and len(task.held_out) == 32
+    (warning,) = inputs.warnings.messages  # One topic alone is too small to be kept.
+    assert "fewer than 59 distinct held-out rows" in warning
     text = "".join(
         tokenizer.decode(item.row.input_ids.tolist()) for item in task.replay + task.validation + task.held_out
     )

@@ -47,7 +47,8 @@ def test_a_model_and_its_checkpoints_have_the_template_and_stop_at_the_turn_end(
 
 def test_so_have_an_adapter_and_its_merge(make_recipe, base, tmp_path):
     tiny.write_jsonl(tmp_path / "few.jsonl", ROWS)
-    keys = {"train": "few.jsonl", "protect": {"t": "few.jsonl"}, "max_steps": 1, "compared_answers": 0}
+    tiny.write_jsonl(tmp_path / "kept.jsonl", tiny.unseen_rows("first", 10))
+    keys = {"train": "few.jsonl", "protect": {"t": "kept.jsonl"}, "max_steps": 1, "compared_answers": 0}
     recipe = str(make_recipe(model_name_or_path=base, lora=LORA, chat_template_kwargs=TEMPLATE, **keys))
     main(["train", recipe])
     main(["merge", recipe, "--to", str(tmp_path / "merged")])

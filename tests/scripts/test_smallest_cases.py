@@ -17,7 +17,7 @@ from scripts.data import kinds, small_llama
 from scripts.retention import clip_signs, stages
 from scripts.rivals import frontier, kernel_lda, methods, settings
 from scripts.solvers import fashion, many, signs
-from scripts.verdict import smollm2
+from scripts.verdict import many_tasks, smollm2
 
 from .conftest import sounds
 
@@ -328,3 +328,12 @@ def test_kinds(run, data, models, old_of_kind, monkeypatch, setting, kind):
     flags += ["--processor_kwargs", "null", "--methods", "auto", *SHORT]
     rows = table(run("retention.kinds", setting, data, "work", *flags, OLD_EPOCHS=1))
     assert are_finite(rows["`auto`"][:4])
+
+
+@slow
+def test_many_tasks(run, data, monkeypatch):
+    monkeypatch.setattr(many_tasks.Lookups, "steps", 10)
+    flags = ["--subjects", "lookups", "--repeats", 1]
+    shown = run("verdict.many_tasks", data, "work", *flags, TASKS=2, TASK_COUNTS=(2,), TUNING_STEPS=1)
+    counts = [line.split("|")[4:7] for line in shown.splitlines() if line.startswith("| lookups")]
+    assert len(counts) == 2 and sum(int(cell) for row in counts for cell in row) == len(many_tasks.Lookups.rates)

@@ -181,7 +181,13 @@ def _title(head: list[str]) -> int | None:
 
 
 def _head(texts: Iterator[str]) -> list[str]:
-    return [text[:_HEAD_CHARACTERS] for text in islice(texts, _HEAD_LINES)]
+    """Return the first lines, each cut short, and fewer of them where they are long."""
+    head, size = [], 0
+    for text in islice(texts, _HEAD_LINES):
+        head.append(text[:_HEAD_CHARACTERS])
+        if (size := size + len(head[-1])) > 100 * _HEAD_CHARACTERS:
+            break
+    return head
 
 
 def _is_header(row: list[str]) -> bool:
