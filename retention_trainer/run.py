@@ -105,6 +105,8 @@ class Run:
         self._old_fingerprint: str | None = None
         #: Whether the old model is the one that trains, with its adapter switched off.
         self._hides_adapter = False
+        start = getattr(new or self.old, "name", None) or getattr(old, "name_or_path", None)
+        self._earlier_rows = TrainedRows.find(Path(start)) if will_train and start else None
         self.read_rows(stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None))
 
     def read_rows(self, stored: Mapping[str, Any]) -> None:
@@ -122,6 +124,8 @@ class Run:
         self.inputs = Inputs(
             data.train, data.eval, protected, self.objective, self.is_rehearsal, self.will_train, roles, data.trained
         )
+        if self._earlier_rows:
+            self.inputs.leave_out(self._earlier_rows)
         if self._tuned_processor:
             self._tuned_processor.require_same_rows(self.inputs)
         self.evaluator = Evaluator(self.inputs, data.benchmarks)
@@ -242,8 +246,8 @@ class Run:
 
     def described(self, report: Report, new: ModelSource | None, trained: Any) -> Report:
         """Add the models, data and settings to a report. `new` is `None` if `trained` was judged in memory."""
-        old = self.old or self._old_fingerprint
-        return replace(report, provenance=provenance(self.evaluator, self.data, old, new, trained))
+        old, tuned = self.old or self._old_fingerprint, self.new if self.will_train else None
+        return replace(report, provenance=provenance(self.evaluator, self.data, old, new, trained, tuned))
 
     def _old_side(self, shipment: Shipment, trained: Any) -> HeldOut:
         """Return the old model's results, as the new model's are to be compared with them. It is loaded if need be."""

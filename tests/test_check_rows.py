@@ -112,7 +112,10 @@ def test_stages_and_a_repair_hand_their_rows_on(old_classifier, make_config, tmp
     assert main(["train", str(tmp_path / "recipe.yaml")]) == 0
     left = judged(old, tmp_path / "run", ROWS[:200], make_config())
     assert [len(left & texts(rows)) for rows in (*stages, ROWS[80:200])] == [8, 8, 120]  # A fifth is held out.
-    repair(old, tmp_path / "run", tmp_path / "fixed", protected_datasets={"old": ROWS[100:200]}, args=make_config())
+    protected = {"old": ROWS[100:200], "seen": ProtectedTask(ROWS[200:210], eval=ROWS[:40])}
+    report = repair(old, tmp_path / "run", tmp_path / "fixed", protected_datasets=protected, args=make_config())
+    assert report.task("seen").rows == 8 and "earlier run trained the model on 32 of its 40" in str(report.warnings)
+    assert report.provenance.tuned.name == str(tmp_path / "run") and "Tuned model" in str(report)
     mended = judged(old, tmp_path / "fixed", ROWS[:200], make_config())
     assert mended - texts(ROWS[100:200]) == left - texts(ROWS[100:200]) and len(mended & texts(ROWS[100:200])) == 20
 
@@ -126,3 +129,16 @@ def test_benchmarks_alone_are_enough(old_classifier, make_config, tmp_path):
     (result,) = check(old, new, benchmarks={"b": ROWS[:80]}, args=make_config()).tasks
     right = sum(row["label"] == classifiers.OLD_CLASSES[0] for row in ROWS[:80]) / 80
     assert (result.verdict, result.metric.after) == ("forgot", pytest.approx(right))
+
+
+def test_a_merged_model_has_its_adapters_rows(old_classifier, make_config, tmp_path):
+    old, path = old_classifier("bert"), str(tiny.write_jsonl(tmp_path / "old.jsonl", ROWS[20:60]))
+    recipe = {"model_name_or_path": old, "output_dir": "run", "reference_cache_dir": "cache", "max_steps": 1}
+    recipe |= {"train": str(tiny.write_jsonl(tmp_path / "new.jsonl", ROWS[:20])), "protect": {"old": path}}
+    recipe |= {"lora": {"r": 2, "target_modules": "all-linear"}, "use_cpu": True}
+    (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    assert main(["train", str(file)]) == 0
+    main(["merge", str(file), "--to", str(merged := tmp_path / "merged")])
+    left = judged(old, merged, ROWS[:100], make_config())
+    assert [len(left & texts(rows)) for rows in (ROWS[:20], ROWS[20:60], ROWS[60:100])] == [0, 8, 40]
+    assert not any(text in (merged / "README.md").read_text() for text in texts(ROWS[:60]))

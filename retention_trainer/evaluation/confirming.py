@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +20,13 @@ from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
 from ..objectives.rows import Row
 from ..objectives.stock import stock_call
 from ..objectives.stock.base import Predict
-from ..objectives.stock.writing import SAMPLE_TOKENS
 from ..reference.scorer import Scorer
 from ..text import excerpt
 from .outputs import HeldOutOutputs, RowReader
 
 logger = logging.getLogger("retention_trainer")
-#: If the stock call agrees with the objective on this many rows, or on this many answers, the rest are not run.
-SAMPLE_ROWS, SAMPLE_ANSWERS = 48, 8
+#: The fewest and the most answers whose first `SAMPLE_TOKENS` show whether greedy decoding is what `generate` does.
+LEAST_ANSWERS, MOST_ANSWERS, SAMPLE_TOKENS = 8, 64, 32
 _CAUSE_CHARACTERS = 300
 
 
@@ -68,10 +68,16 @@ class StockPredictions:
             self.notes.append(
                 "No stock call is known for this model, so its predictions come from the pass that gives the losses."
             )
+        elif old is None:
+            self.notes.append(
+                "The old model was given in memory, so its predictions come from the pass that gives the losses."
+            )
 
-    def answers_agree(self, scorer: Scorer, rows: Sequence[Row]) -> bool:
-        """Whether the loaded model's own `generate` begins a few answers as greedy decoding does."""
-        rows = _spread([row for row in rows if row.has_prompt], SAMPLE_ANSWERS)
+    def answers_agree(self, scorer: Scorer, tasks: list[list[Row]]) -> bool:
+        """Whether the loaded model's own `generate` begins a few answers of each task as greedy decoding does."""
+        tasks = [prompts for rows in tasks if (prompts := [row for row in rows if row.has_prompt])]
+        each = math.ceil(LEAST_ANSWERS / max(len(tasks), 1))
+        rows = _spread([row for rows in tasks for row in _spread(sorted(rows, key=len)[::-1], each)], MOST_ANSWERS)
         own, stock = (
             scorer.answer(rows, scorer.progress("", 0), [0] * len(rows), one | {"max_new_tokens": SAMPLE_TOKENS})
             for one in ({}, {AS_SHIPPED: UNSAMPLED})
@@ -83,6 +89,7 @@ class StockPredictions:
         if self._call is None:
             return
         if scorer.objective.writer is not None:
+            self._new.mending = self._new.mending or self._new.second_model()
             if self._new.mending:  # Any other model is loaded by the library's own call already.
                 self._try_answers(scorer, parts)
             if any(item.example and item.example.tokenised for part in parts for item in part.items):
@@ -164,32 +171,24 @@ class StockPredictions:
         return list(filter(None, cases.values()))
 
     def _corrections(self, source: ModelSource, scorer: Scorer, cases: list[_Case], by_class: bool) -> _Found:
-        """Run the stock call on a sample of the cases, and on all of them if it differs on any."""
+        """Run the stock call on every case. A sample would miss what only a few rows show, such as a rare class."""
         if not cases or (call := self._call) is None:
             return []
-
-        def differing(predict: Predict, chosen: list[_Case]) -> _Found:
-            pairs = zip(chosen, predict([case.given for case in chosen]), strict=True)
-            found = ((case, call.correction(case.row, prediction, case.own)) for case, prediction in pairs)
-            return [
-                (case, values)
-                for case, values in found
-                if values is not None and not (by_class and values.argmax() == case.own.argmax())
-            ]
-
-        is_sampled, sample = len(cases) > SAMPLE_ROWS, _spread(cases, SAMPLE_ROWS)
-        if is_sampled:  # The longest row is the likeliest to be cut, and has the others padded most.
-            sample[0] = max(cases, key=lambda case: len(case.row))
         with self._loaded(source, scorer) as predict:
-            found = differing(predict, sample)
-            return differing(predict, cases) if found and is_sampled else found
+            pairs = zip(cases, predict([case.given for case in cases]), strict=True)
+            found = [(case, call.correction(case.row, prediction, case.own)) for case, prediction in pairs]
+        return [
+            (case, values)
+            for case, values in found
+            if values is not None and not (by_class and values.argmax() == case.own.argmax())
+        ]
 
     def _try_answers(self, scorer: Scorer, parts: list[HeldOutOutputs]) -> None:
         assert self._call is not None
-        asked = [(item, row) for part in parts for item, row in zip(part.items, part.rows, strict=True)]
-        asked = _spread([(item, row) for item, row in asked if row.has_prompt], SAMPLE_ANSWERS)
-        decoding = {AS_SHIPPED: UNSAMPLED, "max_new_tokens": SAMPLE_TOKENS}
-        answers = scorer.answer([row for _, row in asked], scorer.progress("", 0), decoding=decoding)
+        count = max(scorer.objective.args.compared_answers, LEAST_ANSWERS)
+        prompts = ([one for one in zip(part.items, part.rows, strict=True) if one[1].has_prompt] for part in parts)
+        asked = [one for own in prompts for one in _spread(own, count)]
+        answers = scorer.answer([row for _, row in asked], scorer.progress("", 0), decoding={AS_SHIPPED: UNSAMPLED})
         cases = [
             _Case(self._call.input_for(item.example, row), row, np.array(answer))
             for (item, row), answer in zip(asked, answers, strict=True)

@@ -50,7 +50,12 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?\S*")
 
 
 def provenance(
-    evaluator: Evaluator, data: Any, old: ModelSource | str | None, new: ModelSource | None, trained: Any = None
+    evaluator: Evaluator,
+    data: Any,
+    old: ModelSource | str | None,
+    new: ModelSource | None,
+    trained: Any = None,
+    tuned: ModelSource | None = None,
 ) -> Provenance | None:
     """Describe a run that has just been judged. Only the main process does, since it reads the models' files.
 
@@ -59,6 +64,7 @@ def provenance(
         old: The old model as it is saved or, if it was given in memory, its fingerprint.
         new: The model that was judged, unless that was `trained` itself.
         trained: The trainer's model, if there is a trainer.
+        tuned: The model that a repair started from.
     """
     args = evaluator.objective.args
     in_memory = None if new else fingerprint(trained)  # Every process has to ask for sharded weights.
@@ -80,6 +86,7 @@ def provenance(
         settings=_settings(args, data, has_trained=trained is not None),
         versions=versions | {"python": platform.python_version()},
         date=datetime.now(UTC).isoformat(timespec="seconds"),
+        tuned=_saved_model(tuned) if tuned else None,
     )
 
 

@@ -22,7 +22,7 @@ from ..reference.scorer import Scorer
 from ..reference.scores import WHOLE_ANSWERS, HeldOut
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task
-from .confirming import SAMPLE_ROWS, CannotRun, StockPredictions
+from .confirming import MOST_ANSWERS, CannotRun, StockPredictions
 from .outputs import answered_rows
 from .reencoding import Reencoder
 
@@ -65,6 +65,10 @@ class Shipment:
         after = {"config.json": new.config.to_dict()} if old else {}
         if processor is not None and self._old.processor is not None:
             before, after = before | processor_files(self._old.processor), after | processor_files(processor)
+            if writer is not None and old and not _pads(processor) and _pads(old.processor(self._old.processor_class)):
+                self.stock.failure = CannotRun(
+                    "its tokenizer has lost its pad_token, so it cannot make a batch", False
+                )
             with new.reading("a tokenizer or processor that reads the rows"), located(new.name):
                 self.objective = self._old.with_processor(processor)
                 self.has_other_rows = Reencoder(inputs, self.objective).check()
@@ -111,12 +115,9 @@ class Shipment:
         """Whether a sample shows that greedy answers are not what `generate` gives. If so, `as_shipped` is set."""
         if self.as_shipped or self._old.writer is None:
             return False
-        rows = [
-            row
-            for rows in (*old.tasks, old.target)
-            for row in islice(rows, min(SAMPLE_ROWS, self._old.args.compared_answers))
-        ]
-        self.as_shipped = not self.stock.answers_agree(scorer, [*rows, *prompts]) and UNSAMPLED
+        count = min(MOST_ANSWERS, self._old.args.compared_answers)
+        tasks: list[list[Row]] = [list(islice(rows, count)) for rows in (*old.tasks, old.target)]
+        self.as_shipped = not self.stock.answers_agree(scorer, [*tasks, prompts]) and UNSAMPLED
         return bool(self.as_shipped)
 
     def held_out(self, old: HeldOut, old_scorer: Scorer | None = None) -> HeldOut:
@@ -169,6 +170,10 @@ class Shipment:
             tasks=answered,
             whole_answers=list(map(whole, tasks, map(add, old.whole_answers, given))),
         )
+
+
+def _pads(processor: Any) -> bool:
+    return getattr(getattr(processor, "tokenizer", processor), "pad_token", None) is not None
 
 
 def _ship(model: Any, source: ModelSource) -> Any:

@@ -179,6 +179,12 @@ class ModelSource:
             Path(folder, config.name).write_text(json.dumps(json.loads(config.read_bytes()) | moved), encoding="utf-8")
             yield folder, dict(self.init_kwargs)
 
+    def second_model(self) -> str | None:
+        """Return what to say of an adapter's folder that also has a whole model, which `from_pretrained` loads."""
+        if not (self.is_adapter and self._find([CONFIG_NAME], [self._own]) and self._find(MODEL_WEIGHTS, [self._own])):
+            return None
+        return "its folder has both an adapter and a whole model, so move out the one that is not meant"
+
     def _has_processor(self, owner: ModelName) -> bool:
         if owner.is_local:
             return _has_processor(owner.path)

@@ -34,6 +34,7 @@ def points(provenance: Provenance, is_public: bool = False) -> dict[str, list[st
         old = [_INHERITED] if provenance.old == provenance.new else [*old, _INHERITED]
     return {
         "Old model": old,
+        **({"Tuned model": [_model(provenance.tuned, is_public)]} if provenance.tuned else {}),
         "New model": [_model(provenance.new, is_public)],
         "Data": data,
         "Settings": [listed(settings, MOST_SETTINGS)],
@@ -44,7 +45,8 @@ def points(provenance: Provenance, is_public: bool = False) -> dict[str, list[st
 
 def without_paths(text: str, provenance: Provenance | None) -> str:
     """Cut each local path in a text down to its last name."""
-    models = [one for model in (provenance.old, provenance.new) for one in (model, model.base)] if provenance else []
+    named = [provenance.old, provenance.tuned, provenance.new] if provenance else []
+    models = [one for model in named if model for one in (model, model.base)]
     known = [model.name for model in models if model and model.is_local]  # These may be relative, or have spaces.
     for name in sorted(known, key=len, reverse=True):
         for path in (name, str(PureWindowsPath(name).parent).replace("\\", "/")):  # A checkpoint's run is named too.

@@ -327,6 +327,8 @@ class Provenance:
     versions: dict[str, str]
     #: In ISO 8601, and UTC.
     date: str
+    #: The model that a repair started from.
+    tuned: ModelRecord | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
 
 
 @dataclass(repr=False)

@@ -64,6 +64,19 @@ class Inputs:
         if args.diagnostics and not args.method_class.protects:
             warnings.warn(f"method {args.method} has no multipliers, so the report has no diagnostics.")
 
+    def leave_out(self, trained: TrainedRows) -> None:
+        """Drop the held-out rows that an earlier run trained the first weights on, unless a task has no others."""
+        for task in (task for task in self.tasks if not any(item.is_scored for item in task.held_out)):
+            seen = {item.group for item in task.held_out if trained.has_any([item.group, *self._keys(item)])}
+            unseen, given = [item for item in task.held_out if item.group not in seen], len(task.held_out)
+            task.held_out = unseen or task.held_out
+            if seen and not task.whole:
+                outcome = "so those are not judged" if unseen else "so they may hide a loss. Give other rows as eval"
+                self.warnings.warn(
+                    f'task "{task.name}": an earlier run trained the model on {given - len(unseen):,} of its '
+                    f"{given:,} held-out rows, {outcome}."
+                )
+
     def trained_rows(self) -> TrainedRows:
         """Return the hashes of the target's rows and, if the method reads them, of the replay and validation rows."""
         tasks = self.tasks + self.learnt if self.objective.args.method_class.protects else []

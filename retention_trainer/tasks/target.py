@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ logger = logging.getLogger("retention_trainer")
 #: Rows that the target's loss is reported on, if they are held out and if they are not.
 TARGET_ROWS = 1000
 TARGET_TRAINING_ROWS = 100
+#: The rows that are added to those for each class that has fewer among them.
+CLASS_ROWS = 3
 
 
 @dataclass
@@ -94,7 +97,10 @@ class Target:
         self.is_held_out = False
         #: The `row_key` of each training row, for the report's count and hash. A stream's are not known.
         self.row_keys: Any = []
-        for message in objective.survey(self._bounded_examples(self._train)) if self._train else ():
+        self._of_class: dict[Any, list[Example]] = defaultdict(list)
+        for message in (
+            objective.survey(self._noting(self._bounded_examples(self._train), self._of_class)) if self._train else ()
+        ):
             warnings.warn(message)
 
     def load_held_out(self, evaluation: Any, learnt: list[Task]) -> list[Item]:
@@ -268,8 +274,34 @@ class Target:
             yield from islice(self._examples(source), STREAM_ROWS if source.is_streamed else None)
 
     def _sample(self, source: Source | None, count: int) -> list[Item]:
-        is_known = source is self._train and self._sampled is not None
-        return self._items(self._sampled or () if is_known else self._bounded_examples(source), count)
+        """Return up to `count` rows, and a few of each class that so small a sample would miss."""
+        of_class = self._of_class if source is self._train else defaultdict(list)
+        if source is self._train and self._sampled is not None:
+            candidates: Iterable[Example] = self._sampled
+        else:
+            candidates = self._bounded_examples(source)
+            candidates = candidates if source is self._train else self._noting(candidates, of_class)
+        examples = sample(candidates, count).get("", [])
+        taken = {example.row_key for example in examples}
+        counts = Counter(name for example in examples for name in self._classes(example))
+        for name, own in of_class.items():
+            for example in own:
+                if counts[name] < CLASS_ROWS and example.row_key not in taken:
+                    taken.add(example.row_key)
+                    counts.update(self._classes(example))
+                    examples.append(example)
+        return self._items(examples, max(count, len(examples)))
+
+    def _noting(self, examples: Iterable[Example], of_class: dict[Any, list[Example]]) -> Iterator[Example]:
+        """Yield the examples, and put the first few of each class into `of_class`."""
+        for example in examples:
+            for name in self._classes(example):
+                if len(of_class[name]) < CLASS_ROWS:
+                    of_class[name].append(example)
+            yield example
+
+    def _classes(self, example: Example) -> list[str | int]:
+        return [example.label] if self.objective.classifier and isinstance(example.label, str | int) else []
 
     def _items(self, candidates: Iterable[Example], count: int) -> list[Item]:
         examples = sample(candidates, count).get("", [])

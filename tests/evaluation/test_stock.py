@@ -2,12 +2,20 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
-from transformers import AutoModelForSequenceClassification, LlamaConfig, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    LlamaConfig,
+    TextClassificationPipeline,
+    pipeline,
+)
 
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer, check
 
@@ -139,3 +147,53 @@ def test_a_trainer_does_not_keep_a_saved_model_that_it_cannot_load(old_classifie
     edit(tmp_path / "run" / "config.json", hidden_size=8)
     report = trainer.check()
     assert report.verdict == "unsure" and "cannot load the weights" in report.loaded[-1]
+
+
+def test_the_pipeline_reads_every_row(judge, old_classifier, monkeypatch):
+    """A sample would miss a break that shows only on a rare class, or on long rows."""
+    rows = [
+        row | {"text": f"{row['text']} {'red ' * (n % 7)}"}
+        for n, row in enumerate(tiny_classifiers.rows("bert", CLASSES, 100, 60))
+    ]
+    rows = list({row["text"]: row for row in rows}.values())
+    rare, run = {row["text"] for row in rows[50:53]}, TextClassificationPipeline.preprocess
+
+    def preprocess(self, text, **settings):
+        is_broken = self.model.config.name_or_path.endswith("new") and text in rare
+        return run(self, other(text) if is_broken else text, **settings)
+
+    def other(text):
+        label = next(row["label"] for row in rows if row["text"] == text)
+        return next(row["text"] for row in rows if row["label"] != label)
+
+    monkeypatch.setattr(TextClassificationPipeline, "preprocess", preprocess)
+    assert judge(old_classifier("bert"), rows, "config.json").tasks[0].flips.flipped == 3
+
+
+def test_an_adapter_that_was_left_beside_a_whole_model_does_not_answer_for_it(
+    judge, old_model, tuned_model, make_config, tmp_path
+):
+    adapter = get_peft_model(AutoModelForCausalLM.from_pretrained(old_model), LoraConfig(r=2, task_type="CAUSAL_LM"))
+    adapter.save_pretrained(new := tmp_path / "new")
+    rows = tiny.unseen_rows("first", 70)
+    assert judge(old_model, rows, "config.json", {"compared_answers": 8}).verdict == "kept"
+    shutil.copy(Path(tuned_model(False), "model.safetensors"), new)
+    protected = {"old": ProtectedTask(rows[:8], eval=rows[8:])}
+    report = check(old_model, new, protected_datasets=protected, args=make_config(compared_answers=8))
+    assert report.verdict == "unsure" and "both an adapter and a whole model" in report.loaded[-1]
+
+
+def test_a_writer_whose_tokenizer_lost_its_pad_token_is_not_kept(judge, old_model, tmp_path):
+    report = judge(
+        old_model, tiny.unseen_rows("first", 70), "tokenizer_config.json", {"compared_answers": 1}, pad_token=None
+    )
+    with pytest.raises(ValueError, match="padding"):
+        AutoTokenizer.from_pretrained(tmp_path / "new")(["red", "red cat"], padding=True)
+    assert report.verdict == "unsure" and "pad_token" in report.loaded[-1]
+
+
+def test_a_report_says_that_an_old_model_in_memory_had_no_stock_call(old_classifier, make_config):
+    model = AutoModelForSequenceClassification.from_pretrained(old_classifier("bert"))
+    rows = tiny_classifiers.rows("bert", CLASSES, 100, 5)
+    trainer = RetentionTrainer(model, make_config(), train_dataset=rows[:4], protected_datasets={"old": rows[4:]})
+    assert "old model was given in memory" in trainer.check().loaded[0]

@@ -48,3 +48,10 @@ def test_an_untrained_model_has_not_learnt_its_new_class(make_of_kind, kind):
     target = make_of_kind(kind).check().target
     assert (target.classes[0].metric, target.classes[0].after) == (target.metric.name, 0)
     assert shortfall(target)
+
+
+def test_a_class_that_the_sample_misses_is_in_the_table(old_classifier, make_config, monkeypatch):
+    monkeypatch.setattr("retention_trainer.tasks.target.TARGET_TRAINING_ROWS", 1)
+    rows, protected = tiny.rows("bert", tiny.NEW_CLASSES, 0, 8), {"old": tiny.rows("bert", tiny.OLD_CLASSES, 100, 5)}
+    trainer = RetentionTrainer(old_classifier("bert"), make_config(), None, rows, protected_datasets=protected)
+    assert {one.name: one.rows for one in trainer.check().target.classes} == dict.fromkeys(tiny.NEW_CLASSES, 3)

@@ -17,7 +17,7 @@ from ...reference.scorer import Scorer
 from ...report.results import FlippedRow
 from ...tasks.protected import chosen_metric
 from ...tasks.task import Item
-from ..confirming import SAMPLE_ANSWERS, StockPredictions
+from ..confirming import MOST_ANSWERS, StockPredictions
 from ..final_number import final_number
 from ..metrics import load_metric
 from .base import Benchmark, Question
@@ -110,7 +110,7 @@ class WrittenAnswers(_Examples):
 
     def prompts(self, objective: Objective) -> list[Row]:
         assert objective.writer is not None
-        return list(filter(None, map(objective.writer.encode_prompt, self.examples[:SAMPLE_ANSWERS])))
+        return list(filter(None, map(objective.writer.encode_prompt, self.examples[:MOST_ANSWERS])))
 
     def predict(self, runner: Runner) -> list[str]:
         writer = runner.scorer.objective.writer

@@ -1,5 +1,6 @@
 """Answers from `generate`, by a model's own tokenizer, template and generation config."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,9 @@ from ..capabilities import AS_SHIPPED, UNSAMPLED
 from ..rows import Row
 from .base import Predict, StockCall
 
-#: How many tokens of an answer show whether two ways of writing it agree.
-SAMPLE_TOKENS = 32
-
 
 class Answers(StockCall):
-    """An input is a row with a prompt, and a prediction is the first `SAMPLE_TOKENS` of its answer."""
+    """An input is a row with a prompt, and a prediction is the tokens of its answer."""
 
     name = "generate"
 
@@ -38,7 +36,10 @@ class Answers(StockCall):
 
         def predict(inputs: list[Any]) -> list[Any]:
             rows = [(example and objective.encode_prompt(example)) or row for example, row in inputs]
-            return objective.generate(model, rows, {AS_SHIPPED: UNSAMPLED, "max_new_tokens": SAMPLE_TOKENS})
+            # A batch's answers are cut where its longest prompt leaves no room.
+            runs = (list(run) for _, run in groupby(rows, objective.answer_room))
+            batches = (run[at : at + self.batch_size] for run in runs for at in range(0, len(run), self.batch_size))
+            return [ids for batch in batches for ids in objective.generate(model, batch, {AS_SHIPPED: UNSAMPLED})]
 
         return predict
 
