@@ -143,7 +143,7 @@ class Run:
 
     @cached_property
     def accelerator(self) -> Accelerator:
-        """A trainer sets its own."""
+        """The run's accelerator. A trainer sets its own."""
         return Accelerator(cpu=self.args.use_cpu, mixed_precision=self.args.mixed_precision)
 
     @cached_property
@@ -193,7 +193,7 @@ class Run:
         return self._held_out
 
     def old_results(self, model: Any, has_trained: bool) -> HeldOut:
-        """As `held_out`, for a trainer whose `model` may no longer be the old one."""
+        """Return the old model's scores of the held-out rows, for a trainer whose `model` may have changed since."""
         if self._held_out is not None:
             return self._held_out
         with self.reference(model, has_trained) as reference:

@@ -189,7 +189,7 @@ class SavesAndJudges(_Host):
                 super()._push_from_checkpoint(checkpoint_folder)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """As in `Trainer`, but a card that the user wrote or edited only gets the report added."""
+        """Write the card as `Trainer` does, unless the user wrote or edited it, and then only add the report."""
         if self.args.should_save:
             with self._output.lock.alone(folder := self._output.path):
                 self._output.write_card(partial(super().create_model_card, *args, **kwargs), self._inputs.warnings)

@@ -66,7 +66,7 @@ def load_checks(given: Sequence[Any]) -> dict[str, Callable[[Answer], bool]]:
 @dataclass
 class OwnCheck:
     function: Callable[[str, str], Any]
-    #: What it first raised.
+    #: The first error that the check raised.
     failure: str | None = None
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class OwnCheck:
     def __call__(self, answer: Answer) -> bool:
         try:
             return bool(self.function(answer.question, answer.text))
-        except Exception as error:  # One that parses an answer raises on a broken one.
+        except Exception as error:  # A check that parses an answer raises on a broken one.
             self.failure = self.failure or quoted(error)
             return False
 
@@ -92,5 +92,5 @@ def _function(name: str) -> Callable[..., Any]:
         )
     try:
         return runpy.run_path(file)[function]
-    except Exception as error:  # The user's code.
+    except Exception as error:  # The user's code may raise anything.
         raise InputError(f"checks: {name} cannot be loaded ({error!r}). Correct the file or the name.") from error

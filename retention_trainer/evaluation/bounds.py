@@ -51,8 +51,8 @@ def share_lower_bound(count: float, total: float, alpha: float) -> float:
     return float(special.betaincinv(count, total - count + 1, alpha)) if count else 0.0
 
 
-def share_upper_bound(count: float, total: float, alpha: float = ALPHA) -> float:
-    return 1 - share_lower_bound(total - count, total, alpha)
+def share_upper_bound(count: float, total: float) -> float:
+    return 1 - share_lower_bound(total - count, total, ALPHA)
 
 
 def group_means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -175,7 +175,7 @@ class Evaluator:
         return outputs
 
     def _all_evidence(self, tasks: list[Task], outputs: list[HeldOutOutputs]) -> list[Evidence]:
-        """A class's metric is read on all the rows of its `whole`, since its own would hide its false positives."""
+        """Return each task's evidence. A class's metric is read on its `whole`, so that false positives count."""
         evidence = list(map(self._evidence, tasks, outputs))
         by_name = {task.name: own for task, own in zip(tasks, outputs, strict=True)}
         for task, one in zip(tasks, evidence, strict=True):

@@ -107,7 +107,7 @@ def _flipped(change: Change, outputs: HeldOutOutputs, index: int) -> FlippedRow:
     opening = answer[max(at - TOKENS_BEFORE, 0) : at]
 
     def added(ids: list[int], by: list[int]) -> str:
-        """Decoded alone, a token may lose its leading space."""
+        """Return the text that `by` adds after `ids`. Decoded alone, a token may lose its leading space."""
         start, text = objective.tokenizer.decode(ids), objective.tokenizer.decode(ids + by)
         return text[len(commonprefix([start, text])) :]
 

@@ -66,7 +66,7 @@ class Metric:
             given = function
         self._is_function = not isinstance(given, str) and not hasattr(given, "compute")
         if isinstance(given, str):
-            import evaluate  # Takes seconds.
+            import evaluate  # Importing it takes seconds.
 
             path, self.key = (match[1], match[2]) if (match := re.fullmatch(r"(.+):(\w+)", given)) else (given, None)
             given = evaluate.load(path, keep_in_memory=True)
@@ -77,7 +77,7 @@ class Metric:
     def _value(self, predictions: list[Any], references: list[Any]) -> float:
         try:
             return self._checked_value(predictions, references)
-        except Exception as error:  # It must not cost a finished run its verdict.
+        except Exception as error:  # A metric's error must not cost a finished run its verdict.
             self.failure = quoted(error)
             return np.nan
 

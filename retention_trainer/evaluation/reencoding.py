@@ -31,7 +31,7 @@ class Reencoder:
         self.inputs, self._old, self._new = inputs, inputs.objective, new
 
     def check_answers(self, rows: Iterable[Row]) -> None:
-        """A token that has become special is left out of the text, although the model still writes it."""
+        """Refuse a tokenizer that decodes answers to other text, as it does once a token has become special."""
         old, new = self._old.writer, self._new.writer
         if old is None or new is None or old is new:
             return
@@ -56,7 +56,7 @@ class Reencoder:
         return differs
 
     def _check_tokenised_rows(self) -> None:
-        """Rows with no text cannot be encoded again, so a change in how their text is encoded would go unseen."""
+        """Refuse a change in how text is encoded if some rows have only tokens, since it would go unseen on them."""
         old, new = self._old.tokenizer, self._new.tokenizer
         if not hasattr(old, "get_vocab"):
             return

@@ -150,7 +150,7 @@ class Shipment:
             return [replace(item, row=row) for item, row in zip(items, rows, strict=True)]
 
         def cut_given_answers(task: Task, rows: Sequence[ScoredRow], answered: Sequence[ScoredRow]) -> list[Item]:
-            """A given answer's flips are read to its end, but what generation settings do shows only in writing."""
+            """Return the given-answer rows whose written answer was cut. Generation settings show only in writing."""
             if not answers_again or task.own_answers or (writer := self._old.writer) is None:
                 return []
             stops, most = writer.stop_ids(answers_again.model), self._old.args.whole_answer_tokens

@@ -16,7 +16,7 @@ _PIPELINE = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"
 
 
 class TunedProcessor:
-    """The constructor refuses a tuned model that splits text in another way than `old`, the old model's objective.
+    """The tuned model's tokenizer. The constructor refuses one that splits text unlike the objective `old`.
 
     Attributes:
         own: The tuned model's tokenizer or processor, if it has added tokens or another template.
@@ -45,7 +45,7 @@ class TunedProcessor:
     def _refusal(self, changes: list[str]) -> InputError:
         tuned, old = self._names
         return InputError(
-            f"{tuned}: it reads text in another way than {old} ({'; '.join(changes)}), which training cannot repair. "
+            f"{tuned}: it reads text in another way than {old} ({'; '.join(changes)}), which training cannot undo. "
             "Save it with the old model's tokenizer and chat template."
         )
 

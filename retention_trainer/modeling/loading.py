@@ -234,7 +234,7 @@ class ModelSource:
         return model
 
     def load_backbone(self, model_class: Any, **settings: Any) -> tuple[Any, Collection[str]]:
-        """Like `load_base`, for a class that adds a head. Also return the names of the weights drawn at random."""
+        """Load the model as a class that adds a head. Also return the names of the weights drawn at random."""
         with self.reading("the weights"):
             arguments = self.init_kwargs | self._base.hub_kwargs(None) | settings | {"output_loading_info": True}
             if self._configured != self._base:

@@ -37,7 +37,7 @@ class ValueOutput(Output):
     """`losses` has the row's one loss, and there are no `log_probs`."""
 
     values: Tensor
-    #: How far `values` are from the old model's: the anchor. It is 0 for a row that has none stored.
+    #: How far `values` are from the old model's, which stands for the KL. It is 0 for a row that has none stored.
     kl: Tensor
 
     @classmethod
@@ -100,11 +100,11 @@ class LabelCounts:
 
 
 class PredictsValues(ABC):
-    """The capability of such a model. Its `forward` gives a `ValueOutput` for each row."""
+    """The capability to predict tags, labels, boxes, a score or a vector. `forward` gives a `ValueOutput` a row."""
 
     #: Functions of `predictions` and `references`, by name. The first is the default.
     metrics: ClassVar[dict[str, Callable[..., float]]]
-    #: Whether training holds a task's kl, since its loss would miss too much.
+    #: Whether training holds a task's KL, since its loss would miss too much.
     probes_kl: ClassVar[bool] = False
     #: The columns of a row's classes. To split a task by one of them is the default.
     class_columns: ClassVar[tuple[str, ...]] = ()

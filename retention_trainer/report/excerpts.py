@@ -27,7 +27,7 @@ def changed_answers(report: Results) -> list[tuple[TaskResult, AnswerPair]]:
 def _from_the_worst(
     report: Results, examples: Callable[[TaskResult], Sequence[T]], most: int
 ) -> list[tuple[TaskResult, T]]:
-    """Each task's examples in turn. Those of kept tasks would only distract from a task that is not."""
+    """Return up to `most` examples, taken in turn from the tasks that have the worst verdict."""
     tasks = [task for task in worst_first(report.tasks) if examples(task)]
     tasks = [task for task in tasks if task.verdict == tasks[0].verdict] if tasks else []
     turns = zip_longest(*([(task, one) for one in examples(task)] for task in tasks))
@@ -50,7 +50,7 @@ def one_line(text: str) -> str:
 
 
 def choice(text: str) -> str:
-    """A token, a class or an option. A space at either end may be all that changed, so it is shown as a dot."""
+    """Return a token, a class or an option to show. A space at either end may be all that changed, so it is a dot."""
     text = both_ends(text)
     start, end = len(text) - len(text.lstrip(" ")), len(text.rstrip(" "))
     return "·" * start + one_line(text[start:end]) + "·" * (len(text) - max(start, end)) or "(nothing)"
@@ -66,5 +66,5 @@ def context(row: FlippedRow, before: int, after: int) -> tuple[str, str]:
 
 
 def both_ends(text: str, length: int = CELL_CHARACTERS) -> str:
-    """A long prompt may ask its question at either end, and a long answer gives its result last."""
+    """Cut out a long text's middle. A prompt may ask its question at either end, and an answer ends in its result."""
     return text if len(text) <= length else f"{text[: length // 2]} ... {text[-(length // 2) :]}"

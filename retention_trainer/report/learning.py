@@ -5,9 +5,9 @@ from statistics import fmean
 from .results import ClassResult, TargetResult
 from .tables import Table, count, listed, moved, number, target_rows
 
-#: A class is not learnt if it scores no more than the first, or has gained nothing and is no higher than the second.
+#: A class is not learnt if it scores at most the first figure, or has gained nothing and scores at most the second.
 UNLEARNT_SCORE, POOR_SCORE = 0.1, 0.5
-#: The fewest rows that can show that.
+#: The fewest rows that can show that a class was not learnt.
 LEAST_CLASS_ROWS = 3
 #: A gain of no more than this is next to nothing: in a metric from 0 to 1, or as a share of the loss.
 SMALL_GAIN = 0.03

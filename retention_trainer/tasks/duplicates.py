@@ -123,7 +123,7 @@ class Clusters:
         return len(self._tokenizer) if hasattr(self._tokenizer, "added_tokens_decoder") else 0
 
     def _decoded_key(self, item: Item) -> int | None:
-        """Like `text_key`, from the tokens. `None` if they do not decode to a text."""
+        """Return the `text_key` of the decoded tokens, or `None` if they do not decode to a text."""
         ids = self._input_ids(item).tolist()
         if not ids or min(ids) < 0 or max(ids) >= self._vocabulary_size:
             return None

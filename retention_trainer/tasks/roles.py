@@ -20,7 +20,7 @@ LEAST_ROWS_FORGOT = 10
 ALPHA = 0.05
 #: A task is kept only if its rows rule out a share of flips this far above `flip_tolerance`.
 FLIP_MARGIN = 0.04
-#: Each is a mean of row scores from 0 to 1.
+#: Metrics that are a mean of row scores from 0 to 1.
 BUILT_IN_METRICS = ("accuracy", "exact_match", "final_number", "rougeL")
 #: One row in this many gets each role. A stage's target is still to be learnt, so it gives up fewer.
 ONE_IN = {"held_out": 5, "validation": 5}

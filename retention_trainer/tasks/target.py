@@ -262,14 +262,14 @@ class Target:
     def _examples(
         self, source: Source, tally: Tally | None = None, only: Collection[int] | None = None
     ) -> Iterator[Example]:
-        """Unusable rows are passed over. They are reported once, by the pass that makes the dataset."""
+        """Yield the usable examples. The others are reported once, by the pass that makes the dataset."""
         if source is not self._train or not self._set_aside:
             return read(source, self.objective, tally=tally, only=only)
         examples = read(source, self.objective, [self._group_by] if self._group_by else [], tally, only)
         return (example for example in examples if not self._is_set_aside(example))
 
     def _bounded_examples(self, source: Source | None) -> Iterator[Example]:
-        """All the rows, or the first ones of a stream, which may have no end."""
+        """Yield all the examples, or the first ones of a stream, which may have no end."""
         if source is not None:
             yield from islice(self._examples(source), STREAM_ROWS if source.is_streamed else None)
 

@@ -44,7 +44,7 @@ class UnseenRows:
         self.left_out: dict[str, list[Example]] = defaultdict(list)
 
     def sample(self, examples: Iterable[Example]) -> dict[str, list[Example]]:
-        """As `roles.sample`, of the rows whose text or file was not trained on."""
+        """Sample as `roles.sample` does, among the rows whose text or file was not trained on."""
         sampled = sample(self._unseen(examples), self.cap, self.spec.split_by)
         self._capped = self._given - self._seen - sum(map(len, sampled.values()))
         if self._seen and not sampled:

@@ -37,7 +37,7 @@ class ChoiceRow(Example):
     #: Whether the answer was stored as a number, where a table has only texts.
     is_number: bool = False
     passage: str = ""
-    #: As in `Published`.
+    #: For each choice, what the model reads and what it is scored on, as in `Published`.
     pairs: list[tuple[str, str]] | None = None
 
     @property

@@ -51,7 +51,8 @@ def encode_pair(objective: Objective, context: str, continuation: str) -> Pair:
     tokenizer = objective.require_tokenizer()
     stripped = context.rstrip()
     context, continuation = stripped, context[len(stripped) :] + continuation
-    if context and not objective.is_encoder_decoder:  # Together, as the model would meet them.
+    # Encode the context and its continuation together, as the model would meet them.
+    if context and not objective.is_encoder_decoder:
         before = encode_text(tokenizer, context)
         after = encode_text(tokenizer, context + continuation)[len(before) :]
     else:
@@ -71,7 +72,7 @@ def truncated(pair: Pair, limit: int, is_encoder_decoder: bool) -> Pair:
 
 
 def likelihoods(scorer: Scorer, pairs: Sequence[Pair], bar: tqdm) -> list[Likelihood]:
-    """Equal pairs are scored once, so that they tie exactly."""
+    """Return each continuation's likelihood after its context. Equal pairs are scored once, so they tie exactly."""
     distinct = list(dict.fromkeys(pairs))
     bar.update(len(pairs) - len(distinct))
     score = _seq2seq if scorer.objective.is_encoder_decoder else _causal
@@ -135,7 +136,7 @@ def _by_length(model: Any, pairs: list[Pair], indices: Sequence[int], budget: in
 
 
 def _one_pass(model: Any, pairs: list[Pair], cache: Any = None) -> list[Likelihood]:
-    """`cache` holds the start of each pair's context."""
+    """Score a batch of pairs in one pass. `cache` holds the start of each pair's context."""
     cached = 0 if cache is None else cache.get_seq_length()
     tokens = [(before + after)[:-1] for before, after in pairs]
     labels = pad([(IGNORED,) * (len(before) - 1 - cached) + after for before, after in pairs], IGNORED)

@@ -86,7 +86,7 @@ def _truth(cells: Cells) -> int | None:
 
 
 def yes_or_no(cells: Cells) -> Published:
-    """BoolQ, whose questions lack their question mark."""
+    """Read a row of BoolQ, and add the question mark that its questions lack."""
     question = _text(cells, "question").strip()
     return Published(question if question.endswith(("?", ".")) else f"{question}?", ["no", "yes"], _truth(cells) or 0)
 
@@ -128,7 +128,7 @@ def _hellaswag(cells: Cells) -> Published:
 
 
 def _winogrande(cells: Cells) -> Published:
-    """Each option fills the gap, and the rest of the sentence is scored."""
+    """Read a row of WinoGrande: each option fills the gap, and the rest of the sentence is scored."""
     sentence, *options = _texts(cells, "sentence", "option1", "option2")
     start, gap, rest = sentence.partition("_")
     if not gap:

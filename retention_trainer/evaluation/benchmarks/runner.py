@@ -98,7 +98,7 @@ def _digests(rows: Sequence[Row]) -> list[Any]:
 
 
 def read_results(path: Path) -> Any:
-    """Return `None` for a file that is missing, damaged or of another format."""
+    """Return a file's stored results, or `None` if it is missing, damaged or of another format."""
     with ignoring(OSError, ValueError, KeyError, TypeError):
         if (stored := json.loads(path.read_bytes()))["format_version"] == FORMAT_VERSION:
             return stored["results"]

@@ -1,4 +1,4 @@
-"""A model that ships with sampling can write a wrong token while its likeliest one is still right.
+"""Judging a model that ships with sampling, which can write a wrong token while its likeliest one is still right.
 
 So this works out, with no draw and so no noise, the chance that an answer has every token that was nearly certain.
 """
