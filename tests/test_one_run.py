@@ -91,7 +91,7 @@ def test_the_model_is_judged_as_it_is_saved(make_trainer, make_recipe, old_model
         stages = {"train": None, "stages": [{"name": "a", "train": "new.jsonl"}]} if door == "stage" else {}
         assert main(["train", str(make_recipe(save_strategy="no", compared_answers=0, **settings, **stages))]) == 0
         report = Report.load(tmp_path / "run" / "retention.json")
-    assert report.verdict == "forgot" and not report.loaded
+    assert report.verdict == "forgot" and len(report.loaded) == (door == "mixin")  # Its old model is in memory.
 
 
 @pytest.mark.parametrize("door", ["python", "mixin", "stage"])

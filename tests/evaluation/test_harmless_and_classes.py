@@ -11,7 +11,7 @@ from retention_trainer import ProtectedTask, RetentionTrainer
 from retention_trainer.evaluation.criteria.base import Evidence
 from retention_trainer.evaluation.criteria.flips import RowFlip
 from retention_trainer.evaluation.metrics import Metric, Prediction
-from retention_trainer.evaluation.verdict import judge_task, judge_tasks, run_verdict
+from retention_trainer.evaluation.verdict import judge_task, judge_tasks, run_verdict, shared_alpha
 from retention_trainer.objectives.values import Compared
 from retention_trainer.tasks.task import Task
 
@@ -106,3 +106,15 @@ def test_a_head_that_merely_grew_is_kept_until_a_new_class_wins_rows(classifier)
     assert result.details["old_classes"] == pytest.approx(0, abs=1e-5)
     layer.bias.data[4] += 2 * np.log(2)
     assert trainer.check().verdict == "forgot"
+
+
+def test_a_second_look_does_not_help_a_pool_to_be_kept():
+    """Each of a check's two looks asks more proof of "forgot", which one member's loss may then just fail to give."""
+    noise, found = np.resize([-0.2, 0.2], 60), set()
+    for rise in np.arange(0.1, 0.2, 0.003):
+        members = [task(noise + (-0.02 if number else rise), number) for number in range(5)]
+        for one in members:
+            one.task.pool = "pool"
+        alpha = shared_alpha([one.task for one in members])
+        found.add(tuple(judge_tasks(members, alpha * share)[1][0].verdict for share in (1, 0.5)))
+    assert found == {("kept", "kept"), ("unsure", "unsure")}

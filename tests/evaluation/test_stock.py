@@ -184,8 +184,9 @@ def test_an_adapter_that_was_left_beside_a_whole_model_does_not_answer_for_it(
 
 
 def test_a_writer_whose_tokenizer_lost_its_pad_token_is_not_kept(judge, old_model, tmp_path):
+    edit((old := shutil.copytree(old_model, tmp_path / "old")) / "tokenizer_config.json", pad_token="<|end|>")
     report = judge(
-        old_model, tiny.unseen_rows("first", 70), "tokenizer_config.json", {"compared_answers": 1}, pad_token=None
+        old, tiny.unseen_rows("first", 70), "tokenizer_config.json", {"compared_answers": 1}, pad_token=None
     )
     with pytest.raises(ValueError, match="padding"):
         AutoTokenizer.from_pretrained(tmp_path / "new")(["red", "red cat"], padding=True)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 
 from retention_trainer import ProtectedTask
 from retention_trainer.evaluation import evaluate
-from retention_trainer.evaluation.confirming import SAMPLE_ANSWERS
+from retention_trainer.evaluation.confirming import LEAST_ANSWERS
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.objectives.rows import Row
 from retention_trainer.reference import scorer
@@ -57,7 +57,7 @@ def test_the_verdict_writes_only_the_answers_that_have_changed(make_trainer, tok
     monkeypatch.setattr(evaluate, "run_held_out", lambda *args: judged.extend(args[1][0]) or run(*args))
     batch_sizes.clear()
     assert trainer.check().tasks[0].flips.flipped == 6
-    assert sorted(batch_sizes) == [6, SAMPLE_ANSWERS, SAMPLE_ANSWERS]  # The samples are held against the stock call.
+    assert sorted(batch_sizes) == [6, LEAST_ANSWERS, LEAST_ANSWERS]  # The samples are held against the stock call.
     (outputs,) = judged
     assert len(outputs.answers) == len(ROWS)
     assert all(one.ids[1] == greedy(trainer.model, one.row.prompt_ids, 8) for one in outputs.answers)

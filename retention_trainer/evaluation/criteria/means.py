@@ -51,15 +51,17 @@ class BoundedMean(Criterion):
                 return "kept"
             return "forgot" if sample.size >= LEAST_ROWS_FORGOT and sample.lower(alpha) > limit else None
 
-        needed = LEAST_ROWS_KEPT
+        needed, is_over = LEAST_ROWS_KEPT, False
         if sample := grouped_sample(values, groups):
+            # A pool is not kept with such a member, so asking more proof of "forgot" cannot help it.
+            is_over = sample.size >= LEAST_ROWS_FORGOT and sample.lower(evidence.doubt_alpha) > limit
             if verdict := settle(sample):
                 return Finding(verdict, None if verdict == "kept" else f"{self.what} is above {limit:g}")
             sizes = range(sample.size, MOST_ROWS_SUGGESTED)
             first = bisect_left(sizes, True, key=lambda size: settle(replace(sample, size=size)) is not None)
             if first == len(sizes):
                 reason = f"{self.what} is too near the limit for more rows to settle it"
-                return Finding("unsure", reason, advice=[_TOO_NEAR])
+                return Finding("unsure", reason, advice=[_TOO_NEAR], shows_fall=is_over)
             needed = -(-sizes[first] * len(values) // sample.size)
         reason = f"about {needed:,} held-out rows would settle {self.what}"
-        return Finding("unsure", reason, {"rows_needed": needed}, [f"{evidence.more_rows}."])
+        return Finding("unsure", reason, {"rows_needed": needed}, [f"{evidence.more_rows}."], is_over)
