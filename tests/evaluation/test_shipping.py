@@ -293,7 +293,7 @@ def test_a_word_of_the_answers_that_has_become_a_special_token_is_refused(check,
 
 def test_a_model_that_cannot_run_as_it_ships_is_refused_with_the_cause(check, capsys):
     check(generation(do_sample=True, temperature=0.0), code=2)
-    assert "cannot be run as it ships (`temperature`" in capsys.readouterr().err
+    assert "cannot be run as it ships (ValueError: «`temperature`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("has_rival", [False, True])
