@@ -35,6 +35,7 @@ from .tasks.target import HostTarget
 from .tasks.trained import TrainedRows
 from .training.constraints import Draws
 from .training.divergence import StopOnDivergence
+from .training.head import HeadFit
 from .training.hosts import batch_tokens, require_trainers_loop
 from .training.protection import Protection
 
@@ -82,6 +83,7 @@ class RetentionMixin(SavesAndJudges):
             run.objective.meet_host(self)
             run.adapted(self.model)
         self._run, self._protection, self._while_training = run, Protection(), ExitStack()
+        self._head: HeadFit | None = None
         self._host_labels: HostLabels | None = None
         run.accelerator = self.accelerator
         rows = [run.data.train, run.data.eval, *(run.data.protected or {}).values(), *run.data.benchmarks.values()]
@@ -133,6 +135,9 @@ class RetentionMixin(SavesAndJudges):
 
     def _finish(self) -> None:
         """Do all that comes after the last step."""
+        # A repair that ends at its first step has found nothing to mend.
+        if self._head and (self._run.new is None or self.state.global_step > 1):
+            self._head.fit_all_classes()
         if self._protection.step and (advice := advice_on_earlier_checkpoint(self._output.path, self.accelerator)):
             self._inputs.warnings.warn_about(self._protection.tasks_over_tolerance(self._scorer), advice)
 
@@ -196,6 +201,10 @@ class RetentionMixin(SavesAndJudges):
         has_classes = (predictor := run.objective.predictor) and predictor.unlabelled_rows(()) is not None
         if has_classes and run.inputs.target.is_hosts and run.args.uses_kl and not self._host_labels:
             self._host_labels = HostLabels(self._scorer, run.inputs, self.get_train_dataloader())
+        if run.args.method_class.fits_head:  # Every protected row has a label by now.
+            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
+        if self._head and not (checkpoint or run.new or self._output.has_trained):
+            self._head.fit_new_classes()
 
     def _draws(self) -> Draws:
         steps, batch_size = self.args.max_steps, self.get_total_train_batch_size(self.args)

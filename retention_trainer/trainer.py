@@ -23,7 +23,6 @@ from .report.results import BeforeRepair
 from .run import Run, RunData
 from .secrets import mark_secrets
 from .training.chunked_loss import ChunkedHeadLoss
-from .training.head import HeadFit
 from .training.no_target import NO_TARGET, first_row, placeholder_rows
 from .training.optimizers import optimizer_arguments
 from .training.packed_rows import model_inputs, require_separate_rows
@@ -117,7 +116,6 @@ class RetentionTrainer(RetentionMixin, Trainer):
             args.accelerator_config.dispatch_batches = False
         data = (objective.collator, target.train, target.eval, objective.processor)
         super().__init__(model, args, *data, run=run, **kwargs)
-        self._head: HeadFit | None = None
         self._before: Report | None = None
         self._has_target = target.train is not None or new is None
         if not self._has_target:
@@ -141,19 +139,9 @@ class RetentionTrainer(RetentionMixin, Trainer):
         if self.args.packing:
             require_separate_rows(self._scorer)
         super()._prepare_run(checkpoint, may_wait)
-        if self._has_target and self.args.method_class.fits_head:  # Every protected row has a label by now.
-            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
         if run.new and is_first:
             self._before = run.evaluator.report(self._scorer, run.old_results(self.model, has_trained=False))
             run.inputs.warnings.say(f"the tuned model's verdict is {self._before.verdict}.")
-        elif self._head and is_first and checkpoint is None:
-            self._head.fit_new_classes()
-
-    def _finish(self) -> None:
-        # A repair that ends at its first step has found nothing to mend.
-        if self._head and (self._run.new is None or self.state.global_step > 1):
-            self._head.fit_all_classes()
-        super()._finish()
 
     def _report(self) -> Report:
         report, steps, rate = super()._report(), self.state.global_step, self.args.learning_rate

@@ -13,9 +13,11 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
-from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer, repair, run
+from retention_trainer import InputError, ProtectedTask, Report, RetentionMixin, RetentionTrainer, repair, run
 from retention_trainer.cli import main
+from retention_trainer.objectives.classification.classes import grow_head
 from retention_trainer.reference.cache import ScoredRows
+from retention_trainer.repairing.pace import Pace
 from retention_trainer.training.head import HeadFit
 
 from . import hosts, tiny
@@ -43,6 +45,52 @@ def test_train_fits_a_grown_head_where_the_steps_alone_learn_nothing(classes_rec
         report = Report.load(tmp_path / "run" / "retention.json")
         accuracy[method] = report.target.metric.after
     assert accuracy["none"] < 0.1 and accuracy["auto"] > 0.8 and report.tasks[0].metric.after > 0.95
+
+
+@pytest.mark.parametrize("method", ["none", "auto"])
+def test_the_mixin_fits_a_head_that_the_user_has_grown(old_classifier, tmp_path, method):
+    class Trainer(RetentionMixin, hf.Trainer):
+        pass
+
+    model, tokenizer = toy.model_class("bert").from_pretrained(old_classifier("bert")), toy.make_processor("bert")
+    grow_head(model, names := [*toy.OLD_CLASSES, *toy.NEW_CLASSES])
+    rows = [
+        {**tokenizer(row["text"]), "label": names.index(row["label"])}
+        for row in toy.rows("bert", toy.NEW_CLASSES, 100, 50)
+    ]
+    args = hf.TrainingArguments(tmp_path / "run", max_steps=2, learning_rate=1e-5, save_strategy="no", use_cpu=True)
+    own = {"protected_datasets": {"old": toy.rows("bert", toy.OLD_CLASSES, 100, 50)}}
+    own["retention_kwargs"] = {"method": method, "reference_cache_dir": str(tmp_path / "cache")}
+    Trainer(model, args, train_dataset=rows, processing_class=tokenizer, **own).train()
+    old, new = (
+        toy.loss_and_accuracy(model, tokenizer, toy.rows("bert", classes, 300, 40))[1]
+        for classes in (toy.OLD_CLASSES, toy.NEW_CLASSES)
+    )
+    assert old > 0.95 and (new > 0.8 if method == "auto" else new < 0.1)
+
+
+def test_a_repair_pulls_a_grown_classifier_to_the_old_weights_but_for_its_head(classes_recipe, tmp_path, monkeypatch):
+    assert (
+        main(
+            [
+                "train",
+                classes_recipe,
+                "--method",
+                "none",
+                "--learning_rate",
+                "0.01",
+                "--output_dir",
+                str(tmp_path / "tuned"),
+            ]
+        )
+        == 0
+    )
+    seen, step = [], Pace.on_optimizer_step
+    monkeypatch.setattr(Pace, "on_optimizer_step", lambda self, *a, **k: seen.append(self) or step(self, *a, **k))
+    assert main(["repair", classes_recipe, "--new", str(tmp_path / "tuned")]) == 0
+    pulled = {weight for weight, _ in seen[0].pulled}
+    left = [name for name, weight in seen[0].trainer.model.named_parameters() if weight not in pulled]
+    assert left == ["classifier.weight", "classifier.bias"]
 
 
 @pytest.mark.parametrize("moment", [(HeadFit, "fit_all_classes"), (RetentionTrainer, "save_model")], ids=str)

@@ -79,11 +79,9 @@ class Pace(RunCallback):
         if self.chooses_rate:
             trainer.args.learning_rate = learning_rate(pairs)
             trainer._inputs.warnings.say(f"the repair's learning rate is {trainer.args.learning_rate:.1e}.")
-        if (
-            trainer._head
-        ):  # Pulling towards the old weights also hurts the new classes; refitting the head restores them.
-            of_head = set(trainer._head.layer.parameters())
-            self.pulled = [(weight, old) for weight, old in pairs if weight not in of_head]
+        classifier = trainer._objective.classifier
+        if trainer._has_target and classifier and classifier.old_class_count < len(classifier.class_names):
+            self.pulled = pairs
         elif not trainer._has_target:  # With no rows of the new skill, only staying near the tuned weights keeps it.
             self.pulled = [(one, one.detach().clone()) for one in trainer.model.parameters() if one.requires_grad]
         if checkpoint:
@@ -91,6 +89,14 @@ class Pace(RunCallback):
             self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
         if self.has_held:
             trainer._output.resumed_at = trainer._draws().steps  # So that no further step is taken.
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Keep the pull to the old weights only under a fitted head, since only a fit restores the new classes."""
+        if head := self.trainer._head:
+            of_head = set(head.layer.parameters())
+            self.pulled = [(weight, old) for weight, old in self.pulled if weight not in of_head]
+        elif self.trainer._has_target:
+            self.pulled = []
 
     @torch.no_grad()
     def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:

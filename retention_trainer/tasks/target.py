@@ -193,7 +193,7 @@ class Target:
 
     def training_items(self, count: int) -> list[Item]:
         """Return a sample of up to `count` training rows, in the order of their hashes."""
-        return self._items(self._bounded_examples(self._train), count)
+        return self._items(self._searched_examples(), count)
 
     @property
     def mean_row_length(self) -> float:

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
+from ..errors import InputError, ignoring
+from ..modeling.adapter_base import origin_of
+from ..modeling.loading import ModelSource, class_names
 from ..modeling.weights import gather_param, set_param
 from ..objectives.rows import Row
 from ..reference.batches import batches_by_length
@@ -51,11 +54,12 @@ class HeadFit:
         """Return a fit if the run is a stage or the head has grown, and its last layer can be fitted."""
         if (classifier := scorer.objective.classifier) is None:
             return None
-        if not inputs.learnt and classifier.old_class_count == len(classifier.class_names):
+        old_classes = _saved_class_count(scorer.model) if inputs.target.is_hosts else classifier.old_class_count
+        if not inputs.learnt and not (old_classes and old_classes < len(classifier.class_names)):
             return None
         learnt, layer = inputs.learnt or [_sample_of_target(inputs)], classifier.trainable_output_layer(scorer.model)
         # The logits may not be one layer's: distilled DeiT, for one, takes the mean of two.
-        if layer is None or _features(scorer, layer, [learnt[0].replay[0].row]) is None:
+        if layer is None or not learnt[0].replay or _features(scorer, layer, [learnt[0].replay[0].row]) is None:
             return None
         have_rows = {int(item.row.labels[0]) for task in inputs.tasks + learnt for item in task.replay}
         # A fit leaves the weights of a class with no rows alone, and may still give its inputs to another class.
@@ -65,7 +69,7 @@ class HeadFit:
                 f"lost: {listed(names)}. To keep them, add their rows to protect."
             )
         rows = ROUGH_FIT_ROWS if is_repair else LAST_FIT_ROWS
-        return cls(scorer, inputs, layer, learnt, classifier.old_class_count, rows)
+        return cls(scorer, inputs, layer, learnt, old_classes or 0, rows)
 
     def fit_new_classes(self) -> None:
         """Fit the new classes' rows of the head before step 1. At a backbone's rate they would stay near 0."""
@@ -121,12 +125,20 @@ class HeadFit:
             self.inputs.warnings.say("a fit of the head was worse for the validation rows, and is not used.")
 
 
+def _saved_class_count(model: Any) -> int | None:
+    """Return how many classes a model had when it was loaded. Under another trainer, the user has grown its head."""
+    with ignoring(InputError):  # It was made in memory, or its folder is gone.
+        return len(class_names(ModelSource(str(origin_of(model))).config))
+    return None
+
+
 def _sample_of_target(inputs: Inputs) -> Task:
     """Return some of the target's training rows as a task, with a share of each class to validate a fit on."""
     task, seen = Task(""), Counter[int]()
-    for item in inputs.target.training_items(TARGET_ROWS):
-        seen[label := int(item.row.labels[0])] += 1
-        (task.replay if seen[label] % ONE_IN["validation"] else task.validation).append(item)
+    with ignoring(InputError):  # Another trainer may accept rows that this objective does not.
+        for item in inputs.target.training_items(TARGET_ROWS):
+            seen[label := int(item.row.labels[0])] += 1
+            (task.replay if seen[label] % ONE_IN["validation"] else task.validation).append(item)
     return task
 
 
