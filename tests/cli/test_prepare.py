@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 
 from retention_trainer import InputError, ProtectedTask, Report
 from retention_trainer.cli import main
-from retention_trainer.evaluation.confirming import SAMPLE_ANSWERS
+from retention_trainer.evaluation.confirming import LEAST_ANSWERS
 from retention_trainer.objectives.chat.answer import ends_in_a_loop
 from retention_trainer.reference.cache import ScoredRows
 
@@ -57,7 +57,7 @@ def test_training_finds_all_that_it_needs(recipe, generated, tmp_path, capsys):
     assert stored(tmp_path / "cache") == prepared
     # The new model writes the answers that have changed, and a sample by our call and by the stock one.
     flipped = Report.load(tmp_path / "run" / "retention.json").tasks[0].flips.flipped
-    assert sum(generated) == flipped + 2 * SAMPLE_ANSWERS
+    assert sum(generated) == flipped + 2 * LEAST_ANSWERS
 
 
 @pytest.mark.slow
