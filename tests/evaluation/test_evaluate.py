@@ -11,7 +11,7 @@ ANSWER = "red" + " blue green" * 20
 
 @pytest.mark.outcome
 def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer, tokenizer, tmp_path):
-    prompts = [f"{QUESTION} {row['prompt']}" for row in tiny.skill_rows("first")[:100]]
+    prompts = [f"{QUESTION} {row['prompt']}" for row in tiny.skill_rows("first")[:120]]
 
     def teach(echoes_in_ten, steps):
         rows = [
@@ -36,7 +36,7 @@ def test_a_model_that_echoes_is_not_kept_though_its_mean_loss_holds(make_trainer
 
     (result,) = report.tasks
     assert 0 < result.upper < result.tolerance
-    assert (report.verdict, result.answers.echoed) == ("forgot", 40)
+    assert (report.verdict, result.answers.echoed) == ("forgot", 60)
     assert (result.answers.examples[0].old[:8], result.answers.examples[0].new) == ("red blue", QUESTION)
     assert "[collapsed: echo]" in str(report)
 
