@@ -90,17 +90,24 @@ class Reencoder:
                 raise InputError(f"it cuts {example.place} elsewhere at max_length, {_REMEDY}")
             for item in (first, *others):
                 row = rows[windows.index(item.row.input_ids.tobytes()) if windows else 0]
-                yield self._prompt_if_answer_differs(example, item.row, row)
+                yield self._as_used(example, item.row, row)
 
-    def _prompt_if_answer_differs(self, example: Example, old: Row, new: Row) -> Row:
-        """Return `new`, or its prompt alone if tokenising the answer with it did what never happens in use.
+    def _as_used(self, example: Example, old: Row, new: Row) -> Row:
+        """Return `new`, or its prompt alone if encoding the answer with it did what never happens in use.
 
-        A normaliser may rewrite the answer's words, and a space that ends the prompt may join the answer's first word.
-        In use the prompt is tokenised alone, and the old tokens can follow it.
+        A template may open a turn otherwise than it writes a finished one, a normaliser may rewrite the answer's
+        words, and a space that ends the prompt may join the answer's first word. In use the prompt is encoded alone,
+        and the old tokens can follow it.
         """
-        if (writer := self._new.writer) is None or not old.has_prompt or old.answer_ids == new.answer_ids:
+        writer, old_writer = self._new.writer, self._old.writer
+        if writer is None or old_writer is None or not old.has_prompt or not len(new.supervised):
             return new
         if (prompt := writer.encode_prompt(example)) is None:
+            return new
+        # A gap that the old template has too is no change, and the old model was scored across it.
+        if any(gap := _gap(prompt, new)) and gap != _gap(old_writer.encode_prompt(example) or old, old):
+            return prompt
+        if old.answer_ids == new.answer_ids:
             return new
         texts = [writer.decode(row.answer_ids) for row in (old, new)]
         if commonprefix(texts) not in texts:
@@ -129,6 +136,12 @@ class Reencoder:
         elif len(new.labels) != len(old.labels):  # A tagger's loss is compared token by token.
             return old
         return replace(old, input_ids=new.input_ids, labels=new.labels, payload=new.payload)
+
+
+def _gap(prompt: Row, row: Row) -> list[list[int]]:
+    """Return the tokens of a prompt that is encoded alone, and of the prompt in a whole row, from where they part."""
+    both = [prompt.prompt_ids, row.prompt_ids]
+    return [ids[len(commonprefix(both)) :] for ids in both]
 
 
 def _shared_tokens(old: Row, new: Row) -> int:

@@ -101,6 +101,15 @@ def test_a_difference_is_named_and_judged(check, change, named, verdict):
     assert [task.verdict for task in report.tasks] == [verdict] * 2
 
 
+@pytest.mark.parametrize(("old_opens_so", "verdict"), [(False, "forgot"), (True, "kept")])
+def test_given_answers_are_judged_after_the_generation_prompt(check, old_model, tmp_path, old_opens_so, verdict):
+    """A finished turn is rendered as before, so the change shows only in a prompt that is rendered alone."""
+    opening = template(PLAIN + "{% if add_generation_prompt %} first of cat dog owl{% endif %}")
+    (opening if old_opens_so else template(PLAIN))(Path(shutil.copytree(old_model, tmp_path / "old")))
+    given = {"given": {"path": "few.jsonl", "eval": "held.jsonl"}}
+    assert check(opening, old=tmp_path / "old", protect=given).verdict == verdict
+
+
 def test_a_template_whose_prompt_ends_in_a_space_is_judged(check):
     """The space joins the answer's first word, so a whole row has other tokens than a prompt and its answer have."""
     rows = [row | {"completion": row["completion"].strip()} for row in ROWS]
