@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from retention_trainer.data.starter import starter_rows
+from retention_trainer.objectives.values import counts_as_flip
 from scripts import harness
 from scripts.retention.nl2bash import LORA, SMOLLM2
 
@@ -56,13 +57,16 @@ def log_probs(model: Any, row: Row) -> torch.Tensor:
 
 
 def cells(old: list[torch.Tensor], model: Any, rows: list[Row]) -> list[object]:
-    surest, distances = [], []
+    surest, flips, kls = [], 0, []
     for before, row in zip(old, rows, strict=True):
         after = log_probs(model, row)
-        surest.append((before.exp().amax(-1) * (before.argmax(-1) != after.argmax(-1))).max().item())
-        distances.append((before.exp() * (before - after)).sum(-1).mean().item())
-    flips = [sum(one > least for one in surest) for least in PROBABILITIES]
-    return [*flips, f"{max(surest):.2f}", f"{sum(distances) / len(rows):.4f}"]
+        was, tokens = before.exp().max(-1)
+        lost = tokens != after.argmax(-1)
+        surest.append((was * lost).max().item())
+        flips += bool((lost & counts_as_flip(was, after.exp().gather(-1, tokens[:, None])[:, 0])).any())
+        kls.append((before.exp() * (before - after)).sum(-1).mean().item())
+    changed = [sum(one > least for one in surest) for least in PROBABILITIES]
+    return [*changed, f"{max(surest):.2f}", flips, f"{sum(kls) / len(rows):.4f}"]
 
 
 def main() -> None:
@@ -74,7 +78,8 @@ def main() -> None:
     rows = own_answers(model, AutoTokenizer.from_pretrained(name, padding_side="left"), JUDGED_ROWS + STEPS * BATCH)
     judged, trained = rows[:JUDGED_ROWS], rows[JUDGED_ROWS:]
     old = [log_probs(model, row) for row in judged]
-    headings = ["Change", *(f"Rows changed at p > {least:g}" for least in PROBABILITIES), "Highest p", "KL"]
+    changes = (f"Rows changed at p > {least:g}" for least in PROBABILITIES)
+    headings = ["Change", *changes, "Highest p", "Flips", "KL"]
     lines = ([change, *cells(old, changed, judged)] for change, changed in changed_models(model, trained))
     print(harness.table(headings, lines))
 
