@@ -11,6 +11,7 @@ import numpy as np
 from ..data.examples import Example
 from ..errors import InputError, located
 from ..objectives.base import Objective
+from ..objectives.chat.turns import turns_to_learn
 from ..objectives.rows import IGNORED, Row, ScoredRow
 from ..tasks.inputs import Inputs
 from ..tasks.protected import task_encoder
@@ -102,10 +103,15 @@ class Reencoder:
         writer, old_writer = self._new.writer, self._old.writer
         if writer is None or old_writer is None or not old.has_prompt or not len(new.supervised):
             return new
-        if (prompt := writer.encode_prompt(example)) is None:
+        for asked in _questions(example):
+            if (old_prompt := old_writer.encode_prompt(asked)) is not None:
+                break
+        else:
             return new
+        if (prompt := writer.encode_prompt(asked)) is None:
+            raise InputError(f"its prompt for {example.place} leaves no room for an answer at max_length, {_REMEDY}")
         # A gap that the old template has too is no change, and the old model was scored across it.
-        if any(gap := _gap(prompt, new)) and gap != _gap(old_writer.encode_prompt(example) or old, old):
+        if any(gap := _gap(prompt, new)) and gap != _gap(old_prompt, old):
             return prompt
         if old.answer_ids == new.answer_ids:
             return new
@@ -136,6 +142,13 @@ class Reencoder:
         elif len(new.labels) != len(old.labels):  # A tagger's loss is compared token by token.
             return old
         return replace(old, input_ids=new.input_ids, labels=new.labels, payload=new.payload)
+
+
+def _questions(example: Example) -> list[Example]:
+    """Return the example up to each answer that has a loss and a prompt, the last first. Media stay with all turns."""
+    if example.payload is not None or len(example.messages) in (0, 2):  # A lone answer may be empty, as T5's may.
+        return [example]
+    return [replace(example, messages=example.messages[: at + 1]) for at in reversed(turns_to_learn(example)) if at]
 
 
 def _gap(prompt: Row, row: Row) -> list[list[int]]:

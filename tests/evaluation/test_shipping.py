@@ -20,6 +20,7 @@ from .test_flips import PROMPTS, swap_owl_and_cat
 ROWS = tiny.unseen_rows("last", 70)
 #: Renders a row as the old model learnt it.
 PLAIN = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
+OPENING = PLAIN + "{% if add_generation_prompt %} first of cat dog owl{% endif %}"
 
 
 @pytest.fixture
@@ -101,13 +102,49 @@ def test_a_difference_is_named_and_judged(check, change, named, verdict):
     assert [task.verdict for task in report.tasks] == [verdict] * 2
 
 
+@pytest.fixture
+def retemplated(check, old_model, tmp_path):
+    """`retemplated(old, new)` judges the old model's weights under two templates, on given answers."""
+
+    def run(old, new, **keys):
+        template(old)(Path(shutil.copytree(old_model, tmp_path / "old")))
+        given = {"given": {"path": "few.jsonl", "eval": "held.jsonl"}}
+        return check(template(new), old=tmp_path / "old", protect=given, **keys)
+
+    return run
+
+
+def chats(*later):
+    pairs = ((("user", row["prompt"]), ("assistant", row["completion"])) for row in ROWS)
+    return [{"messages": [*({"role": role, "content": text} for role, text in pair), *later]} for pair in pairs]
+
+
 @pytest.mark.parametrize(("old_opens_so", "verdict"), [(False, "forgot"), (True, "kept")])
-def test_given_answers_are_judged_after_the_generation_prompt(check, old_model, tmp_path, old_opens_so, verdict):
+def test_given_answers_are_judged_after_the_generation_prompt(retemplated, old_opens_so, verdict):
     """A finished turn is rendered as before, so the change shows only in a prompt that is rendered alone."""
-    opening = template(PLAIN + "{% if add_generation_prompt %} first of cat dog owl{% endif %}")
-    (opening if old_opens_so else template(PLAIN))(Path(shutil.copytree(old_model, tmp_path / "old")))
-    given = {"given": {"path": "few.jsonl", "eval": "held.jsonl"}}
-    assert check(opening, old=tmp_path / "old", protect=given).verdict == verdict
+    assert retemplated(OPENING if old_opens_so else PLAIN, OPENING).verdict == verdict
+
+
+def test_the_prompt_is_that_of_the_last_answer_that_fits(retemplated):
+    rows = chats({"role": "user", "content": "red " * 60}, {"role": "assistant", "content": "cat"})
+    assert retemplated(PLAIN, OPENING, rows=rows, max_length=40).verdict == "forgot"
+
+
+def test_a_change_to_turns_after_the_last_scored_answer_is_kept(retemplated):
+    rows = chats({"role": "user", "content": "Red"}, {"role": "assistant", "content": "red", "weight": 0})
+    lowering = PLAIN.replace("m.content", "m.content | replace('Red', 'red')")
+    assert retemplated(PLAIN, lowering, rows=rows).verdict == "kept"
+
+
+def test_an_answer_with_no_prompt_is_judged(retemplated):
+    rows = [*ROWS, {"messages": [{"role": "assistant", "content": "red comes first"}]}]
+    report = retemplated(tiny.CHATML, tiny.CHATML, rows=rows)
+    assert (report.verdict, report.tasks[0].rows) == ("kept", 61)
+
+
+def test_a_generation_prompt_that_leaves_no_room_is_refused(retemplated, capsys):
+    retemplated(PLAIN, OPENING.replace("owl", "owl " * 40), max_length=40, code=2)
+    assert "leaves no room for an answer at max_length" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_template_whose_prompt_ends_in_a_space_is_judged(check):
