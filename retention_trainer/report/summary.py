@@ -60,7 +60,9 @@ def _proven(report: Results) -> str | None:
     if not bounds or len(bounds) < len(judged):
         return None
     share = f"{math.ceil(round(max(bounds) * 1000, 6)) / 10:g}% of answers"
-    return f"at most {share} changed" if report.verdict == "kept" else f"up to {share} may have changed"
+    return (
+        f"at most {share} changed, near ties aside" if report.verdict == "kept" else f"up to {share} may have changed"
+    )
 
 
 def _answerable(report: Results, verdict: str) -> list[TaskResult]:

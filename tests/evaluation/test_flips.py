@@ -54,7 +54,7 @@ def test_a_fall_is_beyond_chance_just_when_mcnemars_test_says_so(lost, won):
         (evidence(300, sure=4), "unsure"),
         (evidence(300, sure=12), "forgot"),
         (evidence(300, sure=12, flip_tolerance=0.05), "kept"),
-        (evidence(300, lost=40, won=35), "kept"),
+        (evidence(300, lost=20, won=17), "kept"),
         (evidence(300, lost=20), "forgot"),
         (evidence(300, lost=20, sure=20, metric_tolerance=0.15), "kept"),
         (evidence(3000, lost=10), "unsure"),
@@ -65,6 +65,14 @@ def test_verdicts_and_every_unsure_one_has_a_next_step(task, verdict):
     result = judge_task(task)
     assert result.verdict == verdict
     assert verdict != "unsure" or "held-out rows" in result.advice[0]
+
+
+@pytest.mark.parametrize(("rows", "lost", "won"), [(90, 30, 60), (300, 40, 35), (300, 23, 23), (300, 22, 22)])
+def test_rows_that_are_won_do_not_hide_many_that_were_lost_at_near_ties(rows, lost, won):
+    is_over = stats.binomtest(lost, rows, 0.05, alternative="greater").pvalue < 0.05
+    result = judge_task(evidence(rows, lost=lost, won=won))
+    assert result.verdict == ("unsure" if is_over else "kept")
+    assert not is_over or "read the flipped rows" in result.advice[0]
 
 
 def flips_alone(flipped, groups=None, **settings):

@@ -48,7 +48,10 @@ def classes(*scores):
 def test_the_first_line_has_the_worst_bound_rounded_outwards():
     members = [flipping("a", upper=0.4, pool="all"), flipping("b", upper=0.011)]
     kept = report(members, "kept", pooled=[flipping("all", upper=0.02212)])
-    assert headline(kept) == "The new model kept everything that was judged: at most 2.3% of answers changed."
+    assert (
+        headline(kept)
+        == "The new model kept everything that was judged: at most 2.3% of answers changed, near ties aside."
+    )
     unsure = report([flipping("a", 0.05, upper=0.07)], "unsure")
     assert headline(unsure).endswith(": up to 7% of answers may have changed.")
     assert headline(report([flipping("a", 0.5, lower=0.1289)])).endswith(": at least 12.8% of answers changed in a.")

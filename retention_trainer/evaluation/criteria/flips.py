@@ -186,7 +186,12 @@ def judge_flips(measured: list[RowFlip], evidence: Evidence, alpha: float, more_
     )
     figures: dict[str, Any] = {"flips": flips}
     if (verdict := count.verdict(limit, alpha)) == "kept":
-        return Finding(figures=figures)
+        # The metric would let rows that are won hide these.
+        lost = FlipCount.of([replace(row, is_sure=row.has_flipped) for row in measured])
+        if lost.lower(alpha) <= limit + FLIP_MARGIN:
+            return Finding(figures=figures)
+        reason = f"{flips.flipped:,} of {flips.rows:,} rows lost a right answer that the old model was not sure of"
+        return Finding("unsure", reason, figures, [_READ_THEM])
     reason = f"{flips.sure:,} of {flips.rows:,} rows flipped where the old model was sure or its answer collapsed"
     if verdict == "forgot":
         return Finding(verdict, reason, figures, shows_fall=True)
