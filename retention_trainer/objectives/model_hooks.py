@@ -82,7 +82,9 @@ class ModelHooks:
 
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         """Get ready to read `new` as well as the old model, or refuse it if their losses are not of the same thing."""
-        ours, theirs = self.processor, new.processor(self.processor_class)
+        ours, theirs = (
+            getattr(one, "tokenizer", one) for one in (self.processor, new.processor(self.processor_class))
+        )
         both_tokenise = hasattr(ours, "get_vocab") and hasattr(theirs, "get_vocab")
         if both_tokenise and not ours.get_vocab().items() <= theirs.get_vocab().items():
             raise incomparable(new, "tokenizer is not that", old_name)

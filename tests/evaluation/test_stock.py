@@ -20,7 +20,7 @@ from transformers import (
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer, check
 
 from .. import tiny, tiny_classifiers
-from ..tiny_kinds import KINDS, SIZES, fit, save
+from ..tiny_kinds import KINDS, SIZES, fit, recordings, save
 
 CLASSES = tiny_classifiers.OLD_CLASSES
 MULTI = "multi_label_classification"
@@ -198,3 +198,10 @@ def test_a_report_says_that_an_old_model_in_memory_had_no_stock_call(old_classif
     rows = tiny_classifiers.rows("bert", CLASSES, 100, 5)
     trainer = RetentionTrainer(model, make_config(), train_dataset=rows[:4], protected_datasets={"old": rows[4:]})
     assert "old model was given in memory" in trainer.check().loaded[0]
+
+
+def test_another_vocabulary_is_refused_inside_a_processor_too(judge, old_of_kind):
+    added = json.loads(Path(old := old_of_kind("whisper"), "tokenizer.json").read_text())["added_tokens"]
+    renamed = [*added[:-1], added[-1] | {"content": "<|other|>"}]
+    with pytest.raises(InputError, match="its tokenizer is not that of"):
+        judge(old, recordings("old", 1000, 20), "tokenizer.json", added_tokens=renamed)

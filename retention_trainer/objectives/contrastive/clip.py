@@ -326,9 +326,7 @@ class Contrastive(ReadsImages, HasClasses, LabelsItsRows):
     def compare_with(self, new: ModelSource, old_name: str) -> None:
         if new.config.model_type not in MODEL_TYPES or "Classification" in "".join(new.config.architectures or ()):
             raise incomparable(new, "kind is not that", old_name)
-        theirs = getattr(new.processor(self.processor_class), "tokenizer", None)
-        if theirs is not None and not self.processor.tokenizer.get_vocab().items() <= theirs.get_vocab().items():
-            raise incomparable(new, "tokenizer is not that", old_name)
+        super().compare_with(new, old_name)
 
     def show(self, row: Row) -> str:
         text = self.processor.tokenizer.decode(self.record(row, False)["input_ids"], skip_special_tokens=True)
