@@ -77,7 +77,9 @@ def trained_once(tmp_path_factory):
         with FileLock(root / f"{name}.lock"):
             if not (done := root / f"{name}.done").exists():
                 (root / name).mkdir(exist_ok=True)
-                teach(root / name)
+                with torch.random.fork_rng(devices=[]):  # A model must not depend on which test asks for it first.
+                    torch.manual_seed(0)
+                    teach(root / name)
                 done.touch()
         return str(root / name)
 

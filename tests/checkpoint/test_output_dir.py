@@ -172,13 +172,16 @@ def test_a_record_reaches_nothing_outside_its_folder_and_a_later_format_is_refus
 
 
 @pytest.mark.slow
-def test_a_warm_cache_may_be_read_only(finished, make_trainer):
+def test_a_warm_cache_may_be_read_only(finished, make_trainer, old_model):
     with tempfile.TemporaryDirectory() as name:  # Any user has to be able to reach it.
         (folder := Path(name)).chmod(0o777)
         shutil.copytree(finished / "cache", cache := folder / "cache")
         before = contents(cache)
         given = {"train_dataset": tiny.skill_rows("new")[8:16]}  # The cache lacks these.
         given |= {"protected_datasets": {"last": finished / "last.jsonl"}}
+        given |= {"model": str(shutil.copytree(old_model, folder / "old"))}
+        for file in (folder / "old").iterdir():
+            file.chmod(0o444)
         trainer = make_trainer(folder / "run", given, reference_cache_dir=str(cache), **SMALL)
         (folder / "run").chmod(0o777)
         cache.chmod(0o555)

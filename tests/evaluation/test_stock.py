@@ -56,7 +56,12 @@ def teach_decoder(folder):
 
     def loss(rows):
         batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
-        return model(**batch, labels=torch.tensor([numbers[row["label"]] for row in rows])).loss
+        output = model(
+            **batch, labels=torch.tensor([numbers[row["label"]] for row in rows]), output_hidden_states=True
+        )
+        # Padding always gets the first class, so a row that is read there is wrong whatever the initial weights were.
+        at_padding = model.score(output.hidden_states[-1][batch["attention_mask"] == 0])
+        return output.loss - at_padding.log_softmax(-1)[:, 0].mean()
 
     fit(model, loss, uneven_rows(0, 10), 30)
     save(folder, model, tokenizer)
