@@ -48,7 +48,7 @@ def check(
         old: The model before fine-tuning: a folder, or a hub id with any subfolder and revision, as in
             `org/name:subfolder@revision`. `None` takes the base of an adapter.
         new: The fine-tuned model or adapter, named in the same way.
-        protected_datasets: What it should have kept, as for `RetentionTrainer`. A chat model gets the starter set.
+        protected_datasets: What it should have kept, as for `RetentionTrainer`. By default, the starter set.
         benchmarks: As for `RetentionTrainer`. They are enough alone.
         args: Settings such as `tolerance`, `max_new_tokens` and `bf16`.
 

@@ -85,17 +85,16 @@ def old_model_of(old: str | None, new: str, args: RetentionConfig) -> str:
 
 
 def default_protection(model: str, args: RetentionConfig, is_optional: bool = False) -> dict[str, ProtectedTask]:
-    """Return the starter set, for a chat model. Any other is refused, unless a protected task `is_optional`."""
+    """Return the starter set, if the model has one. Any other is refused, unless a protected task `is_optional`."""
     writer = make_objective(ModelSource(model, args.model_init_kwargs), args).writer
-    if writer is None or writer.chat is None:
+    if writer is None or not writer.has_starter_set:
         if is_optional:
             return {}
         raise InputError(
-            '"protect" is missing, and only a chat model has a default. Add it, as in --protect.old data/old.jsonl'
+            '"protect" is missing, and only a chat model or a causal language model has a default. Add it, as in '
+            "--protect.old data/old.jsonl"
         )
     if args.process_index == 0:
-        print(
-            "No task is named to protect, so the starter set is used: built-in prompts for chat models.",
-            file=sys.stderr,
-        )
+        what = "built-in prompts for chat models" if writer.chat else "text that the old model samples"
+        print(f"No task is named to protect, so the starter set is used: {what}.", file=sys.stderr)
     return {"starter": ProtectedTask("starter")}

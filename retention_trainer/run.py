@@ -120,7 +120,8 @@ class Run:
         }
         data, roles, protected = self.data, Roles(), self.data.protected
         if self.reading["roles"] != roles.version:
-            roles, protected = as_first_release(protected, self.old)
+            roles, with_topics = as_first_release(protected, self.old)
+            protected = with_topics if chat else protected
         self.inputs = Inputs(
             data.train, data.eval, protected, self.objective, self.is_rehearsal, self.will_train, roles, data.trained
         )

@@ -10,7 +10,7 @@ common settings:
   --model_name_or_path NAME  the model to start from: a hub id or a folder
   --train FILE               the rows to learn
   --eval FILE                held-out rows of those, to measure what was learnt
-  --protect.NAME FILE        rows of something to keep; a chat model defaults to built-in prompts
+  --protect.NAME FILE        rows of something to keep; a chat or base language model needs none
   --benchmarks.NAME FILE     rows that are judged, and never trained on
   --output_dir FOLDER        gets the model and the report
   --lora.r 16                train a LoRA adapter; --lora.target_modules all-linear adapts every layer

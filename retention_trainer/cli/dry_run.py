@@ -106,7 +106,7 @@ class _Work:
         further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
         for task, plan in zip(inputs.tasks, plans := draws.plans(inputs), strict=True):
             is_unwritten = task.own_answers and bool(inputs.objective.writer) and not _rows(task)[0].is_scored
-            followed = bool(args.method_class.whole_answer_tokens(args)) / FOLLOWED_EVERY
+            followed = bool(args.method_class.whole_answer_tokens(args) and not task.is_sampled) / FOLLOWED_EVERY
             written = (args.max_new_tokens + followed * further) * is_unwritten
             lengths.append(length := fmean(len(item.row) for item in _rows(task)) + written)
             if _rows(task)[0].is_scored:
@@ -118,6 +118,7 @@ class _Work:
                 len(task.held_out) if is_unwritten else len(distinct_prompts(task.held_out, args.compared_answers))
             )
             whole = min(WHOLE_ANSWERS, answers, args.compared_answers) / max(answers, 1) * is_unwritten
+            whole *= not task.is_sampled
             held_out.add(len(task.held_out), length + whole * further, answers, args.max_new_tokens + whole * further)
         answers = len(distinct_prompts(target.items, target.answer_count))
         of_target.add(len(target.items), target.mean_row_length, answers, args.max_new_tokens)

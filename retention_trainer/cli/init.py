@@ -73,17 +73,19 @@ def write_recipe(path: Path | None, tree: Node) -> None:
             )
     except OSError as error:
         raise InputError(f"{path}: cannot write the recipe ({error.strerror}). Name a new file.") from error
-    to_do = "" if "protect" in given or _is_chat(objective) else " Put the path of your old rows under protect."
+    to_do = (
+        "" if "protect" in given or _has_starter_set(objective) else " Put the path of your old rows under protect."
+    )
     print(printable(f"Wrote {path}.{to_do} Then run train on it, first with --dry_run."))
 
 
-def _is_chat(objective: Objective) -> bool:
-    return bool(objective.writer and objective.writer.chat)
+def _has_starter_set(objective: Objective) -> bool:
+    return bool(objective.writer and objective.writer.has_starter_set)
 
 
 def _suggested(source: ModelSource, objective: Objective, rows: int, path: Path, wants_lora: bool) -> dict[str, Any]:
     old_rows = {"path": "OLD_ROWS"} | ({"split_by": "label"} if objective.classifier else {})
-    keys: dict[str, Any] = {"protect": {"starter": "starter"} if _is_chat(objective) else {"old": old_rows}}
+    keys: dict[str, Any] = {"protect": {"starter": "starter"} if _has_starter_set(objective) else {"old": old_rows}}
     layers = source.skeleton(objective.model_class)
     has_linear = any(isinstance(layer, torch.nn.Linear) for layer in layers.base_model.modules())
     is_large = layers.num_parameters() > LARGE_MODEL

@@ -111,6 +111,8 @@ def _flipped(change: Change, outputs: HeldOutOutputs, index: int) -> FlippedRow:
         start, text = objective.tokenizer.decode(ids), objective.tokenizer.decode(ids + by)
         return text[len(commonprefix([start, text])) :]
 
+    if answer[at] != change.old:  # Another token was sampled there, so the text that follows is not this one's.
+        answer = answer[: at + 1]
     return replace(
         shown,
         before="..." * (at > TOKENS_BEFORE) + objective.tokenizer.decode(opening),

@@ -15,6 +15,8 @@ from .rows import Output, Row, ScoredRow
 AS_SHIPPED = "as_shipped"
 #: The value of `AS_SHIPPED`, in place of `True`, that asks for the model's generation config without its sampling.
 UNSAMPLED = "unsampled"
+#: A key of `decoding` that asks for a draw from the model's whole distribution, by each row's own `seed`.
+BY_SEED = "by_seed"
 
 
 class WritesAnswers(ABC):
@@ -22,6 +24,16 @@ class WritesAnswers(ABC):
 
     #: `None` for a model that has no chat template.
     chat: ChatTemplate | None = None
+
+    @property
+    def start_id(self) -> int | None:
+        """The token from which a base model writes a text with no prompt, or `None` for any other model."""
+        return None
+
+    @property
+    def has_starter_set(self) -> bool:
+        """Whether the model can be protected with no rows of the user's: by built-in prompts, or its own samples."""
+        return self.chat is not None or self.start_id is not None
 
     @abstractmethod
     def encode_prompt(self, example: Example) -> Row | None:
@@ -35,7 +47,7 @@ class WritesAnswers(ABC):
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         """Return the answer to each row's prompt, with its stop token if it has one.
 
-        `decoding` holds arguments of `generate`, or `AS_SHIPPED`. By default the answer is greedy.
+        `decoding` holds arguments of `generate`, `AS_SHIPPED` or `BY_SEED`. By default the answer is greedy.
         """
 
     @abstractmethod

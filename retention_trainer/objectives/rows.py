@@ -14,6 +14,8 @@ from .losses import coarsen, entropy, label_loss, top_classes
 IGNORED = -100
 #: The first byte of a payload of tensors.
 _TENSORS = b"T"
+#: What begins the payload of a text that the old model samples. Its seed follows.
+_SEED = b"\0seed"
 #: A batch size setting applies to rows of up to this many tokens. Batches of longer rows are smaller.
 ORDINARY_ROW = 1024
 #: The old model is sure of a prediction that it gives this probability. Harmless changes flip less certain ones.
@@ -48,6 +50,16 @@ class Row:
     def from_mask(cls, input_ids: Sequence[int], supervised: Sequence[bool] | np.ndarray) -> "Row":
         ids = np.array(input_ids, dtype=np.int32)
         return cls(ids, np.where(supervised, ids, IGNORED).astype(np.int32))
+
+    @classmethod
+    def to_sample(cls, start_id: int, seed: int) -> "Row":
+        """Return a start token for the old model to go on from. The seed tells it from the others, in every cache."""
+        return cls.of([start_id], [IGNORED], _SEED + seed.to_bytes(8))
+
+    @property
+    def seed(self) -> int | None:
+        """The seed of a row from `to_sample`, or `None` for any other row."""
+        return int.from_bytes(self.payload[len(_SEED) :]) if self.payload.startswith(_SEED) else None
 
     def with_tensors(self, tensors: dict[str, Tensor]) -> "Row":
         """Return the row with inputs that are not tokens, such as pixels or audio features, as its payload."""

@@ -12,9 +12,10 @@ import xxhash
 from tqdm.auto import tqdm
 
 from ..data.examples import digest
+from ..objectives.capabilities import BY_SEED
 from ..objectives.rows import Output, Row, ScoredRow
 from ..objectives.values import ValueOutput
-from ..tasks.task import Item, distinct_prompts
+from ..tasks.task import Item, are_samples, distinct_prompts
 from .answers import AnswerStore
 from .batches import BUNDLED_ROWS, apart_and_joined, bundles, chunks
 from .scorer import Scorer
@@ -66,6 +67,8 @@ class Request:
         return keys
 
     def decoding(self, generation_kwargs: dict[str, Any] | None) -> Decoding:
+        if are_samples(self.items):
+            return {BY_SEED: True}
         settings = {} if self.greedy else dict(generation_kwargs or {})
         if self.max_new_tokens:
             settings["max_new_tokens"] = self.max_new_tokens

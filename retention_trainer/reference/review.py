@@ -53,7 +53,8 @@ def review_answers(
         if number < 4 and scorer.objective.args.process_index == 0:
             question, answer = answers[0].question, writer.decode(rows[0].answer_ids)
             print(excerpt(f"Protecting the old model's answers in {task.name}, such as:"), file=sys.stderr)
-            print(f"  {excerpt(question)!r}\n  -> {excerpt(answer)!r}", file=sys.stderr)
+            asked = "(sampled with no prompt)" if task.is_sampled else repr(excerpt(question))
+            print(f"  {asked}\n  -> {excerpt(answer)!r}", file=sys.stderr)
     warnings.warn_about(cut, f"{CUT_THOUGHTS}.")
 
 

@@ -95,6 +95,8 @@ class Reference:
     def can_go_on(self, item: Item, row: ScoredRow, most: int) -> bool:
         """Whether the old model's answer in `row` was cut, and a limit of `most` tokens would let it write more."""
         writer, model = self.scorer.objective.writer, self.scorer.model
+        if row.seed is not None:  # A sampled text has no end that matters more than its start.
+            return False
         if writer is None or item.is_scored or writer.answer_room(row, most or 1) <= len(row.answer_ids):
             return False
         settings = generation_settings(model.generation_config)

@@ -21,7 +21,8 @@ from .classes import by_class
 from .duplicates import Clusters
 from .modes import in_other_modes
 from .reading import Encoder, encoded, given_answers, one_row, put_in_context, read, report_tally
-from .roles import MAX_TASKS, ONE_IN, Roles, sample
+from .roles import MAX_TASKS, MOST_ROWS_CUT, ONE_IN, Roles, sample
+from .samples import sampled_task
 from .task import ROLES, Item, OwnLabels, Task
 from .trained import TrainedRows
 from .unseen import UnseenRows
@@ -81,6 +82,13 @@ def read_family(
     with located(f'task "{name}"'):
         _check_settings(spec, objective)
         if topics := named_topics(spec.path):
+            if objective.writer and (start_id := objective.writer.start_id) is not None and not is_target:
+                only_judged = None if trained is None else objective.args.max_checked_rows or MOST_ROWS_CUT
+                apply_settings(
+                    task := sampled_task(name, spec, start_id, only_judged), spec, objective.args, objective
+                )
+                yield task
+                return
             spec = _starter_set(spec, topics, objective, warnings)
     if (predictor := objective.predictor) and spec.split_by in predictor.class_columns:
         spec = replace(spec, split_by=None, judge=None if spec.judge == "pooled" else spec.judge)
@@ -203,7 +211,8 @@ def _sampled(
 def _starter_set(spec: ProtectedTask, topics: list[str], objective: Objective, warnings: RunWarnings) -> ProtectedTask:
     if objective.writer is None or (chat := objective.writer.chat) is None:
         raise InputError(
-            "the starter set is for chat models, and this one has no chat template. Give rows of your own."
+            "the starter set is for protecting chat models and causal language models, and this one is "
+            f"{objective.name}, with no chat template. Give rows of your own."
         )
     if spec.split_by or spec.group_by or spec.columns or spec.answers not in (None, "model"):
         raise InputError("the starter set is prompts, split by topic. Remove split_by, group_by, columns and answers.")

@@ -98,6 +98,16 @@ class Task:
     def are_own_words(self) -> bool:
         return self.own_answers or self.is_imported
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the rows are texts that the old model samples with no prompt."""
+        return are_samples(self.held_out or self.replay)
+
+
+def are_samples(items: list[Item]) -> bool:
+    """Return whether these rows of one task are texts that the old model samples with no prompt."""
+    return bool(items) and items[0].row.seed is not None
+
 
 def judged_together(tasks: list[Task]) -> dict[str, list[Item]]:
     """Return the held-out rows of each pool, and of each task that is in none."""

@@ -163,4 +163,4 @@ def test_the_starter_sets_topics(make_trainer):
     with pytest.raises(InputError, match="refusals"):
         tasks("starter:refusal", tiny.CHATML)
     with pytest.raises(InputError, match="no chat template"):
-        tasks("starter", None)
+        tasks("starter:code", None)

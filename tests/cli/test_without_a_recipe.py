@@ -91,14 +91,20 @@ def test_check_in_python(old_model, tuned_model, make_config):
     assert report.verdict == "forgot" and [task.name for task in report.tasks] == ["first", "quiz"]
 
 
-def test_a_chat_model_gets_the_starter_set_and_no_other_does(chat_model, old_model, capsys):
+def test_a_chat_or_base_model_gets_a_starter_set_and_no_other_does(chat_model, old_model, old_classifier, capsys):
     flags = ["--train", "new.jsonl", "--output_dir", "run", "--dry_run"]
     assert main(["train", "--model_name_or_path", chat_model, *flags]) == 0
     printed = capsys.readouterr()
     assert "the starter set is used" in printed.err and "starter/reasoning: 96 replay" in printed.out
     assert "for the old model" in printed.out and " min: " in printed.out
-    assert main(["train", "--model_name_or_path", old_model, *flags]) == 2
-    assert "only a chat model has a default" in capsys.readouterr().err
+    assert main(["train", "--model_name_or_path", old_model, *flags]) == 0
+    printed = capsys.readouterr()
+    assert "text that the old model samples" in printed.err
+    assert "starter: 4000 replay, 300 validation, 300 held-out" in printed.out
+    assert main(["init", "base.yaml", "--model_name_or_path", old_model, "--train", "new.jsonl"]) == 0
+    assert load_recipe(Path("base.yaml"), []).protect["starter"].path == "starter"
+    assert main(["train", "--model_name_or_path", old_classifier("bert"), *flags]) == 2
+    assert "only a chat model or a causal language model has a default" in capsys.readouterr().err
 
 
 def test_train_and_check_from_flags_alone(chat_model, tmp_path):

@@ -68,6 +68,8 @@ class Evidence:
     @property
     def more_rows(self) -> str:
         """How to get more held-out rows."""
+        if self.task.is_sampled:
+            return "run check with that many as max_checked_rows, and raise max_rows if that caps them"
         if self.task.held_out and not self.task.replay:  # A check judges all the rows of such a task.
             return "give it more rows, and raise max_rows if that caps them"
         return (

@@ -32,7 +32,7 @@ class WholeAnswers(Criterion):
     name = "cut_answers"
 
     def measure(self, task: Task, outputs: HeldOutOutputs) -> list[Lengths]:
-        if outputs.objective.writer is None or (not task.own_answers and outputs.whole is None):
+        if outputs.objective.writer is None or task.is_sampled or (not task.own_answers and outputs.whole is None):
             return []
         answers = list(map(_old_answer, outputs.rows))
         cut = [_old_answer(row) for row in outputs.rows if _is_cut(row, outputs)]

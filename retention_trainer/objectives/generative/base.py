@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LogitsProcessorList
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ...config import RetentionConfig, sharding
@@ -17,7 +17,7 @@ from ...errors import InputError, UnusableRow
 from ...modeling.generation import generation_settings
 from ...modeling.loading import ModelSource, files_of, pretrained
 from ..base import Objective
-from ..capabilities import AS_SHIPPED, UNSAMPLED, WritesAnswers
+from ..capabilities import AS_SHIPPED, BY_SEED, UNSAMPLED, WritesAnswers
 from ..rows import IGNORED, Output, Row
 from . import saving, stop_token
 
@@ -150,6 +150,8 @@ class Generative(Objective, WritesAnswers):
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         settings, config = dict(decoding or {}), model.generation_config
         as_shipped, most = settings.pop(AS_SHIPPED, False), settings.pop("max_new_tokens", None)
+        if settings.pop(BY_SEED, False):
+            settings["logits_processor"] = LogitsProcessorList([_SeededNoise(rows)])
         (inputs, skip), stops = self.prompt_batch(rows), self.stop_ids(model, as_shipped)
         room = min(self.answer_room(row, most) for row in rows)
         if as_shipped:
@@ -209,6 +211,22 @@ class Generative(Objective, WritesAnswers):
                 "data_collator: it cannot pad the input_ids and labels that raw rows become. Leave it out, use "
                 "DataCollatorForSeq2Seq, or tokenise the rows for it."
             ) from error
+
+
+class _SeededNoise:
+    """Adds Gumbel noise to the logits, which makes the greedy token a sample at temperature 1.
+
+    `do_sample` has one random stream for a whole batch, so a row's text would depend on the rows beside it.
+    """
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._seeds = [row.seed for row in rows]
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        noise, generator = torch.empty_like(scores), torch.Generator(scores.device)
+        for own, seed in zip(noise, self._seeds, strict=True):
+            own.uniform_(generator=generator.manual_seed(digest([seed, input_ids.shape[1]])))
+        return scores - noise.log_().neg_().log_()
 
 
 def _greedy_unless(settings: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,18 @@ class CausalEncoding(Generative):
         self.chat = self._chat_template()
         #: Whether a prompt keeps the EOS that the tokenizer puts after any text.
         self._closes_prompts = False
+        self._text_config = model_config and model_config.get_text_config()
+
+    @property
+    def start_id(self) -> int | None:
+        if self.chat is not None:
+            return None
+        # A model with no BOS was trained on texts that EOS parts, so a new one begins after that.
+        for name in ("bos_token_id", "eos_token_id"):
+            for owner in (self.tokenizer, self._text_config):
+                if isinstance(token := getattr(owner, name, None), int) and token >= 0:
+                    return token
+        return self.tokenizer and next(reversed(self.tokenizer.encode("\n", add_special_tokens=False)), None)
 
     def _chat_template(self) -> ChatTemplate | None:
         kwargs = self.args.chat_template_kwargs or {}

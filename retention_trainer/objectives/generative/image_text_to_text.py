@@ -63,6 +63,10 @@ class ImageTextToText(CausalLM):
     def encode(self, example: Example) -> Row | None:
         return self._with_images(super().encode(example), example, example.messages)
 
+    @property
+    def start_id(self) -> None:
+        return None  # Text alone would not keep what the model sees.
+
     def encode_prompt(self, example: Example) -> Row | None:
         row = self._with_images(super().encode_prompt(example), example, example.prompt)
         return row if row is not None and len(row) < self.max_length else None
