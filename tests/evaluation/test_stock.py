@@ -134,6 +134,26 @@ def test_an_adapter_whose_base_has_moved_is_run_on_the_old_model(old_classifier,
     assert report.verdict == "kept" and len(report.loaded) == 1 and "./gone/base" in report.loaded[0]
 
 
+@pytest.mark.parametrize(("pad_token", "verdict"), [("<|end|>", "kept"), ("<no embedding>", "forgot")])
+def test_an_adapter_is_padded_by_its_own_tokenizer(old_classifier, make_config, tmp_path, pad_token, verdict):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        old := shutil.copytree(old_classifier("bert"), tmp_path / "old")
+    )
+    model.resize_token_embeddings(len(tokenizer := AutoTokenizer.from_pretrained(old)))
+    model.save_pretrained(old)
+    adapter = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2))
+    save(new := tmp_path / "adapter", adapter, tokenizer)
+    edit(new / "tokenizer_config.json", pad_token=pad_token)
+    rows = tiny_classifiers.rows("bert", CLASSES, 100, 22)
+    rows = [row | {"text": row["text"] + " sun" * (number % 2)} for number, row in enumerate(rows)]
+    batch = AutoTokenizer.from_pretrained(new)([row["text"] for row in rows], padding=True, return_tensors="pt")
+    assert (batch["input_ids"].max() >= model.config.vocab_size) == (verdict == "forgot")
+
+    report = check(old, new, protected_datasets={"old": ProtectedTask(rows[:8], eval=rows[8:])}, args=make_config())
+    assert report.verdict == verdict
+    assert verdict == "kept" or "pipeline cannot run it" in report.tasks[0].reason
+
+
 def test_a_tokenizer_that_panics_is_refused(judge, old_classifier):
     pieces = [{"SpecialToken": {"id": "[SEP]", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     broken = {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": {}}

@@ -31,6 +31,10 @@ class _Pipeline(StockCall):
         if not kwargs.keys() & {"device_map", "quantization_config"}:
             own["device"] = device
         pipe = pipeline(self.task, path, model_kwargs=kwargs, **own)
+        # `pipeline` takes the base's tokenizer for an adapter, and users who load the folder's get another.
+        if source.is_adapter and pipe.tokenizer is not None and not source.mending:
+            processor = source.processor(self.objective.processor_class) or pipe.tokenizer
+            pipe.tokenizer = getattr(processor, "tokenizer", processor)
         settings = self.settings(pipe.model.config)
 
         def predict(inputs: list[Any]) -> list[Any]:
