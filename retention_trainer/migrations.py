@@ -17,11 +17,12 @@ from .modeling.distributed import is_sharded
 from .modeling.loading import ModelSource
 from .objectives.base import Objective
 from .objectives.joined_rows import JoinedRows
+from .objectives.losses import TOP_CLASSES
 from .objectives.rows import ScoredRow
 from .run_warnings import RunWarnings
 from .tasks.reading import read
 from .tasks.roles import ONE_IN, Roles, cut
-from .tasks.task import Item, rows_digest
+from .tasks.task import Item, Task, rows_digest
 from .text import listed
 
 Rows = Sequence[ScoredRow]
@@ -86,6 +87,28 @@ def with_todays_hashes(
             "Training goes on with today's. If you have changed that data, held-out rows may have been trained on."
         )
     return stored | changed
+
+
+def class_counts(tasks: list[Task]) -> list[int | None]:
+    """Return how many classes scored each task of a stage that was stored without `class_count`.
+
+    A row has an entry for each class of a small head. Of a larger one it has the likeliest, so the count goes up to
+    the last class that any row of the task's family has as its label or among those.
+    """
+    entries, named = [], dict.fromkeys((task.family for task in tasks), 0)
+    for task in tasks:
+        most = 0
+        for row in task.scored_rows:
+            if len(row.labels) == len(row.token_losses) == 1 and len(row.top_classes):
+                existed = row.top_log_probs > -1e30  # A head that had grown already gave its new classes no chance.
+                most = max(most, int(existed.sum()))
+                last = row.top_classes[existed[:-1]].max(initial=row.labels[0])
+                named[task.family] = max(named[task.family], int(last) + 1)
+        entries.append(most)
+    return [
+        (most if most <= TOP_CLASSES else max(most, named[task.family])) or None
+        for task, most in zip(tasks, entries, strict=True)
+    ]
 
 
 class _WithoutContext(Source):

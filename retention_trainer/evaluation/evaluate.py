@@ -169,7 +169,7 @@ class Evaluator:
                 item.group for item, row in zip(task.held_out, rows, strict=True) if row.old_answer is not None
             }
             count = min(count, len(answered))
-        outputs = replace(blank.on(task.held_out, rows, count), class_name=task.class_name)
+        outputs = replace(blank.on(task.held_out, rows, count), class_name=task.class_name, was_learnt=task.was_learnt)
         if whole_rows := [item.row for item in whole if isinstance(item.row, ScoredRow)]:
             outputs.whole = blank.on(whole, whole_rows, count, max_new_tokens=args.whole_answer_tokens)
         return outputs

@@ -67,10 +67,11 @@ class HeldOutOutputs:
     #: For a model that `PredictsValues`: the new one's on each row, and both models' predictions.
     values: list[np.ndarray] = field(default_factory=list)
     compared: list[Compared] = field(default_factory=list)
-    #: For a model that picks one class: the new one's loss on each row, and then its log-probabilities.
+    #: For a model that picks one class: the new one's judged loss on each row, then all its log-probabilities.
     classified: list[np.ndarray] = field(default_factory=list)
     #: As in `Task`.
     class_name: str | None = None
+    was_learnt: bool = False
 
     def on(self, items: list[Item], rows: Sequence[ScoredRow], count: int, **decoding: Any) -> "HeldOutOutputs":
         """Return outputs for other rows, to be read and answered in the same way."""
@@ -80,6 +81,21 @@ class HeldOutOutputs:
     @property
     def asked(self) -> list[int]:
         return distinct_prompts(self.items, self.answer_count)
+
+    def judged_classes(self, row: ScoredRow) -> int | None:
+        """Return on how many classes the new model is read, if the row is of an earlier stage's target."""
+        classifier = self.objective.classifier
+        return classifier.classes_of_its_time(row) if classifier and self.was_learnt else None
+
+    def as_judged(self, row: ScoredRow, output: Output) -> Output:
+        """Return the output without the classes that came after the row's stage."""
+        count, log_probs = self.judged_classes(row), output.log_probs
+        if count is None or log_probs is None or count >= log_probs.shape[1]:
+            return output
+        log_probs = log_probs.clone()
+        log_probs[:, count:] = -torch.inf
+        log_probs = log_probs.log_softmax(-1).clamp(min=-1e9)  # The KL needs them finite.
+        return Output(-log_probs[:, row.labels[0]], log_probs)
 
     def compare(self, class_name: str | None) -> list[Compared]:
         predictor = self.objective.predictor
@@ -116,7 +132,8 @@ class HeldOutOutputs:
             rest = np.logaddexp.reduce(np.delete(old, top))
             rows[index] = replace(rows[index], top_classes=top, top_log_probs=np.append(old[top], rest))
         loss, log_probs = torch.tensor(self.classified[index]).tensor_split([1])
-        self.readings[index] = read(rows[index], output := Output(loss, log_probs[None]), self)
+        output = replace(self.as_judged(rows[index], Output(loss, log_probs[None])), losses=loss)
+        self.readings[index] = read(rows[index], output, self)
         if predicted := self.objective.row_predictions(rows[index], output):
             self.predictions[index] = Prediction(self.items[index].group, *predicted)
 
@@ -168,8 +185,9 @@ def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read:
         row, (owner, _) = rows[position], places[position]
         is_retraced = objective.writer is not None and _retraces(row, output)
         values = output.values.float().cpu().numpy().tobytes() if isinstance(output, ValueOutput) else None
-        if objective.classifier and output.log_probs is not None:
-            values = torch.cat([output.losses[:1], output.log_probs[0]]).float().cpu().numpy().tobytes()
+        if objective.classifier and (log_probs := output.log_probs) is not None:
+            output = parts[owner].as_judged(row, output)
+            values = torch.cat([output.losses[:1], log_probs[0]]).float().cpu().numpy().tobytes()
         return read(row, output, parts[owner]), objective.row_predictions(row, output), is_retraced, values
 
     results = scorer.score(rows, keep, bar, owners=[owners[owner] for owner, _ in places])

@@ -125,7 +125,7 @@ class Objective(ModelHooks, TargetHooks):
 
     def row_predictions(self, row: ScoredRow, output: Output) -> tuple[Any, Any, Any] | None:
         """Return the row's own class, the old model's and the new model's, if one pass tells them."""
-        return self.classifier.predictions(row, output) if self.classifier else None
+        return self.classifier.predictions(row, output) if self.classifier and row.has_distribution else None
 
     def trial_predictions(self, rows: Sequence[Row]) -> list[Any]:
         """Return predictions to try a metric on, for `rows` like these."""

@@ -100,6 +100,13 @@ class HasClasses(ABC):
         return len(self.class_names)
 
     def scored_class_count(self, row: ScoredRow) -> int | None:
+        """For a head that can grow, return on how many classes to read the KL. They come first.
+
+        Rows that store equally many classes get the same count, so it may be above `classes_of_its_time`.
+        """
+        return None
+
+    def classes_of_its_time(self, row: ScoredRow) -> int | None:
         """For a head that can grow, return how many classes the model had that scored the row. They come first."""
         return None
 

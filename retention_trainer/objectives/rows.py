@@ -119,6 +119,8 @@ class ScoredRow(Row):
     old_answer: np.ndarray | None = None
     #: The old model's whole output, for a kind that `PredictsValues`.
     old_values: np.ndarray | None = None
+    #: For a row that a stage hands on, how many classes the model had that scored it.
+    class_count: int | None = field(default=None, kw_only=True)
 
     @property
     def has_distribution(self) -> bool:

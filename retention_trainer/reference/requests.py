@@ -155,4 +155,12 @@ def _scored(row: Row, numbers: _Numbers, answer: list[int] | None) -> ScoredRow:
         name: np.frombuffer(data, np.int32 if name == "top_classes" else np.float32) for name, data in fields.items()
     }
     old_answer = None if answer is None else np.array(answer, dtype=np.int32)
-    return ScoredRow(row.input_ids, row.labels, entropy=entropy, old_answer=old_answer, payload=row.payload, **arrays)
+    return ScoredRow(
+        row.input_ids,
+        row.labels,
+        entropy=entropy,
+        old_answer=old_answer,
+        payload=row.payload,
+        class_count=None,
+        **arrays,
+    )

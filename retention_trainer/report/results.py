@@ -92,6 +92,16 @@ class Flips:
     examples: list[FlippedRow] = field(default_factory=list)
 
 
+@dataclass(kw_only=True)
+class AmongAllClasses:
+    """An earlier stage's target as users get it, with the later classes that its other figures leave out."""
+
+    #: Rows that are right among the classes of their time, and that a later class wins.
+    taken: int
+    loss: float | None
+    metric: float | None
+
+
 @dataclass
 class KlBounds:
     """Bounds on a task's `kl`, for a model's own answers. They are compared with `limit`."""
@@ -200,6 +210,7 @@ class TaskResult:
     advice: list[str] = field(default_factory=list)
     checks: list[CheckResult] = field(default_factory=list)
     flips: Flips | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    among_all_classes: AmongAllClasses | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     distance: KlBounds | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     cut_answers: CutAnswers | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     #: A benchmark is judged on its `metric` alone, and has no loss.

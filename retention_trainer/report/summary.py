@@ -25,7 +25,7 @@ def headline(report: Results) -> str:
     """Return the verdict as a sentence, with what the rows prove of the share of answers that changed."""
     if not report.tasks:
         return "No task was protected yet, so there was nothing to forget."
-    return ": ".join(filter(None, [_HEADLINES[report.verdict], _proven(report)])) + "."
+    return ": ".join(filter(None, [_HEADLINES[report.verdict], _proven(report)])) + "." + _of_their_time(report)
 
 
 def points(report: Results) -> dict[str, list[str]]:
@@ -36,7 +36,7 @@ def points(report: Results) -> dict[str, list[str]]:
         "Loaded": report.loaded,
         "Learnt": learning.lines(report.target),
         "Kept": _kept(report),
-        "Lost": _with_reasons(lost, report) or (["Nothing was shown to be lost."] if report.tasks else []),
+        "Lost": _with_reasons(lost, report) + _taken(report) or ["Nothing was shown to be lost."] * bool(report.tasks),
         "Unsure": _with_reasons(unsure, report),
         "Differs": [_AS_IT_SHIPS, *map(clipped, report.differences)] if report.differences else [],
         "Covers": list(filter(None, [cut_line(report.tasks), f"{listed(seen)}: {_MAY_BE_SEEN}" if seen else None])),
@@ -63,6 +63,26 @@ def _proven(report: Results) -> str | None:
     return (
         f"at most {share} changed, near ties aside" if report.verdict == "kept" else f"up to {share} may have changed"
     )
+
+
+def _of_their_time(report: Results) -> str:
+    """Return the sentence that narrows the headline's claim, if some task was judged without later classes."""
+    counts = [(task.among_all_classes.taken, task.rows) for task in report.tasks if task.among_all_classes]
+    if not counts:
+        return ""
+    taken, rows = map(sum, zip(*counts, strict=True))
+    return (
+        " Earlier stages were judged only among the classes of their time, and later classes take "
+        f"{taken:,} of their {count(rows, 'row')}."
+    )
+
+
+def _taken(report: Results) -> list[str]:
+    """Return the line that names the tasks which lose the largest share of their rows to later classes."""
+    found = [(task, own.taken) for task in report.tasks if (own := task.among_all_classes) and own.taken]
+    found.sort(key=lambda pair: -pair[1] / pair[0].rows)
+    names = [f"{task.name} ({taken:,} of {count(task.rows, 'row')})" for task, taken in found]
+    return [f"To later classes, which the verdict leaves out: {listed(names)}."] if names else []
 
 
 def _answerable(report: Results, verdict: str) -> list[TaskResult]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ..checkpoint.contents import FOLDER_NAME, INDEX_NAME, ROWS_NAME
 from ..errors import InputError, require_format, suggest
+from ..migrations import class_counts
 from ..objectives.rows import Row, ScoredRow
 from ..reference import cache
 from ..reference.batches import BUNDLED_ROWS, chunks
@@ -40,12 +41,13 @@ def finished_stages(output_dir: Path) -> int:
 
 def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> None:
     """Score all the tasks' rows that have no scores yet, and keep the scores with the rows."""
+    classifier = reference.inputs.objective.classifier
     requests = [
         request
         for task in tasks
         for request in (
             Request(task.replay, task.own_answers, distributions=True),
-            Request(task.validation, task.own_answers, distributions=task.are_own_words),
+            Request(task.validation, task.own_answers, distributions=task.are_own_words or classifier is not None),
             reference.held_out_request(task),
         )
     ]
@@ -58,7 +60,7 @@ def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> 
         scores[role] = with_whole_answers(reference, requests[role], scores[role], most)
     for request, rows in zip(requests, scores, strict=True):
         for item, row in zip(request.items, rows, strict=True):
-            item.row = row
+            item.row = replace(row, class_count=classifier.classes_of_its_time(row)) if classifier else row
 
 
 @dataclass
@@ -115,7 +117,11 @@ class StageState:
             require_format(index.get("format_version"), FORMAT_VERSION, str(folder))
             rows = iter(ScoredRows(folder / ROWS_NAME))
             readings = {name: [Reading(**one) for one in stage] for name, stage in index["readings"].items()}
+            counts = [entry.pop("class_count", 0) for entry in index["tasks"]]
             tasks = [_task(entry, rows) for entry in index["tasks"]]
+            for task, count in zip(tasks, class_counts(tasks) if 0 in counts else counts, strict=True):
+                for row in task.scored_rows:
+                    row.class_count = count
             return cls(tasks, readings, index["max_new_tokens"], index.get("generation_kwargs"))
         except (OSError, json.JSONDecodeError, KeyError, StopIteration, pa.ArrowInvalid) as error:
             raise InputError(
@@ -131,7 +137,7 @@ def _entry(task: Task) -> dict[str, Any]:
     entry = {item.name: getattr(task, item.name) for item in fields(task)}
     for role, key in _ROW_FIELDS.items():
         entry[key] = [[getattr(item, name) for name in _ITEM_FIELDS] for item in entry.pop(role)]
-    return entry
+    return entry | {"class_count": next((row.class_count for row in task.scored_rows), None)}
 
 
 def _task(entry: dict[str, Any], rows: Iterator[ScoredRow]) -> Task:

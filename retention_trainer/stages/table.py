@@ -1,7 +1,7 @@
 """The stage-by-task table, with average forgetting and backward transfer (Lopez-Paz and Ranzato, 2017)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ..report.results import StageTable, TaskResult
@@ -9,7 +9,7 @@ from ..report.results import StageTable, TaskResult
 
 @dataclass
 class Reading:
-    """One task's loss and metric after one stage. Its `family` is its name before any `split_by`."""
+    """One task's loss and metric after one stage, among all classes. `family` is its name before any `split_by`."""
 
     family: str
     task: str
@@ -26,7 +26,8 @@ class Reading:
             if result.metric
             else (None, 0, True)
         )
-        return cls(family, result.name, result.after, result.rows, *metric)
+        reading, whole = cls(family, result.name, result.after, result.rows, *metric), result.among_all_classes
+        return replace(reading, loss=whole.loss, metric=whole.metric) if whole else reading
 
 
 def stage_table(readings: dict[str, list[Reading]]) -> StageTable:

@@ -99,6 +99,11 @@ class Task:
         return self.own_answers or self.is_imported
 
     @property
+    def scored_rows(self) -> list[ScoredRow]:
+        """The rows of every role that a stage has scored."""
+        return [item.row for role in ROLES for item in getattr(self, role) if item.is_scored]
+
+    @property
     def is_sampled(self) -> bool:
         """Whether the rows are texts that the old model samples with no prompt."""
         return are_samples(self.held_out or self.replay)

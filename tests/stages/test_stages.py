@@ -169,7 +169,13 @@ def test_a_backbone_learns_its_classes_in_stages(old_classifier, tmp_path, lora,
         accuracies[method] = [toy.loss_and_accuracy(model, tokenizer, some)[1] for some in held_out]
         report = Report.load(tmp_path / method / "retention.json")
         assert report.stages.metrics[-1] == pytest.approx(accuracies[method])
-        assert min(accuracies[method]) > 0.9 or report.verdict == "forgot"
+        # Every row that an earlier stage has lost is in its judged accuracy, or is counted as taken.
+        for name, accuracy, count in zip(parts, accuracies[method], (2, 4), strict=False):
+            task, inputs = report.task(name), toy.batch(tokenizer, model.config.label2id, held_out[count // 2 - 1])
+            of_its_time = (model(**inputs).logits[:, :count].argmax(-1) == inputs["labels"]).float().mean().item()
+            assert task.metric.after == pytest.approx(of_its_time)
+            assert task.among_all_classes.taken == round(40 * (of_its_time - accuracy))
+            assert of_its_time > 0.9 or report.verdict == "forgot"
     assert min(accuracies["none"]) < 0.6 and sum(accuracies["none"]) / 3 < 0.8 < 0.9 < min(accuracies["auto"])
 
 

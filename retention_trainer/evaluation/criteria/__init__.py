@@ -9,6 +9,7 @@ from .drift import VectorDrift
 from .flips import FlippedRows
 from .grown_head import GrownHead
 from .kl import KlDivergence
+from .later_classes import LaterClasses
 from .loss import MeanLoss
 from .metric import TaskMetric
 from .sampling import SampledAnswers
@@ -17,6 +18,7 @@ CRITERIA: list[Criterion] = [
     FlippedRows(),
     TaskMetric(),
     EachClass(),
+    LaterClasses(),
     VectorDrift(),
     Checks(),
     CollapsedAnswers(),

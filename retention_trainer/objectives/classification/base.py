@@ -71,6 +71,9 @@ class Classification(GrowingHead, HasClasses, LabelsItsRows):
         stored = len(row.top_classes)
         return min(stored + 1, self.classes.old_count) if stored < TOP_CLASSES else self.classes.old_count
 
+    def classes_of_its_time(self, row: ScoredRow) -> int:
+        return row.class_count or self.classes.old_count
+
     def trainable_output_layer(self, model: Any) -> torch.nn.Linear | None:
         trained = (layer for layer in output_layers(model) if all(one.requires_grad for one in layer.parameters()))
         return next(trained, None)

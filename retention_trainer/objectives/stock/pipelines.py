@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 from transformers import pipeline
 
 from ...data.examples import Example
@@ -16,7 +16,7 @@ from ..classification.problem import REGRESSION
 from ..classification.tokens import NO_WORD
 from ..contrastive.clip import HEADS_NAME
 from ..detection.queries import FOUND
-from ..rows import Row
+from ..rows import Row, ScoredRow
 from .base import CLOSE, Predict, StockCall
 
 #: Stands for a probability of 0, whose logarithm is not finite.
@@ -84,12 +84,20 @@ class ImageLabels(_Pipeline):
     def correction(self, row: Row, prediction: Any, own: np.ndarray) -> np.ndarray | None:
         scores, problem = self.scores(prediction, len(own)), self.objective.predictor
         if problem is None:
-            names, best = self.objective.classes.names, scores.argmax()
-            agrees = names[best] == names[own.argmax()] and abs(scores[best] - np.exp(own.max())) <= CLOSE
-            return None if agrees else np.log(scores.clip(_LEAST))
+            # An earlier stage's classes are judged among themselves too, however little later ones leave them.
+            count = row.class_count if isinstance(row, ScoredRow) else None
+            stock = np.log(scores.clip(np.finfo(np.float32).tiny if count else _LEAST))
+            agrees = self._picks_alike(scores, np.exp(own))
+            if count and agrees and scores[:count].max() >= np.finfo(np.float32).tiny:
+                agrees = self._picks_alike(softmax(stock[:count]), softmax(own[:count]))
+            return None if agrees else stock
         if problem.problem_type == REGRESSION:
             return None if np.allclose(scores, own, rtol=CLOSE, atol=CLOSE / 10) else scores
         return None if np.allclose(scores, expit(own), atol=CLOSE) else logit(scores.clip(_LEAST, 1 - _LEAST))
+
+    def _picks_alike(self, stock: np.ndarray, own: np.ndarray) -> bool:
+        names = self.objective.classes.names
+        return names[stock.argmax()] == names[own.argmax()] and abs(stock.max() - own.max()) <= CLOSE
 
 
 class TextLabels(ImageLabels):
