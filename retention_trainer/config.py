@@ -21,6 +21,8 @@ from .secrets import HIDDEN, map_secrets, mark_secrets
 
 #: What `generation_kwargs` may set. The rest of generation is fixed, or has a setting of its own.
 DECODING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+#: The default of `max_length`; and that of `max_new_tokens`, for most models and for one that thinks.
+ROW_TOKENS, ANSWER_TOKENS, THOUGHT_TOKENS = 1024, 64, 2048
 AUGMENTATIONS = ("crop", "flip", "color")
 #: What begins a benchmark that is a task of lm-evaluation-harness.
 HARNESS_PREFIX = "lm_eval:"
@@ -154,6 +156,10 @@ def benchmark_settings(given: Mapping[str, Any] | None) -> dict[str, BenchmarkSe
     return settings
 
 
+class Unset(int):
+    """A length that the user has not set, and that a run may fit to its model. `None` would mean no limit."""
+
+
 def _setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
@@ -223,7 +229,11 @@ class RetentionConfig(TrainingArguments):
     model_init_kwargs: dict[str, Any] | None = _setting(
         None, "Passed to from_pretrained when the model is given by name. dtype defaults to float32."
     )
-    max_length: int | None = _setting(1024, "Rows are cut to this many tokens, and to what the model can read.")
+    max_length: int | None = _setting(
+        Unset(ROW_TOKENS),
+        "Rows are cut to this many tokens, and to what the model can read. By default, it grows with the room that "
+        "a model gets for its thought.",
+    )
     apply_chat_template: bool = _setting(
         True,
         "Whether a prompt and completion given as strings become a user and an assistant turn, if the tokenizer has "
@@ -232,7 +242,9 @@ class RetentionConfig(TrainingArguments):
     chat_template_kwargs: dict[str, Any] | None = _setting(None, "Passed to the tokenizer's apply_chat_template.")
 
     max_new_tokens: int = _setting(
-        64, "Length of the answers that the models write. Raise it to protect more of each answer, and more slowly."
+        Unset(ANSWER_TOKENS),
+        "Length of the answers that the models write. Raise it to protect more of each answer, and more slowly. "
+        f"A model that thinks gets {THOUGHT_TOKENS} by default.",
     )
     generation_batch_size: int = _setting(32, "Prompts that a device answers at once. Lower it to save memory.")
     compared_answers: int = _setting(
@@ -316,6 +328,16 @@ class RetentionConfig(TrainingArguments):
     def whole_answer_tokens(self) -> int:
         given = self.max_whole_answer_tokens
         return max(512, 2 * self.max_new_tokens) if given is None else given
+
+    def fit_lengths(self, answer_tokens: int) -> None:
+        """Make this the default of `max_new_tokens`, with room for it in `max_length`. A value that was set stays."""
+        is_unset = isinstance(self.max_new_tokens, Unset)
+        if is_unset:
+            self.max_new_tokens = Unset(answer_tokens)
+        if isinstance(self.max_length, Unset):
+            # Under packing, it would also multiply the tokens of every batch of the target.
+            grows = is_unset and answer_tokens > ANSWER_TOKENS and not self.packing
+            self.max_length = Unset(ROW_TOKENS + answer_tokens * grows)
 
     def _check_retention(self) -> None:
         _require_choice(self, "method", tuple(METHODS), optional=False)

@@ -58,7 +58,8 @@ def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's state with the fields that it lacks. The first release recorded no `encoding`."""
     roles = Roles.version if saved.get("encoding", 1) > 1 else _FirstRoles.version
     unset = dict.fromkeys(("penalty", "class_temperature", "generation_kwargs", "packing"))
-    return {"encoding": 1, "roles": roles} | saved | {"settings": unset | saved["settings"]}
+    # The default of `max_new_tokens` was once the same for a model that thinks.
+    return {"encoding": 1, "roles": roles, "answer_tokens": 64} | saved | {"settings": unset | saved["settings"]}
 
 
 def state_without_checkpoint(has_report: bool, has_record: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from peft import PeftConfig
 
 from .checkpoint import state
 from .checkpoint.scratch import scratch_for_read_only_cache
-from .config import RetentionConfig, benchmark_settings
+from .config import ANSWER_TOKENS, THOUGHT_TOKENS, RetentionConfig, Unset, benchmark_settings
 from .evaluation.evaluate import Evaluator, never_kept
 from .evaluation.provenance import provenance
 from .evaluation.report import Report
@@ -108,13 +109,25 @@ class Run:
         start = getattr(new or self.old, "name", None) or getattr(old, "name_or_path", None)
         self._earlier_rows = TrainedRows.find(Path(start)) if will_train and start else None
         self.read_rows(stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None))
+        is_raised = isinstance(args.max_new_tokens, Unset) and args.max_new_tokens != ANSWER_TOKENS
+        if is_raised and args.process_index == 0 and not self.is_rehearsal:
+            print(
+                f"The model thinks, so max_new_tokens is {args.max_new_tokens}, with max_length {args.max_length}. "
+                "Set it lower for a faster run that protects less of each answer.",
+                file=sys.stderr,
+            )
 
     def read_rows(self, stored: Mapping[str, Any]) -> None:
-        """Read the data as the `stored` run did: by its rule for roles, and on its date if a template prints one."""
+        """Read the data as the `stored` run did: by its rule for roles, default lengths and template's date."""
         chat = (writer := self.objective.writer) and writer.chat
         if chat and chat.prints_date:
             chat.set_date(datetime.fromisoformat(stored["date"]) if stored.get("date") else datetime.now())
+        answer_tokens = stored.get("answer_tokens") or (THOUGHT_TOKENS if chat and chat.thinks else ANSWER_TOKENS)
+        self.args.fit_lengths(answer_tokens)
+        if chat:
+            self.objective.read_max_length()
         self.reading = {
+            "answer_tokens": answer_tokens,
             "roles": stored.get("roles", Roles.version),
             "date": chat.date.isoformat() if chat and chat.date else None,
         }

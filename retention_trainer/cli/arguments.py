@@ -15,7 +15,7 @@ common settings:
   --output_dir FOLDER        gets the model and the report
   --lora.r 16                train a LoRA adapter; --lora.target_modules all-linear adapts every layer
   --tolerance 0.05           the rise in a task's loss that still counts as kept
-  --max_new_tokens 64        how much of each answer is protected and compared
+  --max_new_tokens 64        how much of each answer is protected and compared; 2048 for a model that thinks
   --learning_rate, --max_steps, --per_device_train_batch_size, --bf16, ...  as in TrainingArguments
 
 RECIPE is an optional YAML file of the same keys, and a flag wins over it. docs/recipes.md lists them all."""

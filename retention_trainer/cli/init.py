@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import yaml
 
-from ..config import RetentionConfig
+from ..config import ANSWER_TOKENS, RetentionConfig
 from ..errors import InputError
 from ..modeling.loading import ModelSource, locate_model
 from ..objectives.base import Objective
@@ -35,7 +35,7 @@ _COMMENTS = {
     "protect": "What to keep. Give each task at least 300 rows.",
     "lora": "Leave this out to train all weights, at a tenth of the rate.",
     "tolerance": "The rise in a task's loss, in nats, that still counts as kept.",
-    "max_new_tokens": "How much of each answer is protected. A model that thinks needs far more.",
+    "max_new_tokens": "How much of each answer is protected.",
 }
 
 
@@ -94,7 +94,9 @@ def _suggested(source: ModelSource, objective: Objective, rows: int, path: Path,
     keys |= {"output_dir": f"runs/{path.stem}", "learning_rate": 2e-4 if is_adapted or source.is_adapter else 5e-5}
     keys["num_train_epochs"] = min(math.ceil(LEAST_STEPS * BATCH_SIZE / rows), MOST_EPOCHS)
     keys |= {"per_device_train_batch_size": BATCH_SIZE, "tolerance": RetentionConfig.tolerance}
-    return keys | ({"max_new_tokens": RetentionConfig.max_new_tokens} if objective.writer else {})
+    # A model that thinks gets its lengths from the run, which raises `max_length` only if neither is set.
+    is_plain_writer = (writer := objective.writer) and not (writer.chat and writer.chat.thinks)
+    return keys | ({"max_new_tokens": ANSWER_TOKENS} if is_plain_writer else {})
 
 
 def _relative_to(folder: Path, key: str, value: Any) -> Any:

@@ -35,6 +35,8 @@ class TunedProcessor:
 
     def require_same_rows(self, inputs: Inputs) -> None:
         """Refuse if a protected row, as `own` has encoded it, is not what the old model would read."""
+        if self._old.writer:  # The run may have made room for a thought since.
+            self._old.max_length = inputs.objective.max_length
         for task in inputs.tasks if self.own is not None else ():
             items = task.replay + task.validation + task.held_out
             for item, row in zip(items, Reencoder(inputs, self._old).encoded(task, items), strict=True):

@@ -62,9 +62,14 @@ class Objective(ModelHooks, TargetHooks):
     ) -> None:
         self.processor, self.args, self.user_collator = processor, args, collator
         text_config = model_config and model_config.get_text_config()
-        limits = (args.max_length, getattr(text_config, "max_position_embeddings", None))
+        self._positions = getattr(text_config, "max_position_embeddings", None)
+        self.read_max_length()
+
+    def read_max_length(self) -> None:
+        """Set `max_length` from the run's setting and from what the model can read."""
+        limits = (self.args.max_length, self._positions)
         # XLNet gives -1 for no limit.
-        self.max_length = min((limit for limit in limits if limit and limit > 0), default=2**31)
+        self.max_length = min((int(limit) for limit in limits if limit and limit > 0), default=2**31)
 
     @classmethod
     def accepts(cls, config: Any, model: Any) -> bool:

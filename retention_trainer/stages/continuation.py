@@ -4,7 +4,7 @@ from pathlib import Path
 
 from peft import PeftConfig
 
-from ..config import ProtectedTask, RetentionConfig
+from ..config import ANSWER_TOKENS, THOUGHT_TOKENS, ProtectedTask, RetentionConfig
 from ..errors import InputError, located
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
@@ -27,10 +27,20 @@ def starting_point(recipe: Recipe, done: int) -> tuple[ModelSource, Objective, S
     if not done:
         return model, objective, StageState()
     state = StageState.load(folder)
+    _keep_lengths(recipe, state)
     with located(recipe.args.output_dir):
         _refuse_changes(recipe, done, model, state)
         _apply_settings(recipe, done, objective, state)
     return model, objective, state
+
+
+def _keep_lengths(recipe: Recipe, state: StageState) -> None:
+    """Give every stage the default lengths that the finished ones had, whatever it would choose itself."""
+    if state.max_new_tokens in (ANSWER_TOKENS, THOUGHT_TOKENS):
+        for args in (recipe.args, *(stage.args for stage in recipe.stages)):
+            args.fit_lengths(state.max_new_tokens)
+            # Plain numbers count as set.
+            args.max_new_tokens, args.max_length = int(args.max_new_tokens), args.max_length and int(args.max_length)
 
 
 def _refuse_changes(recipe: Recipe, done: int, model: ModelSource, state: StageState) -> None:

@@ -126,6 +126,20 @@ class ChatTemplate:
         takes_string = from_string == from_object if takes_object else as_json in from_string
         return Forms(list(by_field), inline_tags, takes_object, takes_string)
 
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the model thinks under `kwargs`: the template has a place for a thought, and leaves it open."""
+
+        def prompt(**switch: bool) -> str:
+            with ignoring(InputError):
+                return self.render([_QUESTION | {"content": PLACEHOLDER}], switch, open_turn=True)
+            return ""
+
+        opening = prompt().partition(PLACEHOLDER)[2]
+        is_closed = any(closing in opening for closing in INLINE_TAGS.values())
+        is_switched_off = prompt() == prompt(enable_thinking=False) != prompt(enable_thinking=True)
+        return bool(self.forms.thought_fields or self.forms.inline_tags) and not is_closed and not is_switched_off
+
     def added_tokens(self, text: str) -> list[str]:
         """Return the tokenizer's added tokens that the text has, in its order."""
         present = sorted((token for token in self._added if token in text), key=len, reverse=True)
