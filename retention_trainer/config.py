@@ -197,6 +197,14 @@ class RetentionConfig(TrainingArguments):
         "auto: share of a replay row's loss that is KL(old || new) rather than its label's. Classes and a model's own "
         "answers get more. 0 turns it off.",
     )
+    preconditioner: str = _setting(
+        "auto", "auto: whether linear layers' steps avoid the directions that protected rows use. auto or none."
+    )
+    finish: bool = _setting(
+        True,
+        "auto: if the last weights do not hold on the validation rows, save the best that do, such as a smaller share "
+        "of the change. Turn it off to save the last weights whatever they break.",
+    )
     replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
     rho: float | None = _setting(
         None,
@@ -276,7 +284,7 @@ class RetentionConfig(TrainingArguments):
     )
     max_whole_answer_tokens: int | None = _setting(
         None,
-        "How far training and the verdict follow some of the old model's answers that max_new_tokens cuts. By default "
+        "How far the verdict follows some of the old model's answers that max_new_tokens cuts. By default "
         "512, or twice max_new_tokens if that is more. 0 turns it off.",
     )
     dataset_num_proc: int | None = _setting(None, "Processes that encode the target of a model that writes text.")
@@ -341,6 +349,7 @@ class RetentionConfig(TrainingArguments):
 
     def _check_retention(self) -> None:
         _require_choice(self, "method", tuple(METHODS), optional=False)
+        _require_choice(self, "preconditioner", ("auto", "none"), optional=False)
         _require_choice(self, "penalty", tuple(SLOPES))
         _require_positive(self, "step_size", "rows_per_probe", "class_temperature", "dataset_num_proc")
         _require_positive(self, "forgetting_patience", "max_checked_rows")

@@ -27,21 +27,26 @@ from .text import listed
 
 Rows = Sequence[ScoredRow]
 #: The layout of a checkpoint's `constraints`. The first two releases recorded none.
-CONSTRAINTS_VERSION = 2
+CONSTRAINTS_VERSION = 3
 _FIRST_TOPICS = "chat,instructions,reasoning,code,tools,languages,refusals"
 
 
 def migrate_constraints(state: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's `constraints` in today's layout, with its estimates, penalties and counters kept."""
-    if "version" in state:
-        return state
-    state = state | {"version": CONSTRAINTS_VERSION}
+    state = state if "version" in state else _with_one_constraint_a_task(state)
+    if state["version"] < 3 and "rho" in (method := state["method"]):  # `auto` tracked no flips.
+        state = state | {"method": method | {"shares": [[0.0, 0.0] for _ in method["rho"]]}}
+    return state | {"version": CONSTRAINTS_VERSION}
+
+
+def _with_one_constraint_a_task(state: dict[str, Any]) -> dict[str, Any]:
+    state = state | {"version": 2}
     if state.pop("answer_rules", None) is None:
         # The first release. Its early readings may be placeholders, or changes in loss where probes now read the KL.
         state["next_probes"] = [probe | {"previous": None} for probe in state["next_probes"]]
     if owners := state.pop("deciding", None):
         # It also had constraints on control tokens, after the tasks' own. `owners` has the task of each. A task's
-        # worst token now holds what such a constraint did, so the task takes over its penalty.
+        # flips now hold what such a constraint did, so the task takes over its penalty.
         tasks, history = len(state["repairs_read"]) - len(owners), state["history"]
         estimates, rho = (state["method"][name] for name in ("estimates", "rho"))
         inherited = dict(zip(owners, rho[tasks:], strict=True))
@@ -54,12 +59,20 @@ def migrate_constraints(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def migrate_task(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return a stage's stored task without the penalty that it once carried over. Each stage now finds its own."""
+    return {name: value for name, value in entry.items() if name != "method_state"}
+
+
 def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's state with the fields that it lacks. The first release recorded no `encoding`."""
     roles = Roles.version if saved.get("encoding", 1) > 1 else _FirstRoles.version
     unset = dict.fromkeys(("penalty", "class_temperature", "generation_kwargs", "packing"))
+    unset |= {"preconditioner": "none"}
     # The default of `max_new_tokens` was once the same for a model that thinks.
-    return {"encoding": 1, "roles": roles, "answer_tokens": 64} | saved | {"settings": unset | saved["settings"]}
+    lacking = {"encoding": 1, "roles": roles, "answer_tokens": 64}
+    lacking["finishes"] = False  # The finish would replace a model that the run may have saved already.
+    return lacking | saved | {"settings": unset | saved["settings"]}
 
 
 def state_without_checkpoint(has_report: bool, has_record: bool) -> dict[str, Any]:

@@ -15,12 +15,14 @@ from transformers.trainer_utils import TrainOutput
 
 from .callbacks import run_callbacks
 from .checkpoint import state
-from .checkpoint.best import advice_on_earlier_checkpoint
 from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import writing
 from .checkpoint.resuming import naming_overridden_settings, target_digest
 from .config import RetentionConfig
 from .errors import InputError
+from .finishing.finish import validation_strains
+from .finishing.shaping import Shaping
+from .finishing.share import Pairs, beside_old_weights
 from .modeling import distributed
 from .modeling.modes import frozen_statistics
 from .modeling.weights import fingerprint, trainable_parameters_digest
@@ -35,7 +37,6 @@ from .tasks.target import HostTarget
 from .tasks.trained import TrainedRows
 from .training.constraints import Draws
 from .training.divergence import StopOnDivergence
-from .training.head import HeadFit
 from .training.hosts import batch_tokens, require_trainers_loop
 from .training.protection import Protection
 
@@ -83,8 +84,8 @@ class RetentionMixin(SavesAndJudges):
             run.objective.meet_host(self)
             run.adapted(self.model)
         self._run, self._protection, self._while_training = run, Protection(), ExitStack()
-        self._head: HeadFit | None = None
         self._host_labels: HostLabels | None = None
+        self._old_weights: Pairs | None = None
         run.accelerator = self.accelerator
         rows = [run.data.train, run.data.eval, *(run.data.protected or {}).values(), *run.data.benchmarks.values()]
         self._output = OutputDir(self.args, [source.name for source in (run.old, run.new) if source], rows)
@@ -100,7 +101,6 @@ class RetentionMixin(SavesAndJudges):
             checkpoint = self._start(resume_from_checkpoint)
             output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
             self._output.has_trained = True
-        self._finish()
         return output
 
     def _start(self, resume: str | bool | None) -> Path | None:
@@ -117,11 +117,15 @@ class RetentionMixin(SavesAndJudges):
             if not self._run.reads_like(stored := state.read(checkpoint)):
                 self._read_rows_again(stored)
             drop_new_modes(self._inputs.tasks, stored["settings"], self._objective, self._inputs.warnings)
+            if stored["settings"]["preconditioner"] == "none":  # The optimizer's state is of steps without one.
+                self._run.args.preconditioner = "none"
+            self._run.args.finish &= stored["finishes"]
         is_sharded = distributed.is_sharded(self.accelerator)
         prepare_adapter(self.model, self._objective, checkpoint, can_grow=self.optimizer is None and not is_sharded)
         warn_of_adapter(self.model, self._objective, self._inputs.warnings)
         if not is_sharded:
             self._prepare_run(checkpoint)
+            self._shape(self.model)
         if checkpoint:
             self._objective.resume(self.model, checkpoint)
         self.accelerator.wait_for_everyone()
@@ -132,14 +136,6 @@ class RetentionMixin(SavesAndJudges):
             self._while_training.callback(self.remove_callback, callback)
         self._while_training.callback(housekeeping.restore_limit)
         return checkpoint
-
-    def _finish(self) -> None:
-        """Do all that comes after the last step."""
-        # A repair that ends at its first step has found nothing to mend.
-        if self._head and (self._run.new is None or self.state.global_step > 1):
-            self._head.fit_all_classes()
-        if self._protection.step and (advice := advice_on_earlier_checkpoint(self._output.path, self.accelerator)):
-            self._inputs.warnings.warn_about(self._protection.tasks_over_tolerance(self._scorer), advice)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model as `Trainer` does, with the hashes of the rows that it was trained on."""
@@ -188,6 +184,7 @@ class RetentionMixin(SavesAndJudges):
             settings = state.describe(run.inputs, reference.old_model, trained, target)
             if checkpoint:
                 state.require_settings(checkpoint, settings, run.inputs.warnings, self.train_dataset)
+            self._old_weights = beside_old_weights(self.model, reference.scorer.model) if run.new else None
             for callback in run_callbacks(self):
                 callback.on_old_model(reference, checkpoint)
             if not (waits := run.can_wait(reference)):
@@ -201,29 +198,48 @@ class RetentionMixin(SavesAndJudges):
         has_classes = (predictor := run.objective.predictor) and predictor.unlabelled_rows(()) is not None
         if has_classes and run.inputs.target.is_hosts and run.args.uses_kl and not self._host_labels:
             self._host_labels = HostLabels(self._scorer, run.inputs, self.get_train_dataloader())
-        if run.args.method_class.fits_head:  # Every protected row has a label by now.
-            self._head = HeadFit.of(self._scorer, run.inputs, is_repair=run.new is not None)
-        if self._head and not (checkpoint or run.new or self._output.has_trained):
-            self._head.fit_new_classes()
+
+    def _shape(self, model: Any) -> None:
+        """Set up what the method does to `model` besides adding a gradient. Every protected row has a label by now."""
+        step, shaping = self._protection.step, self._shaping
+        if not (shaping and shaping.model is model and shaping.step is step):
+            has_trained = self._output.has_trained and shaping is not None and shaping.model is model
+            self._shaping = Shaping(self._run, self._run.scorer(model), step, self._old_weights, has_trained)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        if self._shaping and not distributed.is_sharded(self.accelerator):  # `train` replaces the model.
+            distributed.place_for_scoring(model, self.args, self.accelerator)
+            self._shape(model)
+        return model
 
     def _draws(self) -> Draws:
         steps, batch_size = self.args.max_steps, self.get_total_train_batch_size(self.args)
         if steps <= 0:
             steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-        return Draws(self._run.args, len(self._inputs.tasks), steps, batch_size, self._run.new is None)
+        return Draws(self._run.args, len(self._inputs.tasks), steps, batch_size, bool(self._objective.classifier))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         # BatchNorm's statistics are frozen: an adapter does not save them, and a constraint cannot hold them. This
         # is the first hook that sees a model from `model_init`.
         if (self._run.args.method_class.protects and self._inputs.tasks) or isinstance(self.model, PeftModel):
             self._while_training.enter_context(frozen_statistics(self.model))
-        if not distributed.is_sharded(self.accelerator):
-            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if distributed.is_sharded(self.accelerator):
+            prepared = self._prepare_sharded(max_steps, train_dataloader, resume_from_checkpoint)
+        else:
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        assert self._shaping is not None
+        if self._shaping.finish not in (callbacks := self.callback_handler.callbacks):  # Not for a second batch size.
+            self._while_training.enter_context(self._shaping.applied(callbacks))
+        return prepared
+
+    def _prepare_sharded(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         # The old model can be scored only once it is sharded: before, it may not fit. No public hook lies
         # between the sharding and the loading of a checkpoint.
         distributed.choose_layers_to_wrap(self.accelerator, self.model)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._prepare_run(resume_from_checkpoint and Path(resume_from_checkpoint))
+        self._shape(self.model)
         if resume_from_checkpoint:
             self._load_sharded(resume_from_checkpoint)
         return prepared
@@ -252,7 +268,7 @@ class RetentionMixin(SavesAndJudges):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        self._protection.stamp(self._scorer, self.state, self._run.reading)
+        self._protection.stamp(self._scorer, self.state, self._run.reading | {"finishes": self._run.args.finish})
         if step := self._protection.step:
             step.before_batch(self.model, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
             if step.gives_up and self.accelerator.sync_gradients:
@@ -262,11 +278,15 @@ class RetentionMixin(SavesAndJudges):
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
         # `Trainer`'s choice of the best checkpoint overwrites a callback's, so no public hook will do.
-        if self.args.metric_for_best_model and (over := self._protection.judge_checkpoint(self._scorer, self.state)):
+        if self.args.metric_for_best_model and (over := self._tasks_not_held()):
             cause = f"over the tolerance at step {self.state.global_step}, so that checkpoint cannot be the best one."
             self._inputs.warnings.warn_about(over, cause)
             return False
         return super()._determine_best_metric(*args, **kwargs)
+
+    def _tasks_not_held(self) -> list[str]:
+        found = validation_strains(self._run, self._scorer, step) if (step := self._protection.step) else {}
+        return [name for name, strain in found.items() if strain > 1]
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

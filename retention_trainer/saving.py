@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import broadcast_object_list, gather_object
 
-from .checkpoint import hub, state
+from .checkpoint import hub
 from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import add_to_card
 from .errors import InputError
 from .evaluation.diagnostics import diagnose
 from .evaluation.evaluate import never_kept
 from .evaluation.report import Report
+from .finishing.shaping import Shaping
 from .modeling import distributed
 from .modeling.adapter_base import save_base
 from .modeling.loading import ModelSource
@@ -45,6 +46,7 @@ class SavesAndJudges(_Host):
     _output: OutputDir
     #: Holds the clean-ups that run when `train` ends.
     _while_training: ExitStack
+    _shaping: Shaping | None = None
     #: The fingerprints of the weights that are saved in `output_dir`, and of those that its report is about.
     _saved: str | None = None
     _judged: str | None = None
@@ -90,7 +92,7 @@ class SavesAndJudges(_Host):
             else:
                 report = never_kept(report, error)
         self._judged = weights
-        return report
+        return replace(report, finish=self._shaping.finish.tried) if self._shaping else report
 
     @contextmanager
     def _as_saved(self, weights: str) -> Iterator[ModelSource]:
@@ -113,10 +115,6 @@ class SavesAndJudges(_Host):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
         is_checkpoint = self.control.should_save and folder.name == f"checkpoint-{self.state.global_step}"
-        # The last checkpoint is not judged: the run may be about to be killed, and those weights get the verdict.
-        is_earlier = is_checkpoint and not self.control.should_training_stop
-        if is_earlier and "holds" not in self.state.stateful_callbacks[state.STATE_KEY]:
-            self._protection.judge_checkpoint(self._scorer, self.state)
         with self._output.saving(folder, is_checkpoint) as draft:
             if self.args.should_save:
                 draft.mkdir(parents=True, exist_ok=True)

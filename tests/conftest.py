@@ -164,8 +164,9 @@ def old_classifier(trained_once):
 
 @pytest.fixture
 def steps_alone(monkeypatch):
-    """For tests of the steps themselves: a grown head is not fitted before or after them."""
+    """For tests of the steps themselves: there is no fit of a head, no preconditioner and no finish."""
     monkeypatch.setattr(Auto, "fits_head", False)
+    monkeypatch.setattr(Auto, "shapes_weights", False)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from retention_trainer import InputError, ProtectedTask, Report, RetentionMixin, RetentionTrainer, repair, run
 from retention_trainer.cli import main
+from retention_trainer.finishing import shaping
 from retention_trainer.objectives.classification.classes import grow_head
 from retention_trainer.reference.cache import ScoredRows
 from retention_trainer.repairing.pace import Pace
@@ -153,6 +154,7 @@ def test_under_a_fresh_adapter_rows_are_scored_as_they_are_needed(
         return step(*args, **kwargs)
 
     monkeypatch.setattr(hf.Trainer, "training_step", counted)
+    monkeypatch.setattr(shaping, "PROTECTED_TOKENS", 256)  # Or the preconditioner would read all of so few rows.
     settings = {"max_steps": 16, "learning_rate": 0.02}
     if door == "stage":
         stages = [{"name": "a", "train": "new.jsonl"}]

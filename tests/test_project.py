@@ -34,6 +34,7 @@ LAYERS = [
     "trainer",
     "mixin",
     "saving",
+    "finishing",
     "run",
     "callbacks",
     "evaluation",

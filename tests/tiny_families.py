@@ -56,7 +56,7 @@ def train(make_trainer, trainer, **settings):
     """Take two large steps on a few rows, and save. Return the trainer and what it says of `HELD_OUT`."""
     protected = {"t": ProtectedTask(ROWS[:4], eval=HELD_OUT)}
     data = {"train_dataset": tiny.skill_rows("new")[:8], "protected_datasets": protected}
-    defaults = {"max_steps": 2, "learning_rate": 3e-2, "compared_answers": 0}
+    defaults = {"max_steps": 2, "learning_rate": 3e-2, "compared_answers": 0, "finish": False}
     trainer = make_trainer(trainer=data | trainer, **defaults | settings)
     trainer.train()
     trainer.save_model()

@@ -86,13 +86,6 @@ def stored_run(folder: Path | None) -> dict[str, Any]:
     return state_without_checkpoint((folder / REPORT_NAME).exists(), (folder / RECORD_NAME).exists())
 
 
-def holds(checkpoint: Path) -> bool:
-    """Whether the checkpoint was judged when it was saved, and had every task within its tolerance."""
-    with ignoring(InputError):  # The checkpoint is another program's.
-        return read(checkpoint).get("holds", False)
-    return False
-
-
 def require_engine(checkpoint: Path, engine: str | None) -> None:
     if (before := read(checkpoint).get("engine")) != engine:
         then, now = (name or "one process or DDP" for name in (before, engine))

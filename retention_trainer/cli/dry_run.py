@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 import torch
 
 from ..optim.methods.base import StepRows
 from ..reference.scores import WHOLE_ANSWERS
-from ..reference.whole_answers import FOLLOWED_EVERY
 from ..run import Run
 from ..tasks.inputs import Inputs
 from ..tasks.task import ROLES, Item, Task, distinct_prompts
@@ -61,7 +61,7 @@ def describe_run(run: Run, adds_adapter: bool = False) -> str:
         f"{steps} steps of {batch} rows, with method {args.method}." if run.will_train else "Nothing trains.",
     ]
     if tasks and all(map(_rows, tasks)):
-        work = _Work.of(inputs, Draws(args, len(tasks), steps, batch, run.new is None))
+        work = _Work.of(inputs, Draws(args, len(tasks), steps, batch, bool(objective.classifier)))
         lines += work.describe(inputs)[: 2 if run.will_train else 1]
         row = (inputs.target.items or _rows(tasks[0]))[0].row
         if model and (steps or not run.will_train) and (pace := Pace.of(model, objective, row)):
@@ -106,12 +106,11 @@ class _Work:
         further = max(args.whole_answer_tokens - args.max_new_tokens, 0) / 2
         for task, plan in zip(inputs.tasks, plans := draws.plans(inputs), strict=True):
             is_unwritten = task.own_answers and bool(inputs.objective.writer) and not _rows(task)[0].is_scored
-            followed = bool(args.method_class.whole_answer_tokens(args) and not task.is_sampled) / FOLLOWED_EVERY
-            written = (args.max_new_tokens + followed * further) * is_unwritten
+            written = args.max_new_tokens * is_unwritten
             lengths.append(length := fmean(len(item.row) for item in _rows(task)) + written)
             if _rows(task)[0].is_scored:
                 continue
-            items = draws.replay_items(task, plan) + draws.validation_items(task, plan)
+            items = list(chain(*draws.items(task, plan)))
             rows = len(items) if args.method_class.protects and draws.steps else 0
             drawn.add(rows, length, rows * is_unwritten, written)
             answers = (

@@ -9,7 +9,6 @@ from accelerate.utils import reduce
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks import RunCallback
-from ..checkpoint.state import STATE_KEY
 from ..errors import Interrupted
 from ..recipe import Recipe
 from .interruption import Interruption
@@ -41,8 +40,6 @@ class SaveOnSignal(RunCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._agree(args):
             control.should_save = True
-            # There may be no time to judge this checkpoint.
-            state.stateful_callbacks[STATE_KEY].setdefault("holds", False)
 
     def on_save(self, *_: Any, **__: Any) -> None:
         self.interruption.resume_flags = self._flags

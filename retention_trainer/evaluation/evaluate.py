@@ -127,16 +127,22 @@ class Evaluator:
             differences=shipment.differences if shipment else [],
         )
 
-    def results(
+    def evidence(
         self, scorer: Scorer, tasks: list[Task], scores: Sequence[Sequence[ScoredRow]], writes: bool = True
-    ) -> list[TaskResult]:
-        """Judge each task alone, with no progress bar. Unless it `writes` answers, that takes one pass."""
+    ) -> list[Evidence]:
+        """Measure the tasks' held-out rows, with no progress bar. Unless it `writes` answers, that takes one pass."""
         blank = self._blank_outputs(scorer, None)
         outputs = [self._outputs(blank, task, rows, []) for task, rows in zip(tasks, scores, strict=True)]
         for one in outputs:
             one.answer_count *= writes
-        run_held_out(scorer, [[one] for one in outputs], _read_row, "")
-        return list(map(judge_task, self._all_evidence(tasks, outputs)))
+        run_held_out(scorer, [outputs], _read_row, "")
+        return self._all_evidence(tasks, outputs)
+
+    def results(
+        self, scorer: Scorer, tasks: list[Task], scores: Sequence[Sequence[ScoredRow]], writes: bool = True
+    ) -> list[TaskResult]:
+        """Judge each task alone."""
+        return list(map(judge_task, self.evidence(scorer, tasks, scores, writes)))
 
     def show_finding(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow]) -> None:
         """Print a task's flips ahead of the report. That takes one pass, and no answer of the new model."""

@@ -51,6 +51,27 @@ def set_param(weight: torch.Tensor, values: torch.Tensor) -> None:
         own.copy_(values)
 
 
+def master_param(weight: torch.Tensor) -> torch.Tensor:
+    """Return the values that the optimizer steps from. DeepSpeed keeps those apart, in float32."""
+    if hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping"):
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(weight)
+    return gather_param(weight)
+
+
+def own_rows(weight: torch.Tensor) -> torch.Tensor:
+    """Return `master_param`, or under FSDP just this process's rows of it, which takes no collective."""
+    return values.to_local() if isinstance(values := weight.detach(), DTensor) else master_param(weight)
+
+
+def set_own_rows(weight: torch.Tensor, values: torch.Tensor) -> None:
+    if isinstance(own := weight.detach(), DTensor):
+        own.to_local().copy_(values)
+    else:
+        set_param(weight, values)
+
+
 def _shape(weight: torch.Tensor) -> torch.Size:
     return getattr(weight, "ds_shape", weight.shape)
 

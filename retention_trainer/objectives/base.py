@@ -11,7 +11,7 @@ from transformers import ProcessorMixin
 from ..config import RetentionConfig
 from ..data.examples import Cells, Example
 from ..errors import InputError
-from .capabilities import HasClasses, WritesAnswers
+from .capabilities import HasClasses, NamesClasses, WritesAnswers
 from .model_hooks import ModelHooks
 from .rows import Output, Row, ScoredRow
 from .target_hooks import TargetHooks
@@ -83,6 +83,10 @@ class Objective(ModelHooks, TargetHooks):
     @property
     def classifier(self) -> HasClasses | None:
         return self if isinstance(self, HasClasses) else None
+
+    @property
+    def head(self) -> NamesClasses | None:
+        return self if isinstance(self, NamesClasses) else None
 
     @property
     def predictor(self) -> PredictsValues | None:

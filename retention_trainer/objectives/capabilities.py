@@ -87,6 +87,22 @@ class WritesAnswers(ABC):
         return answer
 
 
+class NamesClasses(ABC):
+    """A model whose head has a row for each of some named classes, and can grow."""
+
+    @property
+    @abstractmethod
+    def class_names(self) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def old_class_count(self) -> int: ...
+
+    @abstractmethod
+    def class_layers(self, model: Any) -> list[tuple[str, Any]]:
+        """Return by name the layers that have a row for each class, with PEFT's copies of them."""
+
+
 class HasClasses(ABC):
     """A model that picks classes. Its predictions come from the pass that computes its loss."""
 
@@ -98,13 +114,6 @@ class HasClasses(ABC):
     def old_class_count(self) -> int:
         """How many of the classes the old model has. They come first."""
         return len(self.class_names)
-
-    def scored_class_count(self, row: ScoredRow) -> int | None:
-        """For a head that can grow, return on how many classes to read the KL. They come first.
-
-        Rows that store equally many classes get the same count, so it may be above `classes_of_its_time`.
-        """
-        return None
 
     def classes_of_its_time(self, row: ScoredRow) -> int | None:
         """For a head that can grow, return how many classes the model had that scored the row. They come first."""

@@ -1,4 +1,4 @@
-"""How far the new model has moved from the old one on a row: its KL, its change in loss and its worst token."""
+"""How far the new model has moved from the old one on a row: its KL, its change in loss, and any flip."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .losses import coarsen
-from .rows import SURE, Output, ScoredRow, to_device
-from .values import ValueOutput
+from .rows import Output, ScoredRow, to_device
+from .values import PredictsValues, ValueOutput, counts_as_flip
 
 
 def row_change(row: ScoredRow, output: Output, as_kl: bool) -> Tensor:
@@ -49,13 +49,22 @@ def top_k_kl(log_probs: Tensor, old_classes: Tensor, old_log_probs: Tensor, temp
     return temperature * (old * torch.where(old > 0, old_log_probs - new_log_probs, 0)).sum(-1)
 
 
-def slips(rows: Sequence[ScoredRow], outputs: Sequence[Output]) -> Tensor:
-    """Return, for each answer, how many nats its worst token is past halfway to a flip, or 0.
+def row_flip(row: ScoredRow, output: Output, own_words: bool, predictor: PredictsValues | None) -> Tensor:
+    """Return 1 if a row has flipped, or else 0; then 1 if it is lost, -1 if it is won, or else 0.
 
-    Only tokens that the old model was sure of count. One that keeps a probability above 1/2 cannot have flipped.
+    This is the verdict's rule for one row, in a form that need not wait for the device.
     """
-    losses = torch.cat([output.losses for output in outputs])
-    old = np.exp(-np.concatenate([row.token_losses for row in rows]))
-    limits = to_device(np.where(old >= SURE, -np.log((old + 0.5) / 2), np.inf).astype(np.float32), losses.device)
-    owners = to_device(np.repeat(np.arange(len(rows)), [len(row.token_losses) for row in rows]), losses.device)
-    return losses.new_zeros(len(rows)).scatter_reduce(0, owners, (losses - limits).relu(), "amax")
+    if predictor and isinstance(output, ValueOutput) and row.has_distribution:
+        (one,) = predictor.compare([row], [output.values.float().cpu().numpy()], None)
+        fall = 0 if own_words else one.is_lost - one.is_won
+        return to_device(np.array([one.is_sure, fall], np.float32), output.losses.device)
+    if output.log_probs is None or not len(row.top_classes) or len(row.targets) != output.positions:
+        return output.losses.new_zeros(2).float()
+    old, before = (to_device(own.copy(), output.losses.device) for own in row.first_choices(output.positions))
+    after = output.log_probs.gather(-1, output.columns(old[:, None].long()))[:, 0].float().exp()
+    flipped = (output.first_choices() != old) & counts_as_flip(before, after)
+    if own_words:
+        return torch.stack([flipped.any().float(), after.new_zeros(())])
+    was_right = to_device(row.is_right, after.device)
+    is_right = output.first_choices() == to_device(row.targets, after.device)
+    return torch.stack([(flipped & was_right).any().float(), was_right.all().float() - is_right.all().float()])

@@ -76,6 +76,11 @@ class Row:
         return np.flatnonzero(self.labels[1:] != IGNORED) + 1
 
     @property
+    def targets(self) -> np.ndarray:
+        """The right class at each position that has a loss, for a model that writes or that picks one class."""
+        return self.labels[self.supervised] if len(self.labels) > 1 else self.labels.copy()
+
+    @property
     def answer_start(self) -> int:
         """Where the last answer begins, or the length of a prompt that has none. A plain text is all answer."""
         is_supervised = (self.labels[1:] != IGNORED).tobytes()
@@ -138,6 +143,11 @@ class ScoredRow(Row):
         """Return the old model's likeliest class at each of the row's `positions`, and its probability."""
         classes, log_probs = (values.reshape(positions, -1)[:, 0] for values in (self.top_classes, self.top_log_probs))
         return classes, np.exp(log_probs)
+
+    @property
+    def is_right(self) -> np.ndarray:
+        """Whether the old model's first choice is the label, at each of `targets`."""
+        return self.first_choices(len(targets := self.targets))[0] == targets
 
     @property
     def kl_classes(self) -> np.ndarray | None:

@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import SchedulerType, TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks import RunCallback
-from ..checkpoint.best import over_tolerance
 from ..checkpoint.state import STATE_KEY, read
 from ..errors import InputError
+from ..finishing.share import Pairs
 from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scores import Reference
 from ..trainer import RetentionTrainer
+from ..training.head import HeadFit
 
-#: The share of each tolerance that validation rows have to be within, which leaves room for the verdict's bounds.
-MARGIN = 0.5
 #: An estimate is taken as fresh if its task is probed once in this many steps.
 FRESH_WITHIN = 3
 #: The rate is such that Adam would need this many steps to cover the distance between the old and the tuned weights.
@@ -35,21 +33,6 @@ CHECK_INTERVAL, FIT_INTERVAL = 10, 30
 PULL, PULL_HALF_LIFE = 0.06, 20
 #: Where a checkpoint records what `Pace` has seen.
 PROGRESS_KEY = "repair"
-Pairs = list[tuple[Tensor, Tensor]]
-
-
-def beside_old_weights(tuned: Any, old: Any) -> Pairs:
-    """Return each weight that will train and has a value in the old model, with that value on the host."""
-    before, pairs = dict(old.named_parameters()), []
-    # Plain LoRA starts with one factor at 0. PiSSA and its like start elsewhere.
-    start = getattr(getattr(tuned, "active_peft_config", None), "init_lora_weights", None)
-    zeroed = ("lora_B", "lora_embedding_A") if start in (True, "gaussian", "eva") else ()
-    for name, weight in tuned.named_parameters():
-        if weight.requires_grad and name in before and before[name].shape == weight.shape:
-            pairs.append((weight, before[name].detach().cpu()))
-        elif weight.requires_grad and any(factor in name for factor in zeroed):
-            pairs.append((weight, torch.zeros_like(weight, device="cpu")))
-    return pairs
 
 
 @torch.no_grad()
@@ -73,9 +56,13 @@ class Pace(RunCallback):
         #: Each weight that is pulled, with the value that it is pulled towards.
         self.pulled: Pairs = []
 
+    @property
+    def _head(self) -> HeadFit | None:
+        return self.trainer._shaping.head if self.trainer._shaping else None
+
     def on_old_model(self, reference: Reference, checkpoint: Path | None) -> None:
         trainer = self.trainer
-        pairs = beside_old_weights(trainer.model, reference.scorer.model)
+        pairs = trainer._old_weights or []
         if self.chooses_rate:
             trainer.args.learning_rate = learning_rate(pairs)
             trainer._inputs.warnings.say(f"the repair's learning rate is {trainer.args.learning_rate:.1e}.")
@@ -92,7 +79,7 @@ class Pace(RunCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Keep the pull to the old weights only under a fitted head, since only a fit restores the new classes."""
-        if head := self.trainer._head:
+        if head := self._head:
             of_head = set(head.layer.parameters())
             self.pulled = [(weight, old) for weight, old in self.pulled if weight not in of_head]
         elif self.trainer._has_target:
@@ -105,7 +92,7 @@ class Pace(RunCallback):
             weight.lerp_(value.to(weight), PULL * 0.5 ** (state.global_step / PULL_HALF_LIFE))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        interval = FIT_INTERVAL if self.trainer._head else CHECK_INTERVAL
+        interval = FIT_INTERVAL if self._head else CHECK_INTERVAL
         if state.global_step in (1, state.max_steps) or state.global_step % interval == 0:
             holds = self._holds()
             self.has_held, self.held_last_time = holds and self.held_last_time, holds
@@ -114,21 +101,14 @@ class Pace(RunCallback):
         if self.has_held:
             control.should_training_stop, control.should_save = True, args.save_strategy != "no"
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        if not self.held_last_time:
-            self.trainer._inputs.warnings.warn(
-                f"the validation rows did not show every task held after {state.global_step} steps. Raise max_steps, "
-                "or the tolerance."
-            )
-
     def _holds(self) -> bool:
         trainer, step = self.trainer, self.trainer._protection.step
         assert step is not None
-        head = trainer._head if trainer.state.global_step > 1 else None
+        head = self._head if trainer.state.global_step > 1 else None
         if not head and _is_plainly_over(step.method):
             return False  # Reading all the validation rows would only confirm it.
         with head.tried() if head else nullcontext():
-            return not over_tolerance(step.validation_rows, trainer._scorer, MARGIN, counts_flips=True)
+            return not trainer._tasks_not_held()
 
 
 def _is_plainly_over(method: Method) -> bool:

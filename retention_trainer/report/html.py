@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from ..text import excerpt, printable
-from . import advice, excerpts, learning, record, repair, summary, tables
+from . import advice, excerpts, finish, learning, record, repair, summary, tables
 from .results import REPORT_NAME, Results, TaskResult
 
 #: Rows before a table folds.
@@ -79,6 +79,7 @@ def render(report: Results) -> str:
         learning=learning,
         record=record,
         repair=repair,
+        finish=finish,
         excerpts=excerpts,
         sections=tables.sections(report, shown),
         folded={section.name: section for section in folded},

@@ -294,6 +294,26 @@ class BeforeRepair:
         return cls(report.verdict, report.target, report.tasks, report.pooled, steps, learning_rate)
 
 
+@dataclass(kw_only=True)
+class Candidate:
+    """Weights that a run tried after its last step, on the validation rows."""
+
+    #: Their share of the change that training made, and whether the classes' biases were fitted.
+    share: float
+    biases: bool
+    #: The most of any limit that a task used, with a margin for noise; and that task. Up to 1, the weights hold.
+    strain: float | None
+    task: str
+    #: On some of the target's training rows. The metric is a classifier's accuracy.
+    target_loss: float | None = None
+    target_metric: float | None = None
+    is_saved: bool = False
+
+    @property
+    def holds(self) -> bool:
+        return self.strain is not None and self.strain <= 1
+
+
 @dataclass
 class ModelRecord:
     """A model's name, and the hashes that tell it from any other."""
@@ -361,6 +381,8 @@ class Results(ABC):
     #: How the new model's tokenizer, template, processor and generation settings differ from the old one's.
     differences: list[str] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
     before_repair: BeforeRepair | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    #: The weights that were tried after the last step, if those that it left did not hold.
+    finish: list[Candidate] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
     #: It has the date and the folders' names, so two equal runs are equal whatever it says.
     provenance: Provenance | None = field(default=None, compare=False, metadata=_OMITTED_BY_DEFAULT)
 

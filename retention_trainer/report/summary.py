@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from . import advice, learning
+from . import advice, finish, learning
 from .results import Results, TaskResult
 from .tables import before_and_after, clipped, count, cut_line, listed, moved, number, reason, worst_first
 
@@ -35,6 +35,7 @@ def points(report: Results) -> dict[str, list[str]]:
     found = {
         "Loaded": report.loaded,
         "Learnt": learning.lines(report.target),
+        "Saved": finish.lines(report.finish),
         "Kept": _kept(report),
         "Lost": _with_reasons(lost, report) + _taken(report) or ["Nothing was shown to be lost."] * bool(report.tasks),
         "Unsure": _with_reasons(unsure, report),

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..text import excerpt, printable
-from . import advice, excerpts, learning, record, repair, summary, tables
+from . import advice, excerpts, finish, learning, record, repair, summary, tables
 from .results import REPORT_NAME, FlippedRow, Results, TaskResult
 
 SHOWN_TASKS = 20
@@ -136,6 +136,9 @@ def _tables(page: _Page, report: Results, shown: list[TaskResult], left_out: lis
     page.block(*left_out, *tables.general_notes(report), hang=2)
     page.table(learning.class_table(report.target, SHOWN_TASKS))
     page.block(*learning.class_legend(report.target, SHOWN_TASKS), hang=2)
+    if report.finish:
+        page.table(finish.table(report.finish))
+        page.block(finish.LEGEND, hang=2)
     if before := report.before_repair:
         page.table(repair.table(report, before))
         page.block(repair.summary(before))

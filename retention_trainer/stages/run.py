@@ -56,14 +56,11 @@ def _train_stage(trainer: RetentionTrainer, stage: Stage, earlier: StageState, w
         run.evaluator.benchmarks.take_over(stage_folder(output_dir, done) / FOLDER_NAME)
     trainer.add_callback(freezing := _FreezeScores(run))
     trainer.train(not whole_run.overwrite_output_dir)
-    if step := trainer._protection.step:
-        if step.gives_up:
-            raise InputError(
-                f'stage "{stage.name}": forgetting_patience has stopped it, so it is not finished. Do as the warning '
-                "says, or remove that setting."
-            )
-        for task, method_state in zip(run.inputs.tasks, step.method.task_states(), strict=True):
-            task.method_state = method_state
+    if (step := trainer._protection.step) and step.gives_up:
+        raise InputError(
+            f'stage "{stage.name}": forgetting_patience has stopped it, so it is not finished. Do as the warning '
+            "says, or remove that setting."
+        )
     trainer.save_model(_internal_call=True)
     with saying_where(stage.args):
         if freezing.has_waited:

@@ -10,14 +10,13 @@ import pyarrow as pa
 
 from ..checkpoint.contents import FOLDER_NAME, INDEX_NAME, ROWS_NAME
 from ..errors import InputError, require_format, suggest
-from ..migrations import class_counts
+from ..migrations import class_counts, migrate_task
 from ..objectives.rows import Row, ScoredRow
 from ..reference import cache
 from ..reference.batches import BUNDLED_ROWS, chunks
 from ..reference.cache import ScoredRows
 from ..reference.requests import Request
 from ..reference.scores import Reference
-from ..reference.whole_answers import with_whole_answers
 from ..tasks.task import ROLES, Item, Task
 from .table import Reading
 
@@ -47,17 +46,13 @@ def freeze_scores(tasks: list[Task], reference: Reference, description: str) -> 
         for task in tasks
         for request in (
             Request(task.replay, task.own_answers, distributions=True),
-            Request(task.validation, task.own_answers, distributions=task.are_own_words or classifier is not None),
+            Request(task.validation, task.own_answers, distributions=True),
             reference.held_out_request(task),
         )
     ]
     scores = reference.scores(requests, description)
     for task, items in zip(tasks, reference.whole_answers(tasks, scores[2::3]), strict=True):
         task.whole_answers = items
-    args = reference.inputs.objective.args
-    most = args.method_class.whole_answer_tokens(args)
-    for role in (slice(0, None, 3), slice(1, None, 3)):
-        scores[role] = with_whole_answers(reference, requests[role], scores[role], most)
     for request, rows in zip(requests, scores, strict=True):
         for item, row in zip(request.items, rows, strict=True):
             item.row = replace(row, class_count=classifier.classes_of_its_time(row)) if classifier else row
@@ -91,7 +86,7 @@ class StageState:
         tasks = {task.name: task for task in self.tasks}
         for task in self.named(rebaseline, "rebaseline"):
             roles: dict[str, Any] = {role: list(map(_unscored, getattr(task, role))) for role in ROLES}
-            tasks[task.name] = replace(task, **roles, whole_answers=[], method_state={})
+            tasks[task.name] = replace(task, **roles, whole_answers=[])
         for task in self.named(retire, "retire"):
             del tasks[task.name]
         return tasks
@@ -143,4 +138,4 @@ def _entry(task: Task) -> dict[str, Any]:
 def _task(entry: dict[str, Any], rows: Iterator[ScoredRow]) -> Task:
     for role, key in _ROW_FIELDS.items():
         entry[role] = [Item(next(rows), *keys) for keys in entry.pop(key, ())]
-    return Task(**entry)
+    return Task(**migrate_task(entry))

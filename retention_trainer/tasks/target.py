@@ -195,6 +195,14 @@ class Target:
         """Return a sample of up to `count` training rows, in the order of their hashes."""
         return self._items(self._searched_examples(), count)
 
+    def some_rows(self, count: int) -> list[Row]:
+        """Return the rows of `training_items`, or none if another trainer reads rows that this objective does not."""
+        if self.is_hosts and self.objective.name == "custom":  # A `row_loss` was written for the protected rows alone.
+            return []
+        with ignoring(InputError):
+            return [item.row for item in self.training_items(count)]
+        return []
+
     @property
     def mean_row_length(self) -> float:
         return fmean(self._lengths(self.items))

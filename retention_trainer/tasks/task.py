@@ -86,8 +86,6 @@ class Task:
     held_out: list[Item] = field(default_factory=list)
     #: In a run of stages, what `Reference.whole_answers` gave when the task was first scored.
     whole_answers: list[Item] = field(default_factory=list)
-    #: In a run of stages, the method's numbers for this task at the end of the last stage, such as its penalty.
-    method_state: dict[str, float] = field(default_factory=dict)
     #: Where a row can have several classes: the one that this task stands for. Its rows are among `whole`'s.
     class_name: str | None = None
     whole: str | None = None

@@ -14,13 +14,17 @@ from ..optim.methods.base import Method, Plan, TaskInfo
 from ..reference.on_demand import FIRST_ROWS, RowsOnDemand
 from ..reference.requests import Request
 from ..reference.scores import Reference
-from ..reference.whole_answers import training_scores
 from ..tasks.inputs import Inputs
+from ..tasks.roles import FLIP_MARGIN, LEAST_ROWS_KEPT, MOST_ROWS_CUT, ONE_IN, flip_limit
 from ..tasks.task import Item, Task
 
 #: The old model scores this many times the rows that a task would use if all tasks were drawn equally. A task that is
 #: drawn more than that repeats rows.
 DRAW_HEADROOM = 2
+#: The most validation rows that a run reads, unless that would leave a task too few.
+VALIDATION_ROWS = 8192
+#: The most validation rows of a classifier's task.
+CLASS_VALIDATION_ROWS = 1000
 
 
 @dataclass
@@ -31,45 +35,48 @@ class Draws:
     tasks: int
     steps: int
     batch_size: int
-    #: False in `repair`, which starts from the fine-tuned weights.
-    starts_from_old_model: bool = True
+    picks_classes: bool
 
     @property
     def rows_per_probe(self) -> int:
         return self.args.rows_per_probe or math.ceil(self.batch_size / 8)
 
-    def replay_items(self, task: Task, plan: Plan) -> list[Item]:
-        """Return the rows of a task that may give gradients."""
-        items = task.replay if plan.validates else task.replay + task.validation
-        return items[: math.ceil(self.steps * self.batch_size * min(1, DRAW_HEADROOM / self.tasks))]
+    def items(self, task: Task, plan: Plan) -> tuple[list[Item], list[Item]]:
+        """Return the rows of a task that may give gradients, and those that probes and the finish read instead."""
+        replay, validation = (task.replay, task.validation) if plan.validates else (task.replay + task.validation, [])
+        most = MOST_ROWS_CUT if task.own_answers else max(VALIDATION_ROWS // self.tasks, LEAST_ROWS_KEPT)
+        # A pass is cheap, and fitted biases are as good as their rows. A stage has trained on its replay rows.
+        if plan.validates and self.picks_classes and not task.was_learnt:
+            taken = {item.group for item in replay[: len(replay) - self._rows_to_lend(task, most)]}
+            validation = validation + [item for item in replay if item.group not in taken]
+            replay = [item for item in replay if item.group in taken]
+        most_drawn = math.ceil(self.steps * self.batch_size * min(1, DRAW_HEADROOM / self.tasks))
+        return replay[:most_drawn], validation[:most]
 
-    def validation_items(self, task: Task, plan: Plan) -> list[Item]:
-        """Return the rows of a task that are only ever probed."""
-        share = min(1, DRAW_HEADROOM * self.args.tasks_per_step / self.tasks)
-        return task.validation[: math.ceil((self.steps + 1) * self.rows_per_probe * share)] if plan.validates else []
+    @staticmethod
+    def _rows_to_lend(task: Task, most: int) -> int:
+        """Return how many replay rows bring a large task's validation rows, which are capped, up to their share."""
+        share = (len(task.replay) + len(task.validation)) // ONE_IN["validation"]
+        return max(min(share, most, CLASS_VALIDATION_ROWS) - len(task.validation), 0)
 
     def plans(self, inputs: Inputs) -> list[Plan]:
         """Return the method's plan for each task."""
         return [self.args.method_class.plan(self.args, self._info(task, inputs.objective)) for task in inputs.tasks]
 
     def method(self, inputs: Inputs, plans: list[Plan]) -> Method:
-        """Return the run's method, with what the tasks carry over from an earlier stage."""
         tasks, method_class = [self._info(task, inputs.objective) for task in inputs.tasks], self.args.method_class
-        method = method_class(**method_class.arguments(self.args, tasks, plans))
-        method.load_task_states([task.method_state for task in inputs.tasks])
-        return method
+        return method_class(**method_class.arguments(self.args, tasks, plans))
 
     def _info(self, task: Task, objective: Objective) -> TaskInfo:
         return TaskInfo(
             allow=task.allow,
             tolerance=task.tolerance,
-            validation_rows=len({item.group for item in task.validation}),
+            flip_limit=flip_limit(task),
+            fall_limit=task.metric_tolerance or flip_limit(task) + FLIP_MARGIN,
             own_answers=task.are_own_words,
             is_classifier=objective.classifier is not None,
-            is_writer=objective.writer is not None,
             is_predictor=objective.predictor is not None,
             needs_kl=objective.predictor is not None and objective.predictor.probes_kl,
-            starts_from_old_model=self.starts_from_old_model,
         )
 
 
@@ -84,25 +91,26 @@ class Constraint:
     probe_rows: Sequence[ScoredRow]
     #: The mean of `len(row)` over the replay rows.
     row_length: float
+    #: The items that `probe_rows` has the scores of.
+    probe_items: list[Item]
 
 
 def task_constraints(reference: Reference, draws: Draws) -> list[Constraint]:
     """Return a constraint for each task, with the old model's scores of its rows."""
     planned = list(zip(reference.inputs.tasks, draws.plans(reference.inputs), strict=True))
-    requests = [Request(draws.replay_items(task, plan), task.own_answers, plan.loss.kl > 0) for task, plan in planned]
-    requests += [
-        Request(draws.validation_items(task, plan), task.own_answers, plan.probes_kl)
-        for task, plan in planned
-        if plan.validates
-    ]
-    score = partial(training_scores, reference, most=draws.args.method_class.whole_answer_tokens(draws.args))
+    items, requests, of_validation = [draws.items(task, plan) for task, plan in planned], [], []
+    for (task, plan), (replay, validation) in zip(planned, items, strict=True):
+        requests.append(Request(replay, task.own_answers, plan.loss.kl > 0))
+        of_validation += [Request(validation, task.own_answers, distributions=True)] * plan.validates
+    requests += of_validation
+    score = partial(reference.scores, description="Old model, replay and validation rows")
     is_deferred = reference.hides_adapter and not reference.has(requests)
     scores = RowsOnDemand.of(requests, score) if is_deferred else score(requests)
     validation_scores, constraints = iter(scores[len(planned) :]), []
-    for (task, plan), replayed in zip(planned, scores, strict=False):
+    for (task, plan), (replay, validation), replayed in zip(planned, items, scores, strict=False):
         probed = (next(validation_scores) if plan.validates else None) or replayed
         # A `row_loss` need not give a distribution, and an earlier stage may have stored its rows without one.
         plan = replace(plan, probes_kl=plan.probes_kl and probed[0].has_distribution)
         sample = islice(replayed, FIRST_ROWS) if task.own_answers else (item.row for item in task.replay)
-        constraints.append(Constraint(task, plan, replayed, probed, fmean(map(len, sample))))
+        constraints.append(Constraint(task, plan, replayed, probed, fmean(map(len, sample)), validation or replay))
     return constraints

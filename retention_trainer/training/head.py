@@ -54,12 +54,12 @@ class HeadFit:
         """Return a fit if the run is a stage or the head has grown, and its last layer can be fitted."""
         if (classifier := scorer.objective.classifier) is None:
             return None
-        old_classes = _saved_class_count(scorer.model) if inputs.target.is_hosts else classifier.old_class_count
+        old_classes = old_class_count(scorer.model, inputs)
         if not inputs.learnt and not (old_classes and old_classes < len(classifier.class_names)):
             return None
         learnt, layer = inputs.learnt or [_sample_of_target(inputs)], classifier.trainable_output_layer(scorer.model)
         # The logits may not be one layer's: distilled DeiT, for one, takes the mean of two.
-        if layer is None or not learnt[0].replay or _features(scorer, layer, [learnt[0].replay[0].row]) is None:
+        if layer is None or not learnt[0].replay or layer_features(scorer, layer, [learnt[0].replay[0].row]) is None:
             return None
         have_rows = {int(item.row.labels[0]) for task in inputs.tasks + learnt for item in task.replay}
         # A fit leaves the weights of a class with no rows alone, and may still give its inputs to another class.
@@ -103,7 +103,7 @@ class HeadFit:
         groups = [*guarded, [task for task in tasks if task.name not in names]]
         parts = [_some_of_each_class(tasks, "replay", rows_per_class)]
         parts += [_some_of_each_class(group, "validation", rows_per_class) for group in groups]
-        if not any(parts[1:]) or (features := _features(self.scorer, layer, list(chain(*parts)))) is None:
+        if not any(parts[1:]) or (features := layer_features(self.scorer, layer, list(chain(*parts)))) is None:
             return
         replay, *validation = (features[start:end] for start, end in pairwise(accumulate(map(len, parts), initial=0)))
         old = Weights(
@@ -125,8 +125,12 @@ class HeadFit:
             self.inputs.warnings.say("a fit of the head was worse for the validation rows, and is not used.")
 
 
-def _saved_class_count(model: Any) -> int | None:
+def old_class_count(model: Any, inputs: Inputs) -> int | None:
     """Return how many classes a model had when it was loaded. Under another trainer, the user has grown its head."""
+    if (head := inputs.objective.head) is None:
+        return None
+    if not inputs.target.is_hosts:
+        return head.old_class_count
     with ignoring(InputError):  # It was made in memory, or its folder is gone.
         return len(class_names(ModelSource(str(origin_of(model))).config))
     return None
@@ -150,7 +154,7 @@ def _some_of_each_class(tasks: list[Task], role: str, most: int) -> list[Row]:
     return [own[index] for own in rows.values() for index in np.unique(np.arange(most) * len(own) // most)]
 
 
-def _features(scorer: Scorer, layer: nn.Linear, rows: list[Row]) -> Features | None:
+def layer_features(scorer: Scorer, layer: nn.Linear, rows: list[Row]) -> Features | None:
     """Return what `layer` reads for each row, or `None` if the model's logits are not that layer's alone."""
     calls: list[tuple[Tensor, Tensor]] = []
 

@@ -22,7 +22,7 @@ def try_longest_row(
 ) -> None:
     """Call `backward` on the longest row, if it is longer than a batch of `tokens`, and discard the gradient."""
     longest, model, args = None, scorer.model, scorer.objective.args
-    longest_answer = max(args.max_new_tokens, args.method_class.whole_answer_tokens(args))
+    longest_answer = args.max_new_tokens
     for constraint in constraints:
         task = constraint.task
         unwritten = longest_answer if task.own_answers else 0
@@ -45,7 +45,7 @@ def try_longest_row(
             raise
         raise InputError(
             f'task "{name}": its longest row, of {len(longest):,} tokens, does not fit in memory. Set '
-            "gradient_checkpointing, use lora, or lower max_length, max_new_tokens or max_whole_answer_tokens."
+            "gradient_checkpointing, use lora, or lower max_length or max_new_tokens."
         ) from error
     if not is_sharded(scorer.accelerator):
         model.zero_grad()

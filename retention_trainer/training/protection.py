@@ -7,7 +7,6 @@ from typing import Any
 from transformers import TrainerState
 
 from ..checkpoint import state
-from ..checkpoint.best import over_tolerance, read_validation
 from ..modeling.distributed import engine_name
 from ..reference.on_demand import at_hand
 from ..reference.review import review_answers, warn_of_memorised_rows
@@ -63,21 +62,8 @@ class Protection:
             packed = state.pack(number, self.settings, saved.get("constraints"), engine, reading)
             trainer_state.stateful_callbacks[state.STATE_KEY] = packed
 
-    def tasks_over_tolerance(self, scorer: Scorer) -> list[str]:
-        return over_tolerance(self.step.validation_rows, scorer) if self.step else []
-
-    def judge_checkpoint(self, scorer: Scorer, trainer_state: TrainerState) -> list[str]:
-        """Return the tasks over their tolerance, and record in the checkpoint's state whether there are any."""
-        over = self.tasks_over_tolerance(scorer)
-        if self.step is not None:
-            trainer_state.stateful_callbacks[state.STATE_KEY]["holds"] = not over
-        return over
-
     def logs(self) -> dict[str, Any]:
         return constraint_logs(self.step.method, [one.task for one in self.step.constraints]) if self.step else {}
 
     def evaluation_logs(self, scorer: Scorer) -> dict[str, float]:
-        if self.step is None:
-            return {}
-        rows = self.step.validation_rows
-        return evaluation_logs([task for task, _ in rows], read_validation(rows, scorer))
+        return evaluation_logs(self.step.constraints, scorer) if self.step else {}

@@ -6,8 +6,8 @@ What to probe and replay, and at what weight, is decided by the run's `Method`.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -23,15 +23,13 @@ from ..migrations import CONSTRAINTS_VERSION, migrate_constraints
 from ..modeling.devices import memory_factor
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
 from ..modeling.modes import eval_mode
-from ..objectives.kl import divergences, row_change, slips
+from ..objectives.kl import divergences, row_change, row_flip
 from ..objectives.rows import Output, ScoredRow, to_device
 from ..optim.methods.base import RowLoss, TrackingMethod
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scores import Reference
-from ..reference.whole_answers import FOLLOWED_EVERY
 from ..run_warnings import SEE_THE_REPORT
-from ..tasks.task import Task
 from .budget import Budget
 from .constraints import Constraint, Draws, task_constraints
 from .history import History
@@ -102,10 +100,6 @@ class ProtectedStep:
         self._last_step: int | None = None
         self._first_state = self._saved = self.state_dict()
         self.load_state_dict(progress)
-
-    @property
-    def validation_rows(self) -> list[tuple[Task, Sequence[ScoredRow]]]:
-        return [(constraint.task, constraint.probe_rows) for constraint in self.constraints]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint stores. Every draw is a function of the seed and of these counters."""
@@ -186,19 +180,21 @@ class ProtectedStep:
         self.next_probes = self._plan_probe(method, self.probes_made, self.rows_probed)
         early = [probe for probe in self.next_probes if method.corrects(self.probes_made, probe.task)]
         values = self._read(current + early, batch_tokens)
-        for probe, value in zip(early, values[len(current) :], strict=True):
+        for probe, (value, *_) in zip(early, values[len(current) :], strict=True):
             probe.previous = value
 
         readings = defaultdict(list)
-        for probe, value in zip(current, values, strict=False):
+        for probe, (value, *shares) in zip(current, values, strict=False):
             previous = value if probe.previous is None else probe.previous
             if math.isfinite(value) and math.isfinite(previous):
-                readings[probe.task].append((value, previous))
+                readings[probe.task].append((value, previous, *shares))
             else:
                 self._warn_not_finite(self.constraints[probe.task])
         if readings:
-            now, before = torch.stack([method.start.new_tensor(pairs).mean(0) for pairs in readings.values()]).T
-            method.update(torch.tensor(list(readings)), now, before)
+            sampled = torch.tensor(list(readings))
+            means = torch.stack([method.start.new_tensor(rows).mean(0) for rows in readings.values()])
+            method.update_flips(sampled, means[:, 2:], self.draws.rows_per_probe)
+            method.update(sampled, means[:, 0], means[:, 1])
         return current
 
     def _plan_probe(self, method: TrackingMethod, number: int, rows_probed: list[int]) -> list[Probe]:
@@ -216,36 +212,35 @@ class ProtectedStep:
         return rows[probe.row % len(rows)]  # A run resumed with fewer steps has scored fewer rows.
 
     @torch.no_grad()
-    def _read(self, probes: list[Probe], batch_tokens: int) -> list[float]:
-        """Return the constraint's value on each probe's row. The processes share the rows."""
+    def _read(self, probes: list[Probe], batch_tokens: int) -> list[list[float]]:
+        """Return the constraint's value on each probe's row, and then its `row_flip`. The processes share the rows."""
         accelerator = self.scorer.accelerator
         rows, constraints = list(map(self._probed_row, probes)), [self.constraints[probe.task] for probe in probes]
-        changes = torch.zeros(len(probes), device=accelerator.device)
+        changes = torch.zeros(len(probes), 3, device=accelerator.device)
 
         def read(batch: list[int]) -> Tensor:
             own, owners = [rows[i] for i in batch], [constraints[i] for i in batch]
             outputs = self._forward(self.scorer.model, own or [min(rows, key=len)])
             if not batch:  # Under sharding, a process with no rows still joins in the others' pass.
                 return changes[:0]
-            values = torch.stack(list(map(row_change, own, outputs, (one.plan.probes_kl for one in owners))))
-            weights = np.array(list(map(self._worst_token_weight, owners, own)), np.float32)
-            return values + to_device(weights, values.device) * slips(own, outputs) if weights.any() else values
+            return torch.stack(list(map(self._reading, owners, own, outputs)))
 
         batches = process_batches(rows, batch_tokens, accelerator)
         for batch, own in zip(batches, self.scorer.spread([partial(read, batch) for batch in batches]), strict=True):
             if batch:
                 changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))
         values = accelerator.reduce(changes, "sum").tolist()
-        return [value - constraint.task.allow for value, constraint in zip(values, constraints, strict=True)]
+        return [[value - one.task.allow, *flip] for (value, *flip), one in zip(values, constraints, strict=True)]
+
+    def _reading(self, constraint: Constraint, row: ScoredRow, output: Output) -> Tensor:
+        change, plan = row_change(row, output, constraint.plan.probes_kl).float(), constraint.plan
+        own_words, predictor = constraint.task.are_own_words, self.scorer.objective.predictor
+        flip = row_flip(row, output, own_words, predictor) if plan.probes_flips else change.new_zeros(2)
+        return torch.cat([change[None], flip])
 
     def _forward(self, model: Any, rows: list[ScoredRow]) -> list[Output]:
         with self.scorer.accelerator.autocast():
             return self.scorer.objective.forward(model, self.prefetcher.ready(rows))
-
-    def _worst_token_weight(self, constraint: Constraint, row: ScoredRow) -> float:
-        """Return the weight of a row's worst token. An answer followed past the cut counts for those that were not."""
-        was_followed = constraint.task.own_answers and len(row.token_losses) > self.args.max_new_tokens
-        return constraint.plan.loss.worst_token * (FOLLOWED_EVERY if was_followed else 1)
 
     # 2. Draw: the method picks tasks and weights by its multipliers, and each task gives its next rows.
 
@@ -265,7 +260,6 @@ class ProtectedStep:
                     continue
             for row in rows:
                 loss = constraint.plan.loss.for_draw(is_repeat, row.has_distribution)
-                loss = replace(loss, worst_token=self._worst_token_weight(constraint, row))
                 replayed.append(Replayed(row, loss, weight / len(rows)))
         return replayed
 
@@ -308,8 +302,6 @@ class ProtectedStep:
         if any(weights := [one.weight * one.loss.rise for one in batch]):
             old = to_device(np.array([row.loss for row in rows], np.float32), losses.device)
             terms.append(_weighted_sum((losses - old).relu(), weights))
-        if any(weights := [one.weight * one.loss.worst_token for one in batch]):
-            terms.append(_weighted_sum(slips(rows, outputs), weights))
         loss = torch.stack([*terms, *self._kl_terms(batch, outputs)]).sum()
         accumulate(accelerator, loss)
         return loss.detach()
@@ -325,12 +317,14 @@ class ProtectedStep:
                 temperature = one.loss.temperature or objective.temperature(log_probs)
                 shape = len(one.row.top_classes) // len(log_probs), log_probs.shape[1]
                 by_position = np.full(output.positions, weight / output.positions)
-                groups[temperature, shape].append((one.row, output, by_position))
-        for (temperature, _), members in groups.items():
+                if one.loss.spares_mistakes and len(one.row.targets) == output.positions:
+                    by_position *= one.row.is_right
+                # New classes are left out. The old model gives them no probability, so a softened KL would go on
+                # pushing them down long after the row is safe, at the cost of their own rows.
+                class_count = objective.classifier.classes_of_its_time(one.row) if objective.classifier else None
+                groups[temperature, class_count, shape].append((one.row, output, by_position))
+        for (temperature, class_count, _), members in groups.items():
             rows, own_outputs, own_weights = zip(*members, strict=True)
-            # New classes are left out. The old model gives them no probability, so a softened KL would go on pushing
-            # them down long after the row is safe, at the cost of their own rows.
-            class_count = objective.classifier.scored_class_count(rows[0]) if objective.classifier else None
             yield _weighted_sum(divergences(rows, own_outputs, temperature, class_count), np.concatenate(own_weights))
 
     # 4. Afterwards: look ahead to the next step's rows, and keep the books.

@@ -49,17 +49,10 @@ def test_the_best_checkpoint_is_the_best_that_holds_and_is_never_rotated_away(ru
 
 
 def test_when_no_checkpoint_holds_the_last_model_stays_and_the_run_says_so(run):
-    trainer, seen = run("auto", 1)
+    trainer, seen = run("auto", 1, SETTINGS | {"finish": False})
     assert trainer.state.best_model_checkpoint is None
     assert torch.equal(tiny.weights(trainer.model), seen[4])
     assert any("cannot be the best one" in warning for warning in trainer.check().warnings)
-
-
-@pytest.mark.parametrize(("step", "told"), [(3, True), (1, False), (9, False)], ids=["late", "always", "never"])
-def test_the_user_is_told_of_an_earlier_checkpoint_only_if_it_holds_and_the_last_does_not(run, step, told):
-    trainer, _ = run("auto", step, {"save_strategy": "steps", "save_steps": 1})
-    warnings = [warning for warning in trainer.check().warnings if "holds every task" in warning]
-    assert ["checkpoint-2 holds" in warning for warning in warnings] == [True] * told
 
 
 def test_held_out_rows_have_no_say_in_which_checkpoint_holds(run):
@@ -74,7 +67,16 @@ def test_weights_that_are_only_surer_of_their_own_answers_do_not_hold(make_train
     surer.lm_head.weight.data *= 20
     tasks = {"t": ProtectedTask(tiny.unseen_rows("last", 40), answers="model")}
     arguments = {"callbacks": [Overfit(surer.state_dict(), 2)], "protected_datasets": tasks}
-    trainer = make_trainer(trainer=arguments, learning_rate=0, save_strategy="steps", save_steps=1, max_steps=2)
+    arguments["eval_dataset"] = tiny.unseen_rows("new")[20:40]
+    trainer = make_trainer(trainer=arguments, learning_rate=0, **SETTINGS | {"max_steps": 2, "finish": False})
     trainer.train()
-    report = trainer.check()
-    assert report.tasks[0].change < 0 and any("checkpoint-1 holds" in warning for warning in report.warnings)
+    assert any("at step 2, so that checkpoint cannot" in warning for warning in trainer.check().warnings)
+
+
+def test_a_method_that_stores_no_distributions_can_hold_own_answers(make_trainer):
+    parts = {"protected_datasets": {"own": ProtectedTask(tiny.unseen_rows("first", 40), answers="model")}}
+    settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    parts["eval_dataset"] = tiny.skill_rows("new")[300:304]
+    trainer = make_trainer("run", parts, method="replay", learning_rate=1e-9, load_best_model_at_end=True, **settings)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint is not None

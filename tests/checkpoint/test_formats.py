@@ -49,9 +49,8 @@ def test_the_cache_and_the_checkpoint_give_the_stored_report_again(stored):
     written, cached = read(stored / "run" / "retention.json"), cache_files()
     command = ["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint"]
     assert main([*command, "--max_whole_answer_tokens", "0"]) == 0
-    # The first release stored no distributions of own answers' validation rows, and no whole answers.
-    added = 0 if is_second(stored) else 1
-    assert cache_files().items() >= cached.items() and len(cache_files()) == len(cached) + added
+    # Neither release stored the distributions of all validation rows, and the first no whole answers.
+    assert cache_files().items() >= cached.items() and len(cache_files()) == len(cached) + 1
     cached = cache_files()
     assert main(command) == 0
     assert cache_files() == cached if is_second(stored) else cache_files().items() > cached.items()
@@ -81,7 +80,8 @@ def test_the_checkpoint_trains_on_from_its_counters(stored):
         for name in ("checkpoint-3", "checkpoint-4")
     )
     assert (after["probes_made"], after["probes_read"]) == (4, [5, 5])
-    assert sum(after["repairs_read"]) == sum(before["repairs_read"]) + 2
+    # A batch has two rows, and own answers are drawn less often than that.
+    assert sum(after["repairs_read"]) - sum(before["repairs_read"]) == 1
     assert after["history"]["estimates"][:3] == before["history"]["estimates"]
 
 

@@ -8,7 +8,7 @@ from retention_trainer.migrations import as_once_hashed, migrate_constraints, wi
 from retention_trainer.run_warnings import RunWarnings
 
 HISTORY = {"steps": [0], "estimates": [[0.1, 0.2]], "multipliers": [[0.5, 0.75]]}
-TODAY = {
+SECOND = {
     "method": {"estimates": [0.1, 0.2], "rho": [0.5, 0.75]},
     "probes_made": 3,
     "probes_read": [4, 5],
@@ -16,11 +16,12 @@ TODAY = {
     "next_probes": [{"task": 1, "row": 2, "previous": 0.3}],
     "history": HISTORY,
 }
+MIGRATED = SECOND | {"version": 3, "method": SECOND["method"] | {"shares": [[0, 0], [0, 0]]}}
 
 
 def test_the_last_release_loses_only_its_rules():
-    stored = TODAY | {"answer_rules": {"probes_distance": True, "whole_answer_tokens": 512}}
-    assert migrate_constraints(stored) == migrate_constraints(TODAY | {"version": 2}) == TODAY | {"version": 2}
+    stored = SECOND | {"answer_rules": {"probes_distance": True, "whole_answer_tokens": 512}}
+    assert migrate_constraints(stored) == migrate_constraints(SECOND | {"version": 2}) == MIGRATED
     assert "answer_rules" in stored
 
 
@@ -35,7 +36,7 @@ def test_the_first_release_loses_its_early_readings_and_its_constraints_on_contr
         "deciding": [1],
     }
     unread = [{"task": 1, "row": 2, "previous": None}]
-    assert migrate_constraints(stored) == TODAY | {"version": 2, "next_probes": unread}
+    assert migrate_constraints(stored) == MIGRATED | {"next_probes": unread}
 
 
 @pytest.mark.parametrize(("ids", "warns"), [([1, 2], False), ([1, 3], True)])

@@ -90,7 +90,7 @@ def test_cut_off_and_looping_answers_are_counted(make_recipe, old_model, tokeniz
     tokenizer.save_pretrained(tmp_path / "loops")
     protect = {"first": {"path": "first.jsonl", "answers": "model", "max_rows": 10}}
     for keys, counts in [
-        ({"max_new_tokens": 2}, "8 cut off, 0"),  # A replay row and a validation row are followed to their end.
+        ({"max_new_tokens": 2}, "10 cut off, 0"),
         ({"max_new_tokens": 20, "model_name_or_path": "loops"}, "10 cut off, 10"),
     ]:
         assert main(["prepare", str(make_recipe(protect=protect, **keys))]) == 0

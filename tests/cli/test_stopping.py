@@ -131,7 +131,7 @@ def test_evaluation_reports_each_tasks_change_on_its_validation_rows(make_traine
     rows = tiny.unseen_rows("first", 24)
     arguments = {"protected_datasets": {"first": ProtectedTask(rows[4:], watch=rows[:4])}}
     arguments["eval_dataset"] = tiny.skill_rows("new")[300:304]
-    trainer = make_trainer(trainer=arguments, eval_strategy="steps", eval_steps=4, compared_answers=0)
+    trainer = make_trainer(trainer=arguments, eval_strategy="steps", eval_steps=4, compared_answers=0, finish=False)
     before = tiny.full_loss(trainer.model, tokenizer, rows[:4]).item()
     trainer.train()
     (log,) = [log for log in trainer.state.log_history if "eval_loss" in log]

@@ -1,7 +1,6 @@
 """Thinking and tool calls, on a model that was taught them."""
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer
@@ -83,18 +82,11 @@ def test_a_rows_tools_reasoning_and_template_arguments_reach_the_template(make):
 
 
 @pytest.mark.outcome
-def test_a_call_that_comes_after_the_cut_is_kept_by_the_answers_that_are_followed(make):
-    def calls(most):
-        task = ProtectedTask(PROMPTS[:32], watch=PROMPTS[32:40], eval=PROMPTS[40:41])
-        settings = {"max_new_tokens": 16, "max_whole_answer_tokens": most, "compared_answers": 0}
-        (trainer := make(task, str(most), max_steps=80, learning_rate=1e-3, **settings)).train()
-        unseen = [tiny_chat.tokenise(trainer.processing_class, row)["input_ids"] for row in CALLS[-8:]]
-        call = trainer.processing_class.convert_tokens_to_ids("<tool_call>")
-        return sum(
-            trainer.model(torch.tensor([ids[: ids.index(call)]])).logits[0, -1].argmax() == call for ids in unseen
-        )
-
-    assert (calls(0), calls(300)) == (0, 8)
+def test_a_call_that_is_lost_after_the_cut_is_caught_in_the_answers_that_are_followed(make):
+    task = ProtectedTask(PROMPTS[:32], watch=PROMPTS[32:40], eval=PROMPTS[40:52])
+    (trainer := make(task, max_steps=80, learning_rate=1e-3, max_new_tokens=16, max_whole_answer_tokens=300)).train()
+    (found,) = trainer.check().tasks
+    assert found.flips.flipped == 0 and found.cut_answers.flipped == 12 and found.verdict == "forgot"
 
 
 def with_turn(**parts):

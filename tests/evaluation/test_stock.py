@@ -230,3 +230,15 @@ def test_another_vocabulary_is_refused_inside_a_processor_too(judge, old_of_kind
     renamed = [*added[:-1], added[-1] | {"content": "<|other|>"}]
     with pytest.raises(InputError, match="its tokenizer is not that of"):
         judge(old, recordings("old", 1000, 20), "tokenizer.json", added_tokens=renamed)
+
+
+def test_processor_kwargs_reach_both_models_pipelines(old_classifier, make_config):
+    rows = tiny_classifiers.rows("vit", CLASSES, 100, 30)
+    # The new model is saved with this setting. Under it, the old one gets many rows wrong that it otherwise has right.
+    args = make_config(max_steps=1, learning_rate=0, processor_kwargs={"image_mean": [3.0, -3.0, 0.0]})
+    task = ProtectedTask(rows[::3], eval=rows[1::3] + rows[2::3])
+    (
+        trainer := RetentionTrainer(old_classifier("vit"), args, None, rows[:3], protected_datasets={"old": task})
+    ).train()
+    (found,) = trainer.check().tasks
+    assert found.metric.before == found.metric.after < 0.9 and found.flips.flipped == 0

@@ -102,7 +102,7 @@ def test_the_saved_adapter_and_the_merged_model_give_the_reported_losses(
     protect = {"last": {"path": "last.jsonl", "eval": str(tiny.write_jsonl(tmp_path / "eval.jsonl", HELD_OUT))}}
     loading = {"quantization_config": NF4} if quantized else None
     keys = {"lora": LORA, "model_init_kwargs": loading, "compared_answers": 0, "learning_rate": 0.02}
-    recipe = str(make_recipe(protect=protect, **keys))
+    recipe = str(make_recipe(protect=protect, finish=False, preconditioner="none", **keys))
     assert main(["train", recipe]) == 0
     assert main(["merge", recipe, "--to", str(tmp_path / "merged")]) in (3, 4)
     assert main(["merge", recipe, "--to", str(tmp_path / "merged")]) == 2

@@ -33,9 +33,9 @@ def test_noisy_sampled_constraints_reach_scipys_solution(method_class, settings)
     previous = w.detach().clone()
     method = method_class(start=constraints(previous), width=torch.full((5,), 0.02), block_size=2, **settings)
     optimizer = torch.optim.SGD([w], lr=0.02, momentum=0.9, dampening=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4000)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8000)
     probes = 0
-    for step in range(4000):
+    for step in range(8000):
         if method.probes_at(step, probes):
             block, noise = method.block(probes), 0.02 * torch.randn(2)
             method.update(block, constraints(w)[block] + noise, constraints(previous)[block] + noise)

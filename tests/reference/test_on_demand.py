@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from retention_trainer import Report, RetentionTrainer
 from retention_trainer.cli import main
+from retention_trainer.finishing import shaping
 from retention_trainer.modeling.weights import trains_only_fresh_lora
 from retention_trainer.reference.cache import ScoredRows
 
@@ -31,11 +32,14 @@ def scored_by_step(monkeypatch, tmp_path):
     return counts
 
 
-def test_rows_that_wait_give_the_run_that_prepare_gives(make_recipe, scored_by_step, tmp_path):
-    recipe = str(make_recipe(protect=PROTECT, lora=LORA, save_steps=6, **SETTINGS))
+def test_rows_that_wait_give_the_run_that_prepare_gives(make_recipe, scored_by_step, tmp_path, monkeypatch):
+    monkeypatch.setattr(shaping, "PROTECTED_TOKENS", 256)  # Or the preconditioner would read all of so few rows.
+    recipe = str(
+        make_recipe(protect=PROTECT, lora=LORA, save_steps=6, finish=False, **SETTINGS | {"learning_rate": 1})
+    )
     assert main(["train", recipe]) == 0
-    # 16 replay rows and 13 validation rows of each task, and every eighth own answer followed to its end.
-    assert scored_by_step[0] == 2 * (16 + 13) + 4 and scored_by_step[-1] > 2 * scored_by_step[0]
+    # 16 replay rows and 16 validation rows of each task.
+    assert scored_by_step[0] == 2 * (16 + 16) and scored_by_step[-1] > 2 * scored_by_step[0]
 
     ahead = ["--reference_cache_dir", str(tmp_path / "prepared"), "--output_dir", str(tmp_path / "ahead")]
     assert main(["prepare", recipe, *ahead]) == 0

@@ -64,8 +64,8 @@ def test_a_fresh_adapter_leaves_the_fingerprint_and_a_trained_one_changes_it(tok
 
 def test_only_rows_that_a_short_run_can_draw_are_scored(make_trainer, tmp_path):
     make_trainer(trainer={"protected_datasets": {"t": tiny.skill_rows("last")[:500]}}, max_steps=2).train()
-    # Three probes of a row, two steps of eight rows, the held-out fifth, and the target's sample.
-    assert sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow")) == 3 + 16 + 100 + 100
+    # The validation fifth, two steps of eight rows, the held-out fifth, and the target's sample.
+    assert sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow")) == 100 + 16 + 100 + 100
 
 
 @pytest.mark.parametrize("answers", ["given", "model"])
@@ -75,8 +75,8 @@ def test_a_longer_run_adds_only_the_rows_that_the_cache_lacks(make_trainer, tmp_
         make_trainer(f"run-{steps}", {"protected_datasets": {"t": task}}, max_steps=steps).train()
         return sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow"))
 
-    # Each further step draws eight rows and probes one.
-    assert [rows_after(steps) for steps in (2, 4, 3)] == [219, 219 + 18, 219 + 18]
+    # Each further step draws eight rows.
+    assert [rows_after(steps) for steps in (2, 4, 3)] == [316, 316 + 16, 316 + 16]
 
 
 def test_no_second_model_is_in_memory(make_trainer):
@@ -140,16 +140,18 @@ def test_no_tensor_or_array_is_kept_from_one_batch_to_the_next(make_trainer, mon
     assert [library for library in (b"numpy", b"torch") if library in pickle.dumps(kept)] == []
 
 
-def test_answers_followed_for_training_obey_generation_kwargs_and_the_verdicts_are_greedy(make_trainer, tokenizer):
+def test_protected_answers_obey_generation_kwargs_and_those_that_the_verdict_follows_are_greedy(
+    make_trainer, tokenizer
+):
     rows = tiny.unseen_rows("last", 40)
     sampling = {"do_sample": True, "temperature": 100.0}
     settings = {"max_new_tokens": 2, "max_whole_answer_tokens": 3, "generation_kwargs": sampling}
     trainer = make_trainer(trainer={"protected_datasets": {"last": ProtectedTask(rows, answers="model")}}, **settings)
     trainer.train()
     (constraint,), (judged,) = trainer._protection.step.constraints, trainer._run._held_out.whole_answers
-    followed = [row.answer_ids for row in constraint.replay_rows if len(row.answer_ids) == 3]
+    replayed = [row.answer_ids for row in constraint.replay_rows]
     greedy = tokenizer.encode(rows[0]["completion"])[:3]  # Every answer of this skill begins alike.
-    assert followed and greedy not in followed
+    assert replayed and greedy[:2] not in replayed
     assert judged and all(item.row.answer_ids == greedy for item in judged)
 
 

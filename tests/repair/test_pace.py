@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerState
 
+from retention_trainer.finishing.share import beside_old_weights
 from retention_trainer.repairing import pace
 
 
@@ -28,7 +29,7 @@ def adapted(value):
     ids=["all weights", "a new adapter", "an adapter that was trained further"],
 )
 def test_the_rate_is_a_thirtieth_of_the_change(tuned, old, change):
-    assert pace.learning_rate(pace.beside_old_weights(tuned, old)) == pytest.approx(change / 30)
+    assert pace.learning_rate(beside_old_weights(tuned, old)) == pytest.approx(change / 30)
 
 
 @pytest.mark.parametrize(("step", "expected"), [(0, 100), (20, 97), (40, 98.5)])

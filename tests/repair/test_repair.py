@@ -121,7 +121,8 @@ def test_a_classifier_that_gained_classes(repair, old_classifier, tmp_path, caps
 def test_it_resumes_for_the_same_tuned_model_only(repair, old_model, tuned_model, capsys):
     short = ["--old", old_model, "--max_steps", 4, "--save_steps", 2, "--compared_answers", 0]
     assert repair(*short, "--new", tuned_model(False)) == 0
-    assert "did not show every task held" in "".join(Report.load("fixed/retention.json").warnings)
+    last, *_, saved = Report.load("fixed/retention.json").finish  # Four steps are too few, so it gives up a share.
+    assert not last.holds and saved.is_saved and saved.holds and saved.share < 1
     resumed = ["--output_dir", "resumed", "--resume_from_checkpoint", "fixed/checkpoint-2"]
     assert repair(*short, *resumed, "--new", old_model) == 2
     assert "cannot resume" in capsys.readouterr().err

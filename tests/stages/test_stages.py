@@ -115,23 +115,6 @@ def test_a_task_can_be_retired_or_given_a_new_baseline(staged, tmp_path, tokeniz
     assert [row[0] is None for row in Report.load(run / "retention.json").stages.losses] == [False, False, True]
 
 
-def test_a_task_takes_its_penalty_and_its_estimate_to_the_next_stage(staged, tmp_path):
-    def constraints(number, step):
-        path = tmp_path / "run" / f"stage-{number}" / f"checkpoint-{step}" / "trainer_state.json"
-        return json.loads(path.read_text())["stateful_callbacks"]["RetentionTrainer"]["constraints"]["method"]
-
-    # At a rate of 0 nothing moves, and with so small a `gamma` a probe leaves an estimate as it is.
-    still = {"max_steps": 1, "learning_rate": 0, "gamma": 1e-9}
-    stages = [stage("new", learning_rate=3e-2), stage("back", **still), stage("sun", rebaseline="first", **still)]
-    assert main(["train", staged(*stages, save_strategy="steps", compared_answers=0)]) == 0
-    ended, carried, afresh = constraints(1, 4), constraints(2, 1), constraints(3, 1)
-    assert ended["estimates"][0] > 0.1 and ended["rho"][0] > 1.05
-    assert carried["estimates"] == pytest.approx([ended["estimates"][0], 0], abs=1e-5)
-    # One probe changes a penalty by up to 5%. A new task's starts at 1 / m.
-    assert carried["rho"] == pytest.approx([ended["rho"][0], 1 / 2], rel=0.06)
-    assert (afresh["estimates"][0], afresh["rho"][0]) == pytest.approx((0, 1 / 3), abs=0.02)
-
-
 def test_a_stage_never_trains_on_its_validation_or_held_out_rows(staged, capsys):
     assert (
         main(["train", staged({"name": "new", "train": "stage_new.jsonl"}, "back", train_rows=250), "--dry_run"]) == 0
@@ -280,18 +263,18 @@ def test_a_stage_that_was_cut_off_resumes_as_itself_alone(staged, tmp_path, monk
     assert tasks(tmp_path / "run") == tasks(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("then", "now"), [(0, 0), (8, 8), (0, 8), (8, 0)])
-def test_a_stage_resumes_with_answers_as_long_as_its_settings_say(staged, tmp_path, monkeypatch, then, now):
+@pytest.mark.parametrize(("then", "now"), [(0, 8), (8, 0)])
+def test_a_stage_resumes_alike_however_far_the_verdict_follows_answers(staged, tmp_path, monkeypatch, then, now):
     keys = {"save_strategy": "steps", "save_steps": 2, "max_new_tokens": 2}
     keys["protect"] = {"first": {"path": "few.jsonl", "answers": "model"}}
     interrupt(monkeypatch, "_report")
     with pytest.raises(TimeoutError):
         main(["train", staged("new", max_whole_answer_tokens=then, **keys)])
     monkeypatch.undo()
-    unbroken = tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "stage-1" / "checkpoint-4"))
+    unbroken = tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "stage-1"))
     shutil.rmtree(tmp_path / "run" / "stage-1" / "checkpoint-4")
     assert main(["train", staged("new", max_whole_answer_tokens=now, **keys)]) == 0
-    assert torch.equal(tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken) == (then == now)
+    assert torch.equal(tiny.weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), unbroken)
 
 
 def test_a_finished_stages_task_follows_the_recipes_settings(staged, tmp_path):

@@ -61,8 +61,8 @@ def test_a_run_writes_only_the_samples_that_it_draws_and_follows_none(make_train
     trainer = make_trainer(trainer=arguments, max_new_tokens=4, max_whole_answer_tokens=32, compared_answers=10)
     trainer.train()
     (task,) = trainer.check().tasks
-    # Four steps of eight rows, and a probe of one row before each and after the last.
-    assert len(dict(written)) == len(written) == 300 + 32 + 5
+    # The held-out rows, four steps of eight rows, and the validation rows.
+    assert len(dict(written)) == len(written) == 300 + 32 + 300
     assert all(decoding == {BY_SEED: True} for _, decoding in written)
     assert task.flips.rows == 300 and task.distance and not (task.answers or task.checks or task.cut_answers)
 

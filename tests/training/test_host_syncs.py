@@ -85,7 +85,9 @@ def step_on_the_meta_device(kind, rows, trained_once, make_config, monkeypatch):
     trainer.model.to("meta").register_forward_pre_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
     step = trainer._protection.step
-    step.method.load_task_states([{"rho": 1.5}] * 4)  # So that it replays as many rows as it may.
+    step.method.load_state_dict(
+        step.method.state_dict() | {"rho": [1.5] * 4}
+    )  # So that it replays as many rows as it may.
     tokens = rows * len(step.constraints[0].replay_rows[0]) // 3
     return waits_of(lambda: step.backward(1, tokens)), len(passes)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from retention_trainer.optim.sampling import uniform_block
 
 from .. import tiny
 
+pytestmark = pytest.mark.usefixtures("steps_alone")
 TARGET = tiny.skill_rows("new")[:1]
 
 
@@ -114,23 +116,17 @@ class Move(TrainerCallback):
         model.lm_head.weight.data *= self.factor
 
 
-@pytest.mark.parametrize(
-    ("factor", "length", "whole_length"),
-    [(0.3, 2, 0), (0.3, 8, 0), (0.3, 2, 8), (1.5, 8, 0)],
-    ids=["cut short", "less sure", "followed past the cut", "surer"],
-)
-def test_own_answers_are_held_by_their_kl_and_their_worst_token(
-    make_trainer, old_model, tokenizer, factor, length, whole_length
-):
+@pytest.mark.parametrize(("factor", "length"), [(0.3, 2), (0.3, 8), (1.5, 8)], ids=["cut short", "less sure", "surer"])
+def test_own_answers_are_held_by_their_kl_and_any_rise_in_loss(make_trainer, old_model, tokenizer, factor, length):
     rows, recorder = tiny.unseen_rows("last", 1), Gradients()
     protected = {"t": task(rows, answers="model")}
     arguments = {"train_dataset": TARGET, "protected_datasets": protected, "callbacks": [Move(factor), recorder]}
-    settings = {"learning_rate": 0, "max_grad_norm": 0, "per_device_train_batch_size": 4, "max_steps": 1}
-    settings |= {"max_new_tokens": length, "max_whole_answer_tokens": whole_length, "logging_steps": 1}
+    settings = {"learning_rate": 0, "max_grad_norm": 0, "per_device_train_batch_size": 16, "max_steps": 1}
+    settings |= {"max_new_tokens": length, "logging_steps": 1}
     (trainer := make_trainer("run", arguments, **settings)).train()
 
     model, prompt = trainer.model, tokenizer.encode(rows[0]["prompt"])
-    answer = [*tokenizer.encode(rows[0]["completion"]), tokenizer.eos_token_id][: whole_length or length]
+    answer = [*tokenizer.encode(rows[0]["completion"]), tokenizer.eos_token_id][:length]
     old, new = (
         one(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         for one in (AutoModelForCausalLM.from_pretrained(old_model).requires_grad_(False), model)
@@ -141,30 +137,44 @@ def test_own_answers_are_held_by_their_kl_and_their_worst_token(
     )
     kl = (old_top.exp() * (old_top - new_top)).sum(1)
     before, after = (log_probs[range(len(answer)), answer] for log_probs in (old, new))
-    worst = (((before.exp() + 0.5) / 2).log() - after)[before.exp() >= 0.7].max().relu() * (
-        0.8 if whole_length else 0.1
-    )
-    assert (worst > 0) == (after.mean() < before.mean()) == (factor < 1)
+    assert (after.mean() < before.mean()) == (factor < 1)
 
     # The first probe has none before it to correct by, so it enters with the weight gamma.
     log = trainer.state.log_history[0]
-    assert log["retention/worst_estimate"] == pytest.approx(0.3 * (kl.mean() + worst).item(), rel=1e-3)
-    loss = kl.mean() + 0.125 * (before - after).mean().relu() + worst
+    assert log["retention/worst_estimate"] == pytest.approx(0.3 * kl.mean().item(), rel=1e-3)
+    loss = kl.mean() + 0.125 * (before - after).mean().relu()
     expected = log["retention/multiplier/t"] * gradient(loss, model)
     added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
     assert (added - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize("distinct_rows", [29, 30])
-def test_a_task_with_few_validation_rows_is_not_let_go(make_trainer, distinct_rows):
-    rows = tiny.unseen_rows("last", 40)
-    protected = {"over": task(rows, allow=-1), "within": task(rows, watch=rows[:distinct_rows] * 2, allow=1)}
-    trainer = make_trainer("run", {"protected_datasets": protected}, learning_rate=0, max_steps=5, compared_answers=0)
-    trainer.train()
-    over, within = (result.multiplier for result in trainer.check().tasks)
-    # Five probes move the penalties by exp(0.25) and exp(-0.25), and the hinge weighs them by 1.5 and 0.5.
-    own = math.exp(-0.5) / 3
-    assert within / over == pytest.approx((1 + own) / 2 if distinct_rows < 30 else own)
+def test_flips_raise_a_penalty_that_the_loss_would_let_go(make_trainer):
+    class Mislead(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            model.lm_head.weight.data *= factor
+
+    found = {}
+    for factor in (1, -1):  # The second turns every first choice into the last, and no loss reaches the tolerance.
+        protected = {"t": ProtectedTask(tiny.unseen_rows("last", 60), tolerance=1e6, flip_tolerance=0.1)}
+        parts = {"protected_datasets": protected, "callbacks": [Mislead()]}
+        (trainer := make_trainer(str(factor), parts, learning_rate=0, max_steps=4)).train()
+        found[factor] = trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["method"]
+    # Four probes, each at the most error of 1, or at a strain of 0 against the aim of 0.3.
+    assert found[-1]["rho"] == pytest.approx([math.exp(4 * 0.05)], rel=0.02) and found[-1]["shares"][0][0] > 0.1
+    assert found[1] == {"rho": pytest.approx([math.exp(-4 * 0.05 * 0.3)]), "shares": [[0, 0]], "estimates": ANY}
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_kl_holds_the_old_model_only_where_it_had_the_label(make_trainer, old_model, tokenizer, is_right):
+    (row,), recorder = tiny.unseen_rows("last", 1), Gradients()
+    prompt, answer = (tokenizer.encode(row[key]) for key in ("prompt", "completion"))
+    label = answer[0] if is_right else tokenizer.encode("~")[0]
+    rows = [{"input_ids": [*prompt, label], "labels": [-100] * len(prompt) + [label]}]
+    parts = {"train_dataset": TARGET, "protected_datasets": {"t": task(rows)}, "callbacks": [Move(0.3), recorder]}
+    settings = {"anchor_weight": 1, "learning_rate": 0, "max_grad_norm": 0, "max_steps": 1}
+    (trainer := make_trainer("run", parts, **settings)).train()
+    added = recorder.steps[0] - gradient(tiny.full_loss(trainer.model, tokenizer, TARGET), trainer.model)
+    assert added.norm() > 0.1 if is_right else added.norm() < 1e-4
 
 
 def test_only_a_task_that_is_over_its_tolerance_is_read_twice(make_config):
@@ -274,12 +284,13 @@ def test_a_settled_run_probes_one_step_in_eight_unless_a_task_is_over(make_train
     assert trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["probes_read"] == [probes + 1]
 
 
-@pytest.mark.parametrize(("answers", "tokens", "rows"), [("model", 64, 1), ("model", 16, 4), ("given", 64, 8)])
-def test_only_own_answers_are_drawn_thinly_and_short_ones_less_so(make_trainer, answers, tokens, rows):
+@pytest.mark.parametrize(("answers", "rows"), [("model", 2), ("given", 8)])
+def test_only_own_answers_are_drawn_thinly(make_trainer, answers, rows):
     protected = {"t": ProtectedTask(tiny.unseen_rows("last", 20), answers=answers)}
-    settings = {"per_device_train_batch_size": 8, "max_new_tokens": tokens, "max_steps": 1, "compared_answers": 0}
+    settings = {"per_device_train_batch_size": 8, "max_steps": 1, "compared_answers": 0}
     (trainer := make_trainer("run", {"protected_datasets": protected}, **settings)).train()
     method = trainer._protection.step.method
-    aim = 0.5 if answers == "model" else 0.2
-    method.load_state_dict({"rho": [1], "estimates": [aim * 0.05]})  # A multiplier of 1.
-    assert len(method.draws(0, 8)[0]) == rows
+    method.load_state_dict(
+        {"rho": [1], "estimates": [0.3 * (0.005 if answers == "model" else 0.05)], "shares": [[0, 0]]}
+    )  # A multiplier of 1.
+    assert method.draws(0, 8)[1].tolist() == pytest.approx([1 / rows] * rows)

@@ -121,6 +121,10 @@ class Criterion(ABC):
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
         """Return the finding on a task. `alpha` is the chance of a false "forgot" that it may spend."""
 
+    def strain(self, evidence: Evidence) -> float:
+        """Return how much of its limit a task uses, by `with_margin`. A run saves weights that use at most 1."""
+        return 0.0
+
     def holds_together(self, tasks: list[Evidence]) -> bool:
         """Return whether the rows of all these tasks together show what one task's rows may be too few to show."""
         return False
@@ -136,6 +140,13 @@ class Criterion(ABC):
     def advice(self, result: TaskResult) -> list[str]:
         """Return what the user can do about a task. `result.advice` has what is known already."""
         return []
+
+
+def with_margin(values: np.ndarray) -> float:
+    """Return the mean of some independent values plus two standard errors, which other rows will seldom exceed."""
+    if not len(values):
+        return 0.0
+    return float(values.mean() + 2 * values.std() / len(values) ** 0.5) if np.isfinite(values).all() else np.inf
 
 
 def unzip(measured: list[tuple[int, Any]]) -> tuple[np.ndarray, np.ndarray]:

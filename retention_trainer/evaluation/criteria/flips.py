@@ -19,10 +19,12 @@ from ...tasks.roles import ALPHA, FLIP_MARGIN, flip_limit, rows_to_keep
 from ...tasks.task import Task
 from ..bounds import group_means, share_lower_bound, share_upper_bound
 from ..outputs import ComparedAnswer, HeldOutOutputs
-from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding
+from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding, unzip, with_margin
 
 #: A token of a model's own answer with less than this probability may be one of several right wordings.
 ONE_WORDING = 0.5
+#: `strain` leaves one flipped row out if the limit allows at least this many among the rows.
+LONE_ROW = 0.5
 _READ_THEM = "read the flipped rows. If the new answers are as good, raise flip_tolerance; if not, repair the model."
 
 
@@ -107,6 +109,12 @@ class FlippedRows(Criterion):
         of_answers = judge_flips(answered, evidence, alpha, evidence.more_answers)
         upper = max(one.figures["flips"].upper for one in (finding, of_answers))
         return Finding.worst([of_answers, finding], flips=replace(finding.figures["flips"], upper=upper))
+
+    def strain(self, evidence: Evidence) -> float:
+        groups, flipped = unzip([(row.group, row.is_sure) for row in evidence.measured[self.name]])
+        shares, limit = np.sort(group_means(flipped, groups)), max(flip_limit(evidence.task), 1e-6)
+        # One odd row can stay flipped until most of the change is undone, and says little about the other rows.
+        return with_margin(shares[:-1] if len(shares) * limit >= LONE_ROW else shares) / limit
 
     def columns(self, results: Results) -> list[Column]:
         return [

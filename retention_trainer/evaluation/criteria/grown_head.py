@@ -25,7 +25,7 @@ class GrownHead(Criterion):
         predictor, classifier = outputs.objective.predictor, outputs.objective.classifier
         if predictor and (narrowed := predictor.on_old_classes(row, output)):
             return row_change(row, narrowed, as_kl=False).item(), row_change(row, narrowed, as_kl=True).item()
-        count = classifier.scored_class_count(row) if classifier and row.has_distribution else None
+        count = classifier.classes_of_its_time(row) if classifier and row.has_distribution else None
         if not count or output.log_probs is None or count >= output.log_probs.shape[1]:
             return None
         change = row_change(row, output, as_kl=False) + output.log_probs[:, :count].logsumexp(-1).mean()

@@ -31,6 +31,10 @@ class KlDivergence(BoundedMean):
     def limit(self, evidence: Evidence) -> float:
         return max(evidence.task.allow, 0) + evidence.task.tolerance
 
+    def strain(self, evidence: Evidence) -> float:
+        """A method that replays labels alone has no distributions of the old model's, and so no KL."""
+        return 0.0 if np.isnan(self.values(evidence)[1]).any() else super().strain(evidence)
+
     def judge(self, measured: list[Any], evidence: Evidence, alpha: float) -> Finding:
         groups, kls = unzip(measured)
         if not measured or not np.isfinite(kls).all():

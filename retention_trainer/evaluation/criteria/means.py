@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from ...tasks.roles import LEAST_ROWS_FORGOT, LEAST_ROWS_KEPT
-from ..bounds import Sample, finite_mean, grouped_sample
-from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding
+from ..bounds import Sample, finite_mean, group_means, grouped_sample
+from .base import MOST_ROWS_SUGGESTED, Criterion, Evidence, Finding, with_margin
 
 _TOO_NEAR = "raise tolerance to accept the change."
 
@@ -30,6 +30,11 @@ class BoundedMean(Criterion):
 
     @abstractmethod
     def limit(self, evidence: Evidence) -> float: ...
+
+    def strain(self, evidence: Evidence) -> float:
+        groups, values = self.values(evidence)
+        excess = with_margin(group_means(values, groups)) - self.limit(evidence)
+        return 1 + excess / evidence.task.tolerance if len(values) else 0.0
 
     def holds_together(self, tasks: list[Evidence]) -> bool:
         parts = []

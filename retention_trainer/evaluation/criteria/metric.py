@@ -11,8 +11,8 @@ from ...tasks.roles import ALPHA, LEAST_ROWS_KEPT
 from ...tasks.task import Task
 from ..metrics import Metric, Prediction
 from ..outputs import HeldOutOutputs
-from .base import Criterion, Evidence, Finding
-from .falls import Fall, judge_fall
+from .base import Criterion, Evidence, Finding, with_margin
+from .falls import LARGE_FALL, Fall, judge_fall
 
 
 class TaskMetric(Criterion):
@@ -25,8 +25,7 @@ class TaskMetric(Criterion):
     def judge(self, measured: list[Prediction], evidence: Evidence, alpha: float) -> Finding:
         task, more_rows = evidence.task, evidence.more_answers
         metric, fall = measure_metric(evidence.metric, measured, task.metric_tolerance, alpha)
-        # Against the old model's own answers, any other wording is a fall.
-        if task.metric_tolerance is None and task.are_own_words and not task.has_given_answers:
+        if not _counts(task):
             return Finding(figures={"metric": metric})
         if metric is None or fall is None:
             reason = "its metric could not be measured on enough rows"
@@ -35,6 +34,16 @@ class TaskMetric(Criterion):
         finding = judge_metric(metric, fall, alpha, more_rows, are_same, evidence.doubt_alpha)
         return Finding.worst([finding], metric=metric)
 
+    def strain(self, evidence: Evidence) -> float:
+        tolerance = evidence.task.metric_tolerance
+        _, fall = measure_metric(evidence.metric, evidence.measured[self.name], tolerance)
+        if fall is None or not fall.values.any() or not _counts(evidence.task):
+            return 0.0
+        if tolerance is not None:
+            return with_margin(fall.values) / max(tolerance, 1e-6)
+        # More held-out rows may show a fall that these leave to chance. So its limit is one standard error.
+        return max(with_margin(fall.values) / LARGE_FALL, float(fall.values.sum() / np.linalg.norm(fall.values)))
+
     def columns(self, results: Results) -> list[Column]:
         names = {task.metric.name for task in results.pooled + results.tasks if task.metric}
 
@@ -42,6 +51,11 @@ class TaskMetric(Criterion):
             return f"{task.metric.name} " * (len(names) > 1) + before_and_after(task.metric) if task.metric else None
 
         return [Column(min(names) if len(names) == 1 else "metric", cell, is_about_answers=True)]
+
+
+def _counts(task: Task) -> bool:
+    """Against the old model's own answers any other wording is a fall, so there a metric needs a tolerance."""
+    return task.metric_tolerance is not None or task.has_given_answers or not task.are_own_words
 
 
 def measure_metric(

@@ -16,7 +16,6 @@ from ...data.files.lines import Record
 from ...errors import InputError
 from ...modeling.loading import ModelSource, pretrained
 from ..capabilities import HasClasses
-from ..losses import TOP_CLASSES
 from ..model_hooks import ModelHooks
 from ..own_labels import LabelsItsRows
 from ..rows import Output, Row, ScoredRow, to_device
@@ -57,19 +56,6 @@ class Classification(GrowingHead, HasClasses, LabelsItsRows):
     @property
     def predictor(self) -> Problem | None:
         return self.problem
-
-    @property
-    def class_names(self) -> list[str]:
-        return self.classes.names
-
-    @property
-    def old_class_count(self) -> int:
-        return self.classes.old_count
-
-    def scored_class_count(self, row: ScoredRow) -> int:
-        # An earlier stage's head may have been smaller. A row stores all its classes but one, up to `TOP_CLASSES`.
-        stored = len(row.top_classes)
-        return min(stored + 1, self.classes.old_count) if stored < TOP_CLASSES else self.classes.old_count
 
     def classes_of_its_time(self, row: ScoredRow) -> int:
         return row.class_count or self.classes.old_count

@@ -16,12 +16,13 @@ from ...modeling.loading import CLASSES_NAME, ModelSource, class_names
 from ...modeling.names import for_any_model
 from ...text import listed
 from ..base import Objective
+from ..capabilities import NamesClasses
 from ..model_hooks import ModelHooks, incomparable
 from ..rows import Row, ScoredRow
 from .classes import Classes, grow_head, head_modules, label_settings, logit_layers, matched_by_name, reorder_classes
 
 
-class GrowingHead(Objective):
+class GrowingHead(Objective, NamesClasses):
     def __init__(
         self, processor: Any, model_config: Any, args: RetentionConfig, collator: Callable[..., Any] | None = None
     ) -> None:
@@ -29,6 +30,14 @@ class GrowingHead(Objective):
         self.classes = Classes(class_names(model_config))
         #: Modules under the head that the checkpoint lacks, such as the pooler of a BERT saved for masked LM.
         self._drawn_at_random: list[str] = []
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.classes.names
+
+    @property
+    def old_class_count(self) -> int:
+        return self.classes.old_count
 
     def add_classes(self, labels: Iterable[tuple[str, str]], least: int = 2) -> list[str]:
         """Add the new ones among the target's labels, each with its place. Return what to tell the user."""
@@ -53,7 +62,6 @@ class GrowingHead(Objective):
         grow_head(model, names)
 
     def class_layers(self, model: Any) -> list[tuple[str, Any]]:
-        """Return by name the layers that have a row for each class, with PEFT's copies of them."""
         return logit_layers(model)
 
     def load(self, source: ModelSource) -> Any:

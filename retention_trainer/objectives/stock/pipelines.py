@@ -35,6 +35,10 @@ class _Pipeline(StockCall):
         if source.is_adapter and pipe.tokenizer is not None and not source.mending:
             processor = source.processor(self.objective.processor_class) or pipe.tokenizer
             pipe.tokenizer = getattr(processor, "tokenizer", processor)
+        # The new model is saved with these settings, so the old one has to be read with them too.
+        if (given := self.objective.args.processor_kwargs) and pipe.image_processor is not None:
+            processor = source.processor(self.objective.processor_class, **given) or pipe.image_processor
+            pipe.image_processor = getattr(processor, "image_processor", processor)
         settings = self.settings(pipe.model.config)
 
         def predict(inputs: list[Any]) -> list[Any]:

@@ -24,18 +24,16 @@ class TaskInfo:
 
     allow: float
     tolerance: float
-    #: How many distinct validation rows it has. The rows of one `group_by` value count as one.
-    validation_rows: int
+    #: The share of its rows that may flip, and the share by which lost rows may outnumber won ones.
+    flip_limit: float
+    fall_limit: float
     #: Whether its answers are the old model's own.
     own_answers: bool
-    #: Whether the model picks classes, writes answers, or predicts other values, such as boxes or a vector.
+    #: Whether the model picks classes, or predicts other values, such as boxes or a vector.
     is_classifier: bool
-    is_writer: bool
     is_predictor: bool
     #: Whether a rise in this predictor's loss says too little about how far its predictions have moved.
     needs_kl: bool
-    #: False in `repair`, which starts from the fine-tuned weights.
-    starts_from_old_model: bool
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,8 @@ class RowLoss:
     rise: float = 0.0
     #: The mean of `KL(old || new)` over the row's positions.
     kl: float = 0.0
-    #: How far a written answer's worst token has moved towards a flip. Probes add this term too.
-    worst_token: float = 0.0
+    #: Whether the KL leaves out the positions at which the old model misses the label, so that it can improve there.
+    spares_mistakes: bool = False
     #: The KL's temperature. `None` takes the one that suits the kind of model.
     temperature: float | None = None
     #: Whether a row gives its KL in place of its labels from its second draw on.
@@ -71,6 +69,8 @@ class Plan:
     validates: bool = False
     #: Whether probes read `KL(old || new)` in place of the change in loss.
     probes_kl: bool = False
+    #: Whether probes also read which rows have flipped, and which are lost or won.
+    probes_flips: bool = False
 
 
 @dataclass
@@ -103,8 +103,10 @@ class Method(ABC):
     tracked: ClassVar[tuple[str, ...]] = ()
     #: Whether it adds anything to the target's gradient.
     protects: ClassVar[bool] = True
-    #: Whether a classifier's last layer is fitted on the protected rows, outside the training loop.
+    #: Whether a grown head's new classes get help: a rate of their own and, in a classifier, a fit of the layer.
     fits_head: ClassVar[bool] = False
+    #: Whether it follows `RetentionConfig.preconditioner` and `finish`.
+    shapes_weights: ClassVar[bool] = False
     #: What `RetentionConfig.penalty` defaults to, which also sets the default of `rho`.
     default_penalty: ClassVar[str] = "smoothed_hinge"
     #: The optimizer that it brings in place of `Trainer`'s. FSDP and DeepSpeed cannot run such a method.
@@ -114,11 +116,6 @@ class Method(ABC):
     def plan(cls, args: Any, task: TaskInfo) -> Plan:
         """Return how to protect `task`. By default, all its rows are replayed on their labels."""
         return Plan()
-
-    @classmethod
-    def whole_answer_tokens(cls, args: Any) -> int:
-        """Return how far to follow some of the old model's answers that `max_new_tokens` cuts. 0 follows none."""
-        return 0
 
     @classmethod
     def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
@@ -160,13 +157,6 @@ class Method(ABC):
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         for name in self.tracked:
             setattr(self, name, self.start.new_tensor(state[name]))
-
-    def task_states(self) -> list[dict[str, float]]:
-        """Return what each task carries over to the next stage. By default, nothing."""
-        return [{} for _ in self.start]
-
-    def load_task_states(self, states: list[dict[str, float]]) -> None:  # noqa: B027
-        """Start from what an earlier stage's `task_states` gave. A task that is new has an empty dict."""
 
 
 @dataclass(kw_only=True)
@@ -223,3 +213,9 @@ class TrackingMethod(Method):
         self.estimates = msvr_update(
             self.estimates, sampled, g_now, g_prev, gamma=self.gamma, gamma_prime=self.gamma_prime
         )
+
+    def update_flips(self, sampled: Tensor, readings: Tensor, rows: int) -> None:
+        """Take what a probe has read under `Plan.probes_flips`, before `update`.
+
+        `readings` has each task's share of flips and its share of rows lost less won, over that many `rows`.
+        """

@@ -159,10 +159,12 @@ def test_the_kl_covers_every_class_of_the_model_that_scored_the_row(make_config,
     before, logits = torch.linspace(1, 0, scored).log_softmax(0), torch.zeros(now)
     logits[:scored], logits[scored - 1] = before, 30.0
     classes, log_probs = Output(None, before[None]).top()
-    row = ScoredRow(np.ones(1), np.zeros(1), np.ones(1), 0.0, classes[0].numpy(), log_probs[0].numpy())
+    row = ScoredRow(
+        np.ones(1), np.zeros(1), np.ones(1), 0.0, classes[0].numpy(), log_probs[0].numpy(), class_count=scored
+    )
     logits[scored:] = 50.0
 
-    (kl,) = divergences([row], [Output(None, logits[None].log_softmax(1))], 1, objective.scored_class_count(row))
+    (kl,) = divergences([row], [Output(None, logits[None].log_softmax(1))], 1, objective.classes_of_its_time(row))
     stored, after = min(scored - 1, 64), logits[:scored].log_softmax(0)
     before, after = (torch.cat([own[:stored], own[stored:].logsumexp(0, True)]) for own in (before, after))
     assert kl.item() == pytest.approx((before.exp() * (before - after)).sum().item(), rel=1e-4) and kl > 1
