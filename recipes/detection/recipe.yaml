@@ -5,10 +5,10 @@ train: data/new.parquet # image and objects, or COCO's JSON
 eval: data/new_eval.parquet
 protect:
   old: {path: data/old.parquet, eval: data/old_eval.parquet} # Images alone will do.
-lora: {r: 16, lora_alpha: 4, target_modules: all-linear} # The ResNet stays as it is, and the head gets a high rate.
+lora: {r: 16, lora_alpha: 32, target_modules: all-linear} # The ResNet stays as it is.
 
 output_dir: runs/detection
-learning_rate: 2e-3
+learning_rate: 2e-4
 max_grad_norm: 0.1
-max_steps: 300
+max_steps: 80
 per_device_train_batch_size: 2

@@ -7,7 +7,7 @@ protect:
   old: {path: data/old.jsonl, eval: data/old_eval.jsonl, group_by: positive} # Texts alone hold an index's vectors.
 
 output_dir: runs/embedding
-learning_rate: 6e-4
-max_steps: 150
+learning_rate: 1e-4
+max_steps: 60
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 32

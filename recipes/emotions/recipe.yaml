@@ -4,11 +4,10 @@ train: data/new.jsonl # text, and a list of labels. It need not name the old one
 eval: data/new_eval.jsonl
 protect:
   old: {path: data/old.jsonl, eval: data/old_eval.jsonl}
-# A high rate for the head's new rows, and a small lora_alpha so that it does not wreck the backbone.
-lora: {r: 16, lora_alpha: 2, target_modules: [query, value]}
+lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: runs/emotions
-learning_rate: 1e-2
-max_steps: 300
+learning_rate: 1e-3
+max_steps: 200
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64

@@ -6,7 +6,7 @@ protect:
   old: {path: data/old.jsonl, eval: data/old_eval.jsonl}
 
 output_dir: runs/entities
-learning_rate: 1e-4
-max_steps: 180
+learning_rate: 5e-5
+num_train_epochs: 3
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 64

@@ -6,8 +6,8 @@ protect:
   intents: {path: data/old.jsonl, eval: data/old_eval.jsonl, split_by: label}
 
 output_dir: runs/intents
-learning_rate: 1e-4
-max_steps: 600
+learning_rate: 5e-5
+num_train_epochs: 3
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64
 logging_steps: 50

@@ -7,7 +7,7 @@ protect:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: runs/seq2seq
-learning_rate: 3e-3
+learning_rate: 1e-3
 max_steps: 100
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 32

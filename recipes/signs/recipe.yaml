@@ -11,8 +11,8 @@ protect:
     group_by: track # The frames of one track show one sign, so they share a role.
 
 output_dir: runs/signs
-learning_rate: 1e-4
-max_steps: 400
+learning_rate: 5e-5
+num_train_epochs: 3
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64
 logging_steps: 50

@@ -7,6 +7,6 @@ protect:
   old: {path: data/old.parquet, eval: data/old_eval.parquet} # Audio alone will do.
 
 output_dir: runs/speech
-learning_rate: 5e-5
-max_steps: 40
+learning_rate: 2e-5
+max_steps: 24
 per_device_train_batch_size: 4

@@ -31,10 +31,10 @@ stages:
   - name: meta
     train: {path: data/meta.jsonl, split_by: label}
     eval: data/meta_eval.jsonl
-lora: {r: 16, lora_alpha: 16, target_modules: all-linear}
+lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: runs/intents
-learning_rate: 1e-3
+learning_rate: 5e-4
 max_steps: 100
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64

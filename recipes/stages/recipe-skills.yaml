@@ -16,7 +16,7 @@ stages:
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: runs/skills
-learning_rate: 3e-3
+learning_rate: 1e-3
 max_steps: 60
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 32

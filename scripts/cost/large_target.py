@@ -18,7 +18,7 @@ from trl import SFTConfig, SFTTrainer
 from retention_trainer import RetentionConfig, RetentionTrainer
 from retention_trainer.data.starter import starter_rows
 from scripts import harness
-from scripts.retention.nl2bash import SMOLLM2
+from scripts.data.public import SMOLLM2
 
 
 def write_target(path: Path, count: int) -> None:

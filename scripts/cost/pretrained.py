@@ -1,6 +1,6 @@
 """Measure what protection costs a pretrained model, from a cold cache to the verdict.
 
-DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Times are the processor's. The baseline is
+DATA is laid out as for `scripts.scoreboard`. Times are the processor's. The baseline is
 the faster of the stock `Trainer`'s step and the run's own pass over the target. A whole run is set against such steps
 alone, so loading counts against it. A part's floor is the cost of the tokens that it scored, with no padding and no
 writing, at the baseline's speed, or three times that without gradients. Further flags replace a setting's own.
@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import datasets
 import numpy as np
 from peft import PeftModel
 from torch import Tensor
@@ -32,8 +31,9 @@ from retention_trainer.optim.methods.base import FORWARD_COST
 from retention_trainer.reference.scorer import Scorer
 from retention_trainer.workflow import trainer_arguments
 from scripts import harness
-from scripts.retention.nl2bash import FLAN_T5_SKILLS, LORA, SMOLLM2
-from scripts.rivals.pretrained import resnet
+from scripts.data import classifiers
+from scripts.data.public import FLAN_T5_SKILLS, LORA, SMOLLM2
+from scripts.scoreboard.settings import Place, new_classes
 from scripts.verdict.smollm2 import TOPICS
 
 STOCK_STEPS = 12
@@ -173,12 +173,10 @@ def flan_t5(data: Path, work: Path, _: str | None) -> dict[str, Any]:
 
 
 def signs(data: Path, work: Path, backbone: str | None) -> dict[str, Any]:
-    setting = resnet(data, work, backbone)
-    for name, rows in (("new", setting.target), ("old", setting.protected)):
-        datasets.Dataset.from_list(rows).to_parquet(work / f"{name}.parquet")
-    protect = {"old": {"path": str(work / "old.parquet"), **setting.task}}
-    keys = {"model_name_or_path": setting.model(), "train": str(work / "new.parquet"), "protect": protect}
-    return keys | {"max_steps": 200, "learning_rate": setting.learning_rate, "per_device_train_batch_size": 16}
+    new_classes(classifiers.signs, Place(data, work, validation=False, model=backbone))
+    new, old = ({"path": f"data/{name}.parquet", "columns": {"label": "name"}} for name in ("new", "old"))
+    keys = {"train": new, "protect": {"old": old | {"split_by": "label", "group_by": "track"}}, "max_steps": 200}
+    return keys | {"model_name_or_path": "old", "learning_rate": 1e-4, "per_device_train_batch_size": 16}
 
 
 SETTINGS: dict[str, Callable[[Path, Path, str | None], dict[str, Any]]] = {

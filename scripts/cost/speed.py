@@ -29,7 +29,7 @@ from retention_trainer.optim.methods import register_method
 from retention_trainer.optim.methods.auto import Auto
 from scripts import harness
 from scripts.cost.speed_inputs import SIZES, random_inputs
-from scripts.retention.nl2bash import LORA
+from scripts.data.public import LORA
 
 #: No loss can fall or rise by 100 nats. At a rate of 0 none moves at all, and so each stays on its bound.
 ALLOW = {"every task violated": -100.0, "every task on its bound": 0.0, "every task well within": 100.0}

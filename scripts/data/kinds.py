@@ -1,4 +1,4 @@
-"""The public data of `scripts.retention.kinds`, as the four sets of rows that each of its recipes reads."""
+"""The public data of `scripts.scoreboard`, as the four sets of rows that each of its recipes reads."""
 
 import subprocess
 from pathlib import Path
@@ -12,11 +12,13 @@ from scripts.harness import Rows, read_rows
 #: The rows of `new`, `new_eval`, `old` and `old_eval`.
 Parts = dict[str, Rows]
 NEW_TYPES = {name: name for name in ("band", "album", "song", "award")}
-#: The music rows' own names for two of the old model's types.
-OLD_TYPES = {"person": "PER", "musicalartist": "PER", "location": "LOC", "country": "LOC"}
 NEW_EMOTIONS = ("admiration", "amusement", "anger", "curiosity", "love", "sadness")
 #: How many rows are taken to learn or protect, and to judge.
 SPOKEN_ROWS, SPOKEN_TEST_ROWS, SEARCHED_ROWS = 150, 60, 500
+TAGGED_ROWS = {"new": 160, "new_eval": 150, "old": 1500, "old_eval": 700}
+EMOTION_TEST_ROWS = 1000
+#: So many of COCO's training images are judged too, since its 50 test images could not show a detector kept.
+MORE_TEST_IMAGES = 10
 
 
 def _splits(train: Rows, test: Rows, validation: bool, name: str) -> Parts:
@@ -24,6 +26,10 @@ def _splits(train: Rows, test: Rows, validation: bool, name: str) -> Parts:
     if validation:
         train, test = [row for number, row in enumerate(train) if number % 5], train[::5]
     return {name: train, f"{name}_eval": test}
+
+
+def _spaced(rows: Rows, count: int) -> Rows:
+    return rows if len(rows) <= count else [rows[number * len(rows) // count] for number in range(count)]
 
 
 def _conll(folder: Path) -> list[Rows]:
@@ -46,18 +52,21 @@ def music(data: Path, validation: bool, types: dict[str, str]) -> Parts:
 
 def entities(data: Path, validation: bool) -> Parts:
     train, test = _conll(data / "entities" / "ewt")
-    return music(data, validation, NEW_TYPES) | _splits(train, test, validation, "old")
+    parts = music(data, validation, NEW_TYPES) | _splits(train, test, validation, "old")
+    return {name: _spaced(rows, TAGGED_ROWS[name]) for name, rows in parts.items()}
 
 
 def detection(data: Path, validation: bool) -> Parts:
     (train, test), (old, old_test) = (_parquet(data / "detection" / name) for name in ("blood_cells", "coco"))
+    old, old_test = old[:-MORE_TEST_IMAGES], old[-MORE_TEST_IMAGES:] + old_test
     return _splits(train, test, validation, "new") | _splits(old, old_test, validation, "old")
 
 
 def emotions(data: Path, validation: bool) -> Parts:
     """Half the training rows keep only their old labels, and the other half only their new ones."""
     train, test = (read_rows(data / "labels" / "go_emotions" / f"{split}.jsonl") for split in ("train", "test"))
-    train, test = _splits(train, test, validation, "all").values()
+    train, aside = _splits(train, test, True, "all").values()
+    test = _spaced(aside if validation else test, EMOTION_TEST_ROWS)
 
     def only(rows: Rows, new: bool) -> Rows:
         return [row | {"labels": [name for name in row["labels"] if (name in NEW_EMOTIONS) == new]} for row in rows]

@@ -8,6 +8,11 @@ import datasets
 
 from scripts.harness import Rows, read_rows
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+SMOLLM2_SKILLS = ["natural_questions", "piqa", "commongen", "arc_easy"]
+FLAN_T5_SKILLS = ["arc_easy", "commongen", "quartz", "translate_de_en"]
+
 
 def read_csv(path: Path) -> Rows:
     with path.open(encoding="utf-8", newline="") as file:

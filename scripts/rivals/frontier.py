@@ -1,8 +1,7 @@
 """Set one untuned run of `auto` against the best run of each rival's search.
 
-DATA is laid out as for `nl2bash` and `new_classes` in `scripts.retention`. Each rival's knob is swept on validation
-rows, and its best value is then run with three seeds on test rows. A pretrained setting has one seed, and shows three
-values of a few rivals' knobs. WORK gets `frontier.md` and `frontier.png`.
+DATA is laid out as for `scripts.scoreboard`. Each rival's knob is swept on validation
+rows, and its best value is then run with three seeds on test rows. WORK gets `frontier.md` and `frontier.png`.
 """
 
 import json
@@ -24,14 +23,12 @@ from scripts.rivals.methods import (
     EQUAL_TIME,
     FOR_CLASSIFIERS,
     FOR_OWN_ANSWERS,
-    FOR_WRITERS,
     READ_NO_PROTECTED_ROWS,
     RIVALS,
     UNTUNED,
     WIDER,
     variant,
 )
-from scripts.rivals.pretrained import PRETRAINED, REPLAY_WEIGHTS
 from scripts.rivals.results import Result, best, plot, tables
 from scripts.rivals.settings import SETTINGS, Setting
 
@@ -65,7 +62,7 @@ RunAll = Callable[[list[Job]], Iterator[Result]]
 
 @cache
 def load(name: str, sources: Sources) -> Setting:
-    setting = (SETTINGS | PRETRAINED)[name](sources.data, sources.work, sources.model)
+    setting = SETTINGS[name](sources.data, sources.work, sources.model)
     return replace(setting, steps=sources.steps or setting.steps)
 
 
@@ -119,8 +116,6 @@ def run(sources: Sources, job: Job) -> Result:
 def applies(method: str, name: str, setting: Setting) -> bool:
     if method in FOR_OWN_ANSWERS and setting.task.get("answers") != "model":
         return False
-    if method in FOR_WRITERS and setting.is_classifier:
-        return False
     if method == "OSF" and setting.is_classifier:
         return False  # It works on the linear layers under a head, which the small classifiers have one of, or none.
     if method == "everything together" and setting.task.get("answers") == "model":
@@ -159,16 +154,9 @@ def small_runs(name: str, is_classifier: bool, split: str, methods: list[str], r
     return results
 
 
-def pretrained_runs(name: str, methods: list[str], run_all: RunAll) -> list[Result]:
-    replays = [(method, weight) for weight in REPLAY_WEIGHTS for method in methods if method.endswith("replay")]
-    refits = [method for method in methods if method in ("everything together", "kernel LDA")]
-    replays += [(method, knob) for method in refits for knob in RIVALS[method][0]]
-    return list(run_all([Job(name, "test", *run, SEEDS[0]) for run in [*dict.fromkeys(UNTUNED).items(), *replays]]))
-
-
 def main() -> None:
     parser = harness.parser(__doc__, "data", "work")
-    parser.add_argument("--settings", nargs="+", choices=[*SETTINGS, *PRETRAINED], default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     methods = [*RIVALS, *ABLATIONS]
     parser.add_argument(
         "--methods", nargs="*", choices=[*methods, *DEFAULTS], default=methods, help="to run beside none and auto"
@@ -178,8 +166,6 @@ def main() -> None:
     parser.add_argument("--model", help="in place of a setting's pretrained model; use a new WORK")
     parser.add_argument("--steps", type=int, help="in place of a setting's own; use a new WORK")
     options = parser.parse_args()
-    if options.validation and PRETRAINED.keys() & options.settings:
-        parser.error("the pretrained settings are kept out of tuning, and have no validation rows.")
     sources = Sources(options.data, options.work, options.model, options.steps)
     split, results = "validation" if options.validation else "test", {}
     with harness.processes(options.jobs) as pool:
@@ -192,10 +178,7 @@ def main() -> None:
             setting = load(name, sources)
             setting.model()  # Trains the old model once, before the runs that would each try to.
             methods = [method for method in options.methods if applies(method, name, setting)]
-            if name in PRETRAINED:
-                results[name] = pretrained_runs(name, methods, run_all)
-            else:
-                results[name] = small_runs(name, setting.is_classifier, split, methods, run_all)
+            results[name] = small_runs(name, setting.is_classifier, split, methods, run_all)
     harness.publish(options.work / "frontier", tables(results), partial(plot, results), dpi=100)
 
 

@@ -151,6 +151,14 @@ class AnchoredReplay(Replay):
 
 
 @register_method
+class Distillation(AnchoredReplay):
+    """The scoreboard's rival: `auto`'s row loss and its help for a grown head, at one fixed weight."""
+
+    name = "distillation"
+    fits_head = True
+
+
+@register_method
 class UnsoftenedReplay(AnchoredReplay):
     name = "unsoftened_anchored_replay"
     plan = _replanned(AnchoredReplay, {"temperature": 1.0})
@@ -160,12 +168,6 @@ class UnsoftenedReplay(AnchoredReplay):
 class NoSoftening(Auto):
     name = "no_softening"
     plan = _replanned(Auto, {"temperature": 1.0})
-
-
-@register_method
-class NoSharedFloor(Auto):
-    name = "no_shared_floor"
-    controller = Controller(enough_rows=0)
 
 
 @register_method
@@ -181,12 +183,6 @@ class AlwaysProbes(Auto):
 
 
 @register_method
-class NoWorstToken(Auto):
-    name = "no_worst_token"
-    plan = _replanned(Auto, {"worst_token": 0.0})
-
-
-@register_method
 class NoDistance(Auto):
     name = "no_distance"
     plan = _replanned(Auto, probes_kl=False)
@@ -196,6 +192,18 @@ class NoDistance(Auto):
 class NoRise(Auto):
     name = "no_rise"
     plan = _replanned(Auto, {"rise": 0.0})
+
+
+@register_method
+class NoFlips(Auto):
+    name = "no_flips"
+    plan = _replanned(Auto, probes_flips=False)
+
+
+@register_method
+class NoSparing(Auto):
+    name = "no_sparing"
+    plan = _replanned(Auto, {"spares_mistakes": False})
 
 
 @register_method
@@ -222,24 +230,6 @@ class UniformDraws(Auto):
         rows = batch_size * min(1.0, float(even.sum()))
         tasks, weights = proportional_draws(even, rows, seeded(self.seed, "draws", step))
         return tasks, weights * self.multipliers[tasks] / mean
-
-
-@register_method
-class FewerRows(Auto):
-    """Replays a quarter as many rows, each at four times the weight."""
-
-    name = "fewer_rows"
-
-    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
-        return super().draws(step, max(batch_size // 4, 1))
-
-
-@register_method
-class AllRows(Auto):
-    """Draws a model's own answers as often as any other rows."""
-
-    name = "all_rows"
-    replay_share = TrackingMethod.replay_share
 
 
 def _plain(trainer: type[Rival]) -> Callable[[float], Variant]:
@@ -293,19 +283,18 @@ ABLATIONS = {
     "fixed penalties": _auto(FixedPenalties),
     "uniform draws": _auto(UniformDraws),
     "always probes": _auto(AlwaysProbes),
-    "a quarter of the rows": _auto(FewerRows),
-    "no thinning": _auto(AllRows),
     "no softening": _auto(NoSoftening),
-    "no shared floor": _auto(NoSharedFloor),
-    "no worst token": _auto(NoWorstToken),
     "probes read the loss": _auto(NoDistance),
     "no rise": _auto(NoRise),
+    "no flips": _auto(NoFlips),
+    "held to its mistakes": _auto(NoSparing),
+    "no preconditioner": Variant({"preconditioner": "none"}),
+    "no finish": Variant({"finish": False}),
 }
 
 
-FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening", "no shared floor")
-FOR_OWN_ANSWERS = ("probes read the loss", "no rise", "no thinning")
-FOR_WRITERS = ("no worst token", *FOR_OWN_ANSWERS)
+FOR_CLASSIFIERS = ("unsoftened anchored replay", "kernel LDA", "no softening")
+FOR_OWN_ANSWERS = ("probes read the loss", "no rise")
 #: Replay at its best weight, with as many more steps as fit in `auto`'s time.
 EQUAL_TIME = "replay, equal time"
 

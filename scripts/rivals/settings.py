@@ -29,8 +29,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from retention_trainer.objectives.classification.classes import label_settings
 from scripts import harness
 from scripts.data import public, small_llama
+from scripts.data.classifiers import MINILM, NEW_DOMAIN, NEW_SIGNS
 from scripts.harness import Rows
-from scripts.retention.new_classes import MINILM, NEW_DOMAIN, NEW_SIGNS
 
 VALIDATION_ROWS = 150
 #: From the number of classes to a backbone and a head.

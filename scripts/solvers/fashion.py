@@ -18,9 +18,7 @@ import torch
 from scipy.stats import binom
 from torch import nn
 
-from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
-from retention_trainer.optim.methods import register_method
-from retention_trainer.optim.methods.auto import Auto, Controller
+from retention_trainer import ProtectedTask, Report, RetentionConfig, RetentionTrainer
 from scripts import harness
 from scripts.harness import Rows
 from scripts.rivals.settings import Classifier, old_classifier
@@ -37,22 +35,12 @@ SHARED |= {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 256,
 PUBLISHED: dict[str, Any] = {"tasks_per_step": 4, "rows_per_probe": 8, "gamma": 0.8}
 
 
-@register_method
-class HigherCap(Auto):
-    """Lets one class have the penalty that all nine may have together."""
-
-    name = "higher_cap"
-    controller = Controller(cap=Auto.controller.cap * (len(NAMES) - 1))
-
-
 #: Each method's settings, its knob and the values tried.
 METHODS: dict[str, tuple[dict[str, Any], str, tuple[float, ...]]] = {
     "plain fine-tuning": ({"method": "none"}, "", ()),
     "squared hinge (`sox`)": (PUBLISHED | {"method": "sox"}, "rho", (30, 100, 300, 1000)),
     "smoothed hinge (`sonex`)": (PUBLISHED | {"method": "sonex"}, "rho", (10, 30, 100, 300)),
     "weighted replay": ({"method": "replay"}, "replay_weight", (3, 10, 30, 100)),
-    "`auto`": ({}, "", ()),
-    "`auto`, nine times the cap": ({"method": HigherCap.name}, "", ()),
 }
 
 
@@ -94,12 +82,8 @@ def lay_out(data: Path, work: Path) -> Experiment:
     return Experiment(old_model, unseen, held_out, min(NAMES, key=right_answers))
 
 
-def run(experiment: Experiment, work: Path, rows: int, split: str, **settings: Any) -> list[float]:
-    """Return the target's first accuracy; the changes in it, the worst class's and the mean; and the classes hurt."""
+def train(experiment: Experiment, work: Path, rows: int, split: str, *callbacks: Any, **settings: Any) -> Report:
     rows = 5 if settings.get("method") == "none" else rows  # Plain fine-tuning reads no protected row.
-    path = work / ("-".join(map(str, [split, rows, *settings.values()])) + ".json")
-    if path.exists():
-        return json.loads(path.read_text(encoding="utf-8"))
     weakest, held_out = experiment.weakest, experiment.held_out[split]
     others = [row for name, own in experiment.unseen.items() if name != weakest for row in own[:rows]]
     task = ProtectedTask(others, eval=[row for row in held_out if row["label"] != weakest], split_by="label")
@@ -107,14 +91,28 @@ def run(experiment: Experiment, work: Path, rows: int, split: str, **settings: A
     with harness.quiet_run() as folder:
         args = RetentionConfig(folder, reference_cache_dir=str(work / "cache"), use_cpu=True, **SHARED | settings)
         model = experiment.model()
-        trainer = RetentionTrainer(model, args, None, *target, model.tokenizer, protected_datasets={"clothes": task})
+        trainer = RetentionTrainer(
+            model, args, None, *target, model.tokenizer, protected_datasets={"clothes": task}, callbacks=[*callbacks]
+        )
         trainer.train()
-        report = trainer.check()
+        return trainer.check()
+
+
+def changes(report: Report) -> list[float]:
+    """Return the target's first accuracy; the changes in it, the worst class's and the mean; and the classes hurt."""
     metrics = [metric for metric in (report.target.metric, *(task.metric for task in report.tasks)) if metric]
-    gain, *changes = (100 * (metric.after - metric.before) for metric in metrics)
+    gain, *others = (100 * (metric.after - metric.before) for metric in metrics)
     counts = [(task.flips.lost or 0, task.flips.won or 0) for task in report.tasks if task.flips]
     hurt = sum(binom.cdf(won, lost + won, 0.5) < ALPHA for lost, won in counts)
-    figures = [100 * metrics[0].before, gain, min(changes), float(np.mean(changes)), int(hurt)]
+    return [100 * metrics[0].before, gain, min(others), float(np.mean(others)), int(hurt)]
+
+
+def run(experiment: Experiment, work: Path, rows: int, split: str, **settings: Any) -> list[float]:
+    """Return the `changes` of a run. A finished one is read from `work`."""
+    path = work / ("-".join(map(str, [split, rows, *settings.values()])) + ".json")
+    if path.exists():
+        return json.loads(path.read_text(encoding="utf-8"))
+    figures = changes(train(experiment, work, rows, split, **settings))
     path.write_text(json.dumps(figures), encoding="utf-8")
     print(path.stem, np.round(figures, 1), flush=True)
     return figures
@@ -140,8 +138,8 @@ def main() -> None:
                 tried[further] = run_on("validation", **settings, seed=TUNING_SEED, **{knob: further})
             chosen = {knob: best(tried)} if tried else {}
             split = "validation" if options.validation else "test"
-            start, *changes, hurt = np.array([run_on(split, **settings, seed=seed, **chosen) for seed in SEEDS]).T
-            cells = [f"{part.mean():+.1f} ± {part.std(ddof=1):.1f}" for part in changes]
+            start, *moves, hurt = np.array([run_on(split, **settings, seed=seed, **chosen) for seed in SEEDS]).T
+            cells = [f"{part.mean():+.1f} ± {part.std(ddof=1):.1f}" for part in moves]
             counts = [f"{hurt.mean():.1f}", f"{(hurt == 0).sum()} of {len(hurt)}"]
             table.append([f"{rows:,}", name, f"{chosen[knob]:g}" if chosen else "", *cells, *counts])
     print(f"The weakest class is {experiment.weakest}, at {start[0]:.1f}%.\n")

@@ -19,7 +19,7 @@ from retention_trainer.evaluation.benchmarks.runner import Runner
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.reference.scorer import Scorer
 from scripts import harness
-from scripts.retention.nl2bash import SMOLLM2
+from scripts.data.public import SMOLLM2
 
 #: As the harness has ARC, but for where the rows come from.
 TASK = {

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from retention_trainer.data.starter import starter_rows
 from retention_trainer.objectives.values import counts_as_flip
 from scripts import harness
-from scripts.retention.nl2bash import LORA, SMOLLM2
+from scripts.data.public import LORA, SMOLLM2
 
 TOPICS = ["chat", "instructions", "reasoning", "code"]
 JUDGED_ROWS, STEPS, BATCH, NEW_TOKENS, LEARNING_RATE = 96, 5, 8, 64, 1e-4

@@ -15,8 +15,8 @@ from retention_trainer.cli.recipes.load import load_recipe
 from retention_trainer.report.results import TaskResult
 from retention_trainer.workflow import trainer_arguments
 from scripts import harness
+from scripts.data.public import LORA, SMOLLM2
 from scripts.harness import Clock
-from scripts.retention.nl2bash import LORA, SMOLLM2
 
 TOPICS = "starter:chat,instructions,reasoning,code"
 #: The rows taken of each benchmark. All 4,714 would take each model 20 minutes of one core.

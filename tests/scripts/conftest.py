@@ -1,6 +1,7 @@
 """Tiny stand-ins for the public data and the pretrained models that the scripts are meant for."""
 
 import csv
+import gzip
 import io
 import random
 import sys
@@ -14,8 +15,9 @@ import yaml
 from PIL import Image
 
 from scripts import harness
+from scripts.data.public import FLAN_T5_SKILLS, SMOLLM2_SKILLS
 from scripts.data.small_llama import SKILLS
-from scripts.retention.nl2bash import FLAN_T5_SKILLS, SMOLLM2_SKILLS
+from scripts.solvers import fashion
 from scripts.verdict.smollm2 import BENCHMARK_ROWS
 
 from .. import tiny, tiny_classifiers, tiny_kinds
@@ -55,6 +57,10 @@ def write_text_tasks(folder):
         rows = [row | {"prompt": f"{name.partition('/')[2]} {row['prompt']}"} for row in rows]
         harness.write_rows(folder / name / "train.jsonl", rows[:12])
         harness.write_rows(folder / name / "test.jsonl", rows[12:])
+    for name, skill in (("shakespeare", "new"), ("wikitext", "first")):
+        rows = [{"text": row["prompt"] + row["completion"]} for row in tiny.skill_rows(skill)[:16]]
+        harness.write_rows(folder / "corpora" / name / "train.jsonl", rows[:12])
+        harness.write_rows(folder / "corpora" / name / "test.jsonl", rows[12:])
 
 
 def write_intents(folder):
@@ -106,7 +112,7 @@ def write_kinds(folder):
             path.write_text("\n".join(lines).replace("WEATHER", "band"))
             scenes = datasets.Dataset.from_list(tiny_kinds.scenes(age, start, 4))
             scenes.to_parquet(folder / "detection" / images / f"{split}.parquet")
-        rows = [row | {"labels": [*row["labels"], "love"]} for row in tiny_kinds.labelled("old", start, 12)]
+        rows = [row | {"labels": [*row["labels"], "love"]} for row in tiny_kinds.labelled("old", start, 40)]
         harness.write_rows(folder / "labels" / "go_emotions" / f"{split}.jsonl", rows)
         datasets.Dataset.from_list(sounds("new", start, 4)).to_parquet(
             folder / "speech" / "digits" / f"{split}.parquet"
@@ -122,7 +128,6 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     write_text_tasks(folder / "text")
     write_intents(folder / "intents" / "clinc150")
-    write_intents(folder / "intents" / "hwu64")
     write_signs(folder / "images" / "gtsrb")
     write_adult(folder / "tabular" / "adult")
     write_choices(folder / "choices")
@@ -130,9 +135,22 @@ def data(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def small_fashion(tmp_path, monkeypatch):
+    """A folder like Fashion-MNIST's, of noise."""
+    generator = np.random.default_rng(0)
+    for part, count in (("train", 80), ("t10k", 20)):
+        images, labels = generator.bytes(16 + count * 28 * 28), bytes(8) + bytes(range(10)) * (count // 10)
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    for name, value in {"OLD_ROWS": 1, "VALIDATION_ROWS": 2, "SEEDS": (0, 1)}.items():
+        monkeypatch.setattr(fashion, name, value)
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """A folder with `llama`, `t5`, `bert` and `resnet`. Their weights are random."""
+    """A folder with `llama`, `base`, `t5`, `bert` and `resnet`. Their weights are random."""
     folder, tokenizer = tmp_path_factory.mktemp("pretrained"), tiny.make_tokenizer(pad_token="<s>")
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": 2, "eos_token_id": 0, "decoder_start_token_id": 2}
     t5 = hf.T5Config(d_model=8, d_kv=8, d_ff=8, num_layers=1, num_heads=1, **tokens)
@@ -140,6 +158,7 @@ def models(tmp_path_factory):
     hf.set_seed(0)
     parts = {
         "llama": (hf.LlamaForCausalLM(llama), tiny.make_tokenizer(tiny.CHATML, pad_token="<|end|>")),
+        "base": (hf.LlamaForCausalLM(llama), tokenizer),
         "t5": (hf.T5ForConditionalGeneration(t5), tokenizer),
         "bert": (hf.BertModel(tiny_classifiers.CONFIGS["bert"]()), tiny_classifiers.make_processor("bert")),
         "resnet": (hf.ResNetModel(tiny_classifiers.CONFIGS["resnet"]()), hf.ConvNextImageProcessorPil()),

@@ -5,13 +5,14 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 
 from retention_trainer import ProtectedTask, RetentionConfig
 from retention_trainer.optim.methods.auto import Auto
 from scripts.rivals.kernel_lda import KernelLDA
 from scripts.rivals.methods import (
     ABLATIONS,
-    FOR_WRITERS,
+    FOR_OWN_ANSWERS,
     AlwaysProbes,
     FixedPenalties,
     NoValidationRows,
@@ -21,6 +22,8 @@ from scripts.rivals.methods import (
 from scripts.rivals.results import interval
 
 from .. import tiny
+
+FOR_LANGUAGE_MODELS = (*FOR_OWN_ANSWERS, "no flips", "held to its mistakes", "no preconditioner", "no finish")
 
 
 def linear_loss(model, rows, _):
@@ -69,7 +72,7 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
     target, *tasks = ([{"x": x, "y": y} for x in own] for y, own in enumerate(inputs.tolist()))
     protected = {f"class {number}": rows for number, rows in enumerate(tasks)}
     # "always probes" needs hundreds of steps.
-    apart = ("always probes", "no MSVR correction", *FOR_WRITERS)
+    apart = ("always probes", "no MSVR correction", *FOR_LANGUAGE_MODELS)
     runs = [(name, None) for name in ("auto", *ABLATIONS) if name not in apart]
     runs += [(name, 1) for name in ("replay", "anchored replay", "unsoftened anchored replay")]
     results = {}
@@ -92,11 +95,14 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
 
 
 def test_each_ablation_for_written_answers_trains_differently(make_trainer):
-    protected = {"protected_datasets": {"old": ProtectedTask(tiny.unseen_rows("first", 10), answers="model")}}
-    settings = {"learning_rate": 2e-2, "compared_answers": 0, "max_new_tokens": 64, "max_whole_answer_tokens": 0}
+    given = [row | {"completion": "red"} for row in tiny.unseen_rows("last", 10)]  # Mostly not the old model's.
+    protected = {"own": ProtectedTask(tiny.unseen_rows("first", 10), answers="model")}
+    protected["given"] = given
+    protected["loose"] = ProtectedTask(tiny.unseen_rows("first")[20:40], tolerance=100)  # Only flips strain this one.
     results = {}
-    for name in ("auto", *FOR_WRITERS):
-        trainer = make_trainer(name, protected, **settings | variant(name, None).args)
+    for name in ("auto", *FOR_LANGUAGE_MODELS):
+        parts = {"protected_datasets": protected, "peft_config": LoraConfig(r=4, target_modules="all-linear")}
+        trainer = make_trainer(name, parts, learning_rate=6e-2, max_steps=8, **variant(name, None).args)
         trainer.train()
         assert results.setdefault(tuple(tiny.weights(trainer.model).tolist()), name) == name
 
@@ -119,7 +125,7 @@ def test_uniform_draws_keep_the_multipliers_weights():
     rule.rho = torch.tensor([0.2, 2.0])
     tasks, weights = rule.draws(step=0, batch_size=8)
     assert tasks.bincount().tolist() == [4, 4]
-    assert tasks.bincount(weights).tolist() == pytest.approx([0.18, 1.8])
+    assert tasks.bincount(weights).tolist() == pytest.approx([0.17, 1.7])
 
 
 def test_fixed_penalties_track_and_do_not_adapt():

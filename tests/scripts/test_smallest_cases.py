@@ -1,21 +1,22 @@
 """Every script runs to its end on tiny data. The figures mean nothing at that size, so these look at what is shown."""
 
-import gzip
+import json
 import math
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
-import yaml
 
 from retention_trainer import Report, RetentionConfig
 from retention_trainer.report.results import VERDICTS
 from scripts import harness
 from scripts.data import kinds, small_llama
-from scripts.retention import clip_signs, stages
+from scripts.retention import clip_signs
 from scripts.rivals import frontier, kernel_lda, methods, settings
+from scripts.scoreboard import __main__ as scoreboard
+from scripts.scoreboard import settings as scoreboard_settings
+from scripts.scoreboard import weak_class
 from scripts.solvers import fashion, many, signs
 from scripts.verdict import many_tasks, smollm2
 
@@ -124,24 +125,64 @@ def test_solvers_on_signs(run, data):
     assert all(are_finite(rows[name][1:]) for name in signs.METHODS)
 
 
-@slow
-@pytest.mark.parametrize("setting", ["small-llama", "flan-t5"])
-def test_nl2bash(run, data, models, setting):
-    model = {"flan-t5": "t5"}.get(setting)
-    flags = ["--model_name_or_path", models / model] if model else []
-    # Only the small Llama goes on to `check` on the test rows.
-    shown = run("retention.nl2bash", setting, data, "work", *SHORT, *flags, *["--validation"] * bool(model))
-    rows, task = table(shown), reports(Path("work"))[1].tasks[0]
-    assert are_finite(rows["nl2bash, the target"][1::4]) and are_finite(rows[task.name][1::4])
-    assert rows[task.name][-1] in VERDICTS
+def scoreboard_of(run, data, name, *flags):
+    """Run one setting, and return its runs' figures, after looking at their table."""
+    rows = table(run("scoreboard.__main__", data, "work", "--settings", name, *flags))
+    runs = json.loads(Path("work/scoreboard.json").read_text())[name]["runs"]
+    assert rows["`auto`"][3] == runs["auto"]["verdict"] in VERDICTS
+    assert all(are_finite([rows[one][0], rows[one][2], *rows[one][5:]]) for one in rows.keys() & {"Plain", "`auto`"})
+    return runs
 
 
 @slow
-@pytest.mark.parametrize(("setting", "model"), [("intents", "bert"), ("signs", "resnet")])
-def test_new_classes(run, data, models, setting, model):
-    rows = table(run("retention.new_classes", setting, data, "work", "--model", models / model, *SHORT))
-    assert rows["`auto`"][-1] == reports(Path("work"))[1].verdict
-    assert are_finite(rows["Everything together"][:2])
+@pytest.mark.parametrize(
+    ("setting", "model"),
+    [("base-model", "base"), ("seq2seq", "t5"), ("signs", "resnet"), ("stages", "bert"), ("labels", "bert")],
+)
+def test_scoreboard(run, data, models, monkeypatch, setting, model):
+    monkeypatch.setattr(scoreboard_settings, "STAGES", 2)
+    flags = ["--protect.starter", "{path: starter, max_rows: 10}"] * (setting == "base-model")
+    runs = scoreboard_of(run, data, setting, "--model", models / model, "--runs", "auto", "together", *SHORT, *flags)
+    assert runs["auto"]["rows"] > 0 and runs["auto"]["old"] is not None
+
+
+@slow
+@pytest.mark.parametrize(
+    ("setting", "kind"),
+    [("tagger", "tagger"), ("detector", "detector"), ("embeddings", "embedder"), ("speech", "whisper")],
+)
+def test_scoreboard_of_kinds(run, data, old_of_kind, monkeypatch, setting, kind):
+    monkeypatch.setattr(kinds, "MORE_TEST_IMAGES", 1)
+    monkeypatch.setattr(kinds, "spoken", lambda text: sounds("old", len(text), 1)[0])  # It would need espeak-ng.
+    flags = ["--model", old_of_kind(kind), "--runs", "auto", "--processor_kwargs", "null", *SHORT]
+    assert scoreboard_of(run, data, setting, *flags)["auto"]["old"] is not None
+
+
+@slow
+@pytest.mark.parametrize(("setting", "model"), [("chat-repair", "llama"), ("intents-repair", "bert")])
+def test_scoreboard_of_a_repair_resumes_and_publishes(run, data, models, monkeypatch, tmp_path, setting, model):
+    flags = ["--model", models / model, *SHORT]
+    flags += ["--protect.starter", "{path: 'starter:chat,code', max_rows: 5}"] * (model == "llama")
+    runs = scoreboard_of(run, data, setting, *flags)
+    assert list(runs) == ["plain", "auto", "distillation"]
+    assert len({one["target_before"] for one in runs.values()}) == 1 or model == "bert"  # New classes start at random.
+
+    monkeypatch.setattr(scoreboard, "DOCS", docs := tmp_path / "docs")
+    docs.mkdir()
+    for page, name in ((docs / "results.md", "runs"), (tmp_path / "README.md", "headline")):
+        page.write_text(f"Before\n<!-- scoreboard: {name} -->\nstale\n<!-- end -->\nAfter\n")
+    assert scoreboard_of(run, data, setting, *flags, "--publish") == runs  # Its seconds would differ in a new run.
+    assert json.loads((docs / "scoreboard.json").read_text())[setting]["runs"] == runs
+    assert table((docs / "results.md").read_text())["Plain"][3] == runs["plain"]["verdict"]
+    assert re.fullmatch(r"Before\n<!--.*\| Repair, .*-->\nAfter\n", text := Path("README.md").read_text(), re.S)
+    assert "stale" not in text
+
+
+@slow
+def test_scoreboard_of_a_weak_class(run, data, small_fashion, monkeypatch):
+    monkeypatch.setattr(weak_class, "STEPS", 2)
+    runs = scoreboard_of(run, data, "weak-class", "--fashion", small_fashion)
+    assert [len(one["seeds"]) for one in runs.values()] == [2, 2, 2]
 
 
 @slow
@@ -159,28 +200,6 @@ def test_vision_language(run, data, seeing_model):
 
 
 @slow
-def test_stages_beside_their_rivals(run, data, models, monkeypatch):
-    monkeypatch.setattr(kernel_lda, "FOURIER_FEATURES", 50)
-    names = ["`auto`", "`auto`, no head fit", "all at once", "kernel LDA"]
-    flags = ["--model", models / "bert", "--methods", *names, *SHORT]
-    rows = table(run("rivals.stages", "hwu", data, "work", *flags, HWU_STAGES=2))
-    assert all(are_finite(list(filter(None, rows[name]))) for name in names)
-    assert len(Report.load(Path("work/hwu-test-auto/run/retention.json")).stages.stages) == 2
-
-
-@slow
-@pytest.mark.parametrize(("setting", "model"), [("intents", "bert"), ("skills", "t5")])
-def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
-    recipe = yaml.safe_load((harness.RECIPES / (name := f"stages/recipe-{setting}.yaml")).read_text())
-    (tmp_path / "stages").mkdir()
-    harness.write_recipe(tmp_path / name, recipe | {"stages": recipe["stages"][:2]})
-    monkeypatch.setattr(harness, "RECIPES", tmp_path)
-    shown = run("retention.stages", setting, data, "work", "--model_name_or_path", models / model, *SHORT)
-    assert are_finite(table(shown)[recipe["stages"][1]["name"]])
-    assert stages.summary("auto", Report.load(Path("work/auto/retention.json"))) in shown
-
-
-@slow
 @pytest.mark.parametrize(
     ("setting", "model", "rivals"),
     [
@@ -188,9 +207,6 @@ def test_stages(run, data, models, setting, model, monkeypatch, tmp_path):
         ("own-answers", None, ["no rise"]),
         ("intents", "bert", ["anchored replay", "always probes", "no anchor", "sox", "kernel LDA"]),
         ("signs-5", None, ["replay", "everything together"]),
-        ("smollm2", "llama", []),
-        ("flan-t5", "t5", []),
-        ("resnet", "resnet", ["replay"]),
     ],
 )
 def test_frontier(run, data, models, monkeypatch, setting, model, rivals):
@@ -199,7 +215,7 @@ def test_frontier(run, data, models, monkeypatch, setting, model, rivals):
     monkeypatch.setattr(RetentionConfig, "whole_answer_tokens", 0)  # A random model never stops.
     monkeypatch.setattr(kernel_lda, "FOURIER_FEATURES", 50)
     flags = ["--settings", setting, "--steps", 2, "--jobs", 1, *(["--model", models / model] if model else [])]
-    sizes = {"SEEDS": (0,), "WIDER": {}, "REPLAY_WEIGHTS": (1,), "COMPARED_ANSWERS": 1}
+    sizes = {"SEEDS": (0,), "WIDER": {}, "COMPARED_ANSWERS": 1}
     rows = table(run("rivals.frontier", data, "work", *flags, "--methods", *rivals, **sizes))
     shown = {name.removeprefix("`auto`, ").strip("`"): cells for name, cells in rows.items() if name != "Method"}
     equal_time = [methods.EQUAL_TIME] if setting == "signs-5" else []
@@ -212,16 +228,12 @@ def test_frontier(run, data, models, monkeypatch, setting, model, rivals):
 
 
 @slow
-def test_fashion(run, tmp_path):
-    generator = np.random.default_rng(0)
-    for part, count in (("train", 80), ("t10k", 20)):
-        images, labels = generator.bytes(16 + count * 28 * 28), bytes(8) + bytes(range(10)) * (count // 10)
-        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
-        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+def test_fashion(run, small_fashion):
     tried = {name: (own | {"max_steps": 1}, knob, values[:1]) for name, (own, knob, values) in fashion.METHODS.items()}
-    sizes = {"OLD_ROWS": 1, "VALIDATION_ROWS": 2, "PROTECTED_ROWS": (5,), "SEEDS": (0, 1), "METHODS": tried}
+    sizes = {"PROTECTED_ROWS": (5,), "METHODS": tried}
     rows = [
-        line.split(" | ") for line in run("solvers.fashion", tmp_path, "work", **sizes).splitlines()[-len(tried) :]
+        line.split(" | ")
+        for line in run("solvers.fashion", small_fashion, "work", **sizes).splitlines()[-len(tried) :]
     ]
     assert [row[1] for row in rows] == list(tried) and all(are_finite(row[3:]) for row in rows)
 
@@ -294,40 +306,6 @@ def test_smollm2_comparison(run, data, models):
     shown = run("verdict.smollm2", data, "work", *SHORT, *flags)
     assert all(are_finite(table(shown)[f"`{method}`"][:4]) for method in smollm2.METHODS)
     assert shown.count("Benchmark rows lost") == 6
-
-
-@slow
-@pytest.mark.parametrize(("setting", "model"), [("smollm2", "llama"), ("intents", "bert")])
-def test_repairs(run, data, models, setting, model):
-    pytest.importorskip("trl")
-    flags = ["--model", models / model, "--shares", 0, 1, *SHORT, "--max_whole_answer_tokens", 0]
-    flags += ["--protect.starter", "{path: 'starter:chat,code', max_rows: 5}"] * (setting == "smollm2")
-    rows = table(run("retention.repairs", setting, data, "work", *flags, STEPS=2))
-    assert len(rows) == 6 and all(cells[3] in VERDICTS for name, cells in rows.items() if name != "Model")
-    assert rows["Interpolated, 1.0 of the change"][:4] == rows["Fine-tuned"][:4]
-    if setting == "smollm2":  # The new intents start at random, so there a share of 0 differs from the old model.
-        before, after = rows["Interpolated, 0.0 of the change"][0].split(" to ")
-        assert before == after
-
-
-@slow
-@pytest.mark.parametrize(
-    ("setting", "kind"),
-    [
-        ("entities", "tagger"),
-        ("detection", "detector"),
-        ("emotions", None),
-        ("embedding", "embedder"),
-        ("speech", "whisper"),
-    ],
-)
-def test_kinds(run, data, models, old_of_kind, monkeypatch, setting, kind):
-    monkeypatch.setattr(kinds, "OLD_TYPES", {"ANIMAL": "ANIMAL"})
-    monkeypatch.setattr(kinds, "spoken", lambda text: sounds("old", len(text), 1)[0])  # It would need espeak-ng.
-    flags = ["--model_name_or_path", old_of_kind(kind)] if kind else ["--backbone", models / "bert"]
-    flags += ["--processor_kwargs", "null", "--methods", "auto", *SHORT]
-    rows = table(run("retention.kinds", setting, data, "work", *flags, OLD_EPOCHS=1))
-    assert are_finite(rows["`auto`"][:4])
 
 
 @slow

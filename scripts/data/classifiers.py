@@ -1,17 +1,12 @@
-"""Teach a classifier new classes with and without protection, beside training on everything together.
-
-DATA holds `images/gtsrb/{train,test}.parquet` of `image`, `label` and `name`, and
-`intents/clinc150/{train,val,test}.csv` of `text`, `label` and `domain`. The script lays out in WORK what the recipe
-of the same name reads, and trains the old classifier there with the stock `Trainer`. Further flags go to both runs.
-"""
+"""Old classifiers: pretrained backbones that the stock `Trainer` fine-tunes on the classes of a public dataset."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import datasets
-import numpy as np
 import torch
 from transformers import (
     AutoImageProcessor,
@@ -26,7 +21,6 @@ from transformers import (
 from scripts import harness
 from scripts.data import public
 from scripts.harness import Rows
-from scripts.retention import class_table
 
 NEW_SIGNS = range(37, 43)
 NEW_DOMAIN = "travel"
@@ -47,12 +41,21 @@ class Setting:
     write: Callable[[Rows, Path], object]
     training: dict[str, Any]
 
+    @property
+    def parts(self) -> dict[str, Rows]:
+        """The rows of `new`, `new_eval`, `old` and `old_eval`."""
+        return {
+            age + suffix: [row for row in rows if self.is_new(row) == (age == "new")]
+            for suffix, rows in (("", self.train), ("_eval", self.held_out))
+            for age in ("old", "new")
+        }
+
 
 def signs(data: Path, validation: bool, model: str | None) -> Setting:
-    train, held_out = public.read_signs(data, "train"), public.read_signs(data, "test")
-    if validation:
-        tracks = set(sorted({row["track"] for row in train})[::5])
-        train, held_out = ([row for row in train if (row["track"] in tracks) == aside] for aside in (False, True))
+    rows = public.read_signs(data, "train")
+    tracks = set(sorted({row["track"] for row in rows})[::5])
+    train, aside = ([row for row in rows if (row["track"] in tracks) == is_aside] for is_aside in (False, True))
+    held_out = aside if validation else public.read_signs(data, "test")
     # The images are 32 pixels wide, so 224 would only be slower.
     processor = AutoImageProcessor.from_pretrained(model or RESNET, size={"shortest_edge": 64}, crop_pct=1.0)
     return Setting(
@@ -107,39 +110,31 @@ def train_classifier(setting: Setting, rows: Rows, folder: Path) -> Any:
     return model
 
 
+def train_multi_label(backbone: str, rows: Rows, folder: Path) -> None:
+    """Fine-tune the backbone on rows with a list of `labels`, unless `folder` holds the result."""
+    if (folder / "config.json").exists():
+        return
+    names = sorted({name for row in rows for name in row["labels"]})
+    set_seed(0)
+    labels = {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+    model = AutoModelForSequenceClassification.from_pretrained(backbone, **labels)
+    tokenizer = AutoTokenizer.from_pretrained(backbone)
+    encoded = [
+        tokenizer(row["text"]).data | {"labels": [float(name in row["labels"]) for name in names]} for row in rows
+    ]
+    model.classifier.bias.data = torch.tensor([row["labels"] for row in encoded]).mean(0).logit()  # Most are rare.
+    # At the backbone's rate, the head would learn none but the commonest labels.
+    head, backbone_weights = model.classifier.parameters(), model.base_model.parameters()
+    optimizer = torch.optim.AdamW([{"params": head, "lr": 1e-2}, {"params": backbone_weights, "lr": 1e-4}], fused=True)
+    settings = {"num_train_epochs": 3, "per_device_train_batch_size": 16}
+    args = TrainingArguments(folder, train_sampling_strategy="group_by_length", save_strategy="no", **settings)
+    trainer = Trainer(model, args, train_dataset=encoded, processing_class=tokenizer, optimizers=(optimizer, None))
+    trainer.train()
+    trainer.save_model()
+
+
 @torch.no_grad()
 def accuracy(setting: Setting, model: Any, rows: Rows) -> float:
     batches = (setting.inputs(rows[start : start + 64]) for start in range(0, len(rows), 64))
     numbers = torch.cat([model.eval()(**batch).logits.argmax(-1) for batch in batches]).tolist()
-    return float(
-        np.mean([model.config.id2label[n] == row[setting.label] for n, row in zip(numbers, rows, strict=True)])
-    )
-
-
-def main() -> None:
-    settings = {"signs": signs, "intents": intents}
-    parser = harness.recipe_parser(__doc__, settings)
-    parser.add_argument("--model", help=f"the backbone, in place of {RESNET} or {MINILM}")
-    options, flags = parser.parse_known_args()
-    setting, work = settings[options.setting](options.data, options.validation, options.model), options.work
-    (work / "data").mkdir(exist_ok=True)
-    parts = {}
-    for suffix, rows in (("", setting.train), ("_eval", setting.held_out)):
-        for age in ("old", "new"):
-            parts[age + suffix] = [row for row in rows if setting.is_new(row) == (age == "new")]
-            setting.write(parts[age + suffix], work / "data" / (age + suffix))
-    recipe = harness.copy_recipe(f"{options.setting}/recipe.yaml", work)
-    train_classifier(setting, parts["old"], work / "old")
-
-    reports = harness.with_and_without_protection(recipe, flags)
-    lines = [class_table.row(f"`{method}`", report) for method, report in reports.items()]
-    together = train_classifier(setting, setting.train, work / "together")
-    classes = {row[setting.label] for row in parts["old_eval"]}
-    old = [accuracy(setting, together, [r for r in parts["old_eval"] if r[setting.label] == c]) for c in classes]
-    new = accuracy(setting, together, parts["new_eval"])
-    lines.append(["Everything together", f"{new:.1%}", f"{np.mean(old):.1%}", "", "", "", ""])
-    print(harness.table(class_table.HEADINGS, lines))
-
-
-if __name__ == "__main__":
-    main()
+    return fmean(model.config.id2label[n] == row[setting.label] for n, row in zip(numbers, rows, strict=True))

@@ -1,0 +1,1 @@
+"""Every setting of the manual, with the defaults, beside plain fine-tuning and distillation."""

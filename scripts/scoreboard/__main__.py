@@ -1,0 +1,67 @@
+"""Run every setting of the manual with the defaults, beside plain fine-tuning and distillation at equal time.
+
+`docs/results.md` has the layout of DATA. The figures go to WORK's `scoreboard.json`. Further flags go to every run.
+"""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts import harness
+from scripts.rivals.methods import ABLATIONS
+from scripts.scoreboard import tables, weak_class
+from scripts.scoreboard.figures import figures, text_loss
+from scripts.scoreboard.runs import OURS, PLAIN, RIVAL, folder_of, run
+from scripts.scoreboard.settings import SETTINGS, Place
+
+WEAK_CLASS, TOGETHER = "weak-class", "together"
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def measure(name: str, options: Namespace, flags: list[str]) -> dict[str, Any]:
+    """Return a setting's part of the board. What `options.work` has of it already is not run again."""
+    torch.set_num_threads(1)
+    names = [one for one in options.runs if one != TOGETHER]
+    (work := options.work / (name if name == WEAK_CLASS else SETTINGS[name].folder)).mkdir(exist_ok=True)
+    if name == WEAK_CLASS:
+        runs = {one: weak_class.over_seeds(options.fashion, work, options.validation, one) for one in names}
+        return {"title": weak_class.TITLE, "runs": runs}
+    setting, place, runs = SETTINGS[name], Place(options.data, work, options.validation, options.model), {}
+    for one in names:
+        report, clocked = run(setting, place, one, flags)
+        runs[one] = figures(report, **clocked)
+        if (unseen := work / "data" / "unseen.jsonl").exists():  # Real text, where the verdict reads samples.
+            models = report.provenance and report.provenance.old.name, folder_of(setting, place, one)
+            before, after = (text_loss(str(model), unseen) for model in models)
+            runs[one] |= {"old_metric": "loss", "old_before": before, "old": after}
+    together = setting.together(place) if setting.together and TOGETHER in options.runs else None
+    return {"title": setting.title, "runs": runs, "together": together}
+
+
+def main() -> None:
+    parser, usual = harness.parser(__doc__, "data", "work"), [PLAIN, OURS, RIVAL, TOGETHER]
+    parser.add_argument("--settings", nargs="*", choices=(names := [*SETTINGS, WEAK_CLASS]), default=names)
+    parser.add_argument("--runs", nargs="+", choices=[*usual, *ABLATIONS], default=usual)
+    parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist", help="its *-ubyte.gz")
+    parser.add_argument("--validation", action="store_true", help="never read test rows; use a new WORK")
+    parser.add_argument("--model", help="in place of a setting's pretrained model; use a new WORK")
+    parser.add_argument("--publish", action="store_true", help="write the figures and the tables into the manual")
+    options, flags = parser.parse_known_args()
+    path = options.work / "scoreboard.json"
+    board: tables.Board = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    for name in options.settings:
+        board[name] = measure(name, options, flags)
+        board = {one: board[one] for one in names if one in board}
+        path.write_text(json.dumps(board, indent=1) + "\n", encoding="utf-8")
+    print(tables.every_run(board))
+    if options.publish:
+        (DOCS / path.name).write_bytes(path.read_bytes())
+        for page in (DOCS / "results.md", DOCS.parent / "README.md"):
+            tables.write(board, page)
+
+
+if __name__ == "__main__":
+    main()
