@@ -18,6 +18,7 @@ from transformers import (
     set_seed,
 )
 
+from retention_trainer.objectives.classification.classes import grow_head, output_layers
 from scripts import harness
 from scripts.data import public
 from scripts.harness import Rows
@@ -108,6 +109,16 @@ def train_classifier(setting: Setting, rows: Rows, folder: Path) -> Any:
     trainer.train()
     trainer.save_model()
     return model
+
+
+def save_grown(setting: Setting, model: Any, folder: Path) -> None:
+    """Save the model with the new classes in its head. They start at random, as a new head's do in Transformers."""
+    count = model.config.num_labels
+    grow_head(model, [*model.config.label2id, *sorted({row[setting.label] for row in setting.parts["new"]})])
+    set_seed(0)
+    torch.nn.init.normal_(output_layers(model)[0].weight[count:], std=0.02)
+    model.save_pretrained(folder)
+    setting.processor.save_pretrained(folder)
 
 
 def train_multi_label(backbone: str, rows: Rows, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Teach SmolVLM to name traffic signs, with and without protecting what it says of pictures and in chat.
 
-DATA holds `images/gtsrb/{train,test}.parquet`, as for `new_classes.py`. The protected pictures are other signs, asked
-about in other ways. Further flags go to both runs, such as `--model_name_or_path`.
+DATA holds `images/gtsrb/{train,test}.parquet`, as for `scripts.scoreboard`. The protected pictures are other signs,
+asked about in other ways. Further flags go to both runs, such as `--model_name_or_path`.
 """
 
 import random

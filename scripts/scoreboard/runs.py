@@ -65,7 +65,8 @@ def run(setting: Setting, place: Place, name: str, flags: list[str]) -> tuple[Re
     """Return the report of a run, and its `seconds` and `steps`. A finished run is read from its folder."""
     folder = folder_of(setting, place, name)
     if setting.tuning is not None and name == PLAIN:  # It is the fine-tune that the others repair.
-        flags, setting = [*setting.tuning, *flags], replace(setting, tuning=None)
+        flags = [word.format(work=place.work) for word in setting.tuning] + flags
+        setting = replace(setting, tuning=None)
     if not (clocked := folder.with_suffix(".json")).exists():
         clock, own, last = Clock(), ["--method", "none"], list[str]()
         if name == RIVAL:

@@ -50,7 +50,7 @@ class Setting:
     rival_weight: float = 1.0
     #: Trains one model on all the rows, and returns its accuracy on the target's held-out rows.
     together: Callable[[Place], float] | None = None
-    #: For a repair, the flags of the plain fine-tune that it mends.
+    #: For a repair, the flags of the plain fine-tune that it mends. `{work}` stands for the setting's folder.
     tuning: list[str] | None = None
 
     @property
@@ -94,7 +94,8 @@ def new_classes(read: Callable[..., classifiers.Setting], place: Place) -> None:
     (place.work / "data").mkdir(exist_ok=True)
     for name, rows in setting.parts.items():
         setting.write(rows, place.work / "data" / name)
-    classifiers.train_classifier(setting, setting.parts["old"], place.work / "old")
+    model = classifiers.train_classifier(setting, setting.parts["old"], place.work / "old")
+    classifiers.save_grown(setting, model, place.work / "grown")
 
 
 def all_classes(read: Callable[..., classifiers.Setting], place: Place) -> float:
@@ -147,7 +148,6 @@ SETTINGS = {
     "speech": Setting("Speech", "speech/recipe.yaml", partial(kind, kinds.speech, "parquet")),
 }
 SETTINGS["chat-repair"] = replace(SETTINGS["chat"], title="Repair, chat", tuning=[])
-# At 5e-5, plain fine-tuning would not learn the new intents.
-SETTINGS["intents-repair"] = replace(
-    SETTINGS["intents"], title="Repair, intents", together=None, tuning=["--learning_rate", "3e-4"]
-)
+# Plain fine-tuning learns the new intents only at a higher rate, and from a head whose new rows differ.
+_TUNING = ["--learning_rate", "3e-4", "--model_name_or_path", "{work}/grown"]
+SETTINGS["intents-repair"] = replace(SETTINGS["intents"], title="Repair, intents", together=None, tuning=_TUNING)
