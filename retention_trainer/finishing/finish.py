@@ -21,7 +21,7 @@ from .share import Snapshot
 
 #: The shares of the change that are tried, in this order.
 SHARES = (1.0, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25, 0.1)
-#: If no candidate holds, one within this many times the least strain is as good. A smaller share would buy nothing.
+#: If no candidate holds, one within this many times the least strain, and within one limit of it, is as good.
 AS_NEAR = 1.1
 #: The target's training rows that candidates are compared on.
 TARGET_ROWS, CLASSIFIED_ROWS = 32, 500
@@ -129,5 +129,5 @@ def _learning(candidate: Candidate) -> tuple[float, float]:
 def _best(tried: list[Candidate]) -> Candidate:
     """Return the one that learns most among those that hold, or else among those that come about as near as any."""
     least = min(math.inf if one.strain is None else one.strain for one in tried)
-    most = 1 if least <= 1 else AS_NEAR * least
+    most = 1 if least <= 1 else min(AS_NEAR * least, least + 1)
     return min([one for one in tried if one.strain is not None and one.strain <= most] or tried, key=_learning)

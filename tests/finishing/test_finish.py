@@ -148,7 +148,14 @@ def test_a_classifiers_large_task_lends_replay_rows_to_validation(old_classifier
 
 @pytest.mark.parametrize(
     ("strains", "share"),
-    [([2.11, 2.108, 2.106], 1), ([4, 2.1, 2], 0.5), ([1.05, 1, 0.2], 0.5), ([None, 3, None], 0.5), ([None] * 3, 1)],
+    [
+        ([2.11, 2.108, 2.106], 1),
+        ([4, 2.1, 2], 0.5),
+        ([1.05, 1, 0.2], 0.5),
+        ([None, 3, None], 0.5),
+        ([None] * 3, 1),
+        ([21.5, 20.9, 20], 0.5),
+    ],
 )
 def test_a_share_is_given_up_only_for_what_it_buys(strains, share):
     pairs = zip((1, 0.5, 0.1), strains, strict=True)

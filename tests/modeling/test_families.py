@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from retention_trainer import InputError, Report
+from retention_trainer import InputError, ProtectedTask, Report
 from retention_trainer.cli import main
 from retention_trainer.migrations import as_first_release
 from retention_trainer.modeling.loading import ModelSource
@@ -66,7 +66,9 @@ def judge(make_recipe, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_saved_model_has_the_losses_in_the_report(make_trainer, tokenizer, tmp_path, family, adapter):
     base, run = save(family, tmp_path / "base", tokenizer), tmp_path / "run"
-    arguments = {"model": base, "peft_config": lora() if adapter else None}
+    # A task that has to gain moves one way. One that is only held can end where it began, which would prove nothing.
+    protected = {"t": ProtectedTask(ROWS[:4], eval=HELD_OUT, allow=-1)}
+    arguments = {"model": base, "peft_config": lora() if adapter else None, "protected_datasets": protected}
     _, task = train(make_trainer, arguments, objective="causal_lm" if family == "mistral3" else None)
     old = as_trl_loads(base)
     assert task.before == loss(old, tokenizer) and abs(task.change) > 0.005

@@ -32,10 +32,12 @@ def sketched(rows, rank):
     return sketch.shrinking()
 
 
-def test_a_sketch_of_full_rank_gives_the_dense_inverse():
-    rows = inputs(9)
+@pytest.mark.parametrize("noise", [0, 3], ids=["tau is a tenth of the mean", "tau is the median"])
+def test_a_sketch_of_full_rank_gives_the_dense_inverse(noise):
+    rows = inputs(9) + noise * torch.randn(400, 9, generator=torch.Generator().manual_seed(2))
     covariance = (rows.T @ rows).double().numpy()
-    expected = np.linalg.inv(np.eye(9) + covariance / np.median(np.linalg.eigvalsh(covariance)))
+    variances = np.linalg.eigvalsh(covariance)
+    expected = np.linalg.inv(np.eye(9) + covariance / (np.median(variances) if noise else variances.mean() / 10))
     assert sketched(rows, 9)(torch.eye(9)).numpy() == pytest.approx(expected, abs=2e-3)
 
 
