@@ -157,7 +157,7 @@ def benchmark_settings(given: Mapping[str, Any] | None) -> dict[str, BenchmarkSe
 
 
 class Unset(int):
-    """A length that the user has not set, and that a run may fit to its model. `None` would mean no limit."""
+    """A size that the user has not set, and that a run may fit to its model or device. `None` would mean no limit."""
 
 
 def _setting(default: Any, help: str) -> Any:
@@ -235,7 +235,9 @@ class RetentionConfig(TrainingArguments):
         "the model, and a model that has some keeps their rank.",
     )
     model_init_kwargs: dict[str, Any] | None = _setting(
-        None, "Passed to from_pretrained when the model is given by name. dtype defaults to float32."
+        None,
+        "Passed to from_pretrained when the model is given by name. Without dtype, weights load in float32, and on an "
+        "accelerator those that do not train keep their own type.",
     )
     max_length: int | None = _setting(
         Unset(ROW_TOKENS),
@@ -254,7 +256,11 @@ class RetentionConfig(TrainingArguments):
         "Length of the answers that the models write. Raise it to protect more of each answer, and more slowly. "
         f"A model that thinks gets {THOUGHT_TOKENS} by default.",
     )
-    generation_batch_size: int = _setting(32, "Prompts that a device answers at once. Lower it to save memory.")
+    generation_batch_size: int = _setting(
+        Unset(32),
+        "Prompts that a device answers at once. By default, that many for each 8 GB of a GPU, up to 256. A batch "
+        "that does not fit is halved.",
+    )
     compared_answers: int = _setting(
         100, "Held-out prompts of each task that both models answer, for metrics and checks. 0 turns it off."
     )

@@ -13,6 +13,11 @@ from typing import Any
 from .text import printable
 
 logger = logging.getLogger("retention_trainer")
+LESS_MEMORY = (
+    "To train in less memory, lower per_device_train_batch_size and raise gradient_accumulation_steps, set "
+    "gradient_checkpointing, use lora, or lower max_length. If the weights alone do not fit, quantize them or set "
+    "device_map: auto in model_init_kwargs, or launch with FSDP."
+)
 
 
 class InputError(ValueError):
@@ -101,9 +106,21 @@ def require_format(found: object, supported: int, place: str) -> None:
         )
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether an allocation failed. On a CPU, torch raises a plain `RuntimeError` for that."""
-    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. On a CPU, on MPS and in some kernels, torch raises a plain `RuntimeError`."""
+    is_said = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error))
+    return bool(is_said) or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+@contextmanager
+def advising_on_memory() -> Iterator[None]:
+    """Add to an error of memory what would need less."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) and LESS_MEMORY not in getattr(error, "__notes__", ()):
+            error.add_note(LESS_MEMORY)
+        raise
 
 
 @contextmanager
@@ -113,6 +130,6 @@ def unless_unsupported(shortcut: str) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
         # Out of memory does not mean unsupported, and the ordinary pass would need still more.
-        if is_out_of_memory(error) or "out of memory" in str(error):
+        if is_out_of_memory(error):
             raise
         logger.info("This model does not support %s: %r", shortcut, error)

@@ -70,7 +70,7 @@ def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     unset = dict.fromkeys(("penalty", "class_temperature", "generation_kwargs", "packing"))
     unset |= {"preconditioner": "none"}
     # The default of `max_new_tokens` was once the same for a model that thinks.
-    lacking = {"encoding": 1, "roles": roles, "answer_tokens": 64}
+    lacking = {"encoding": 1, "roles": roles, "answer_tokens": 64, "keeps_dtype": False}
     lacking["finishes"] = False  # The finish would replace a model that the run may have saved already.
     return lacking | saved | {"settings": unset | saved["settings"]}
 

@@ -19,12 +19,14 @@ from .checkpoint.output_dir import OutputDir
 from .checkpoint.results import writing
 from .checkpoint.resuming import naming_overridden_settings, target_digest
 from .config import RetentionConfig
-from .errors import InputError
+from .errors import InputError, advising_on_memory
 from .finishing.finish import validation_strains
 from .finishing.shaping import Shaping
 from .finishing.share import Pairs, beside_old_weights
 from .modeling import distributed
 from .modeling.modes import frozen_statistics
+from .modeling.placement import place_for_scoring, use_one_device
+from .modeling.precision import HALF, to_float32, train_in_float32
 from .modeling.weights import fingerprint, trainable_parameters_digest
 from .objectives.adapters import prepare_adapter, warn_of_adapter
 from .objectives.registry import hosts_objective
@@ -43,6 +45,9 @@ from .training.protection import Protection
 _NOTHING_LEFT = (
     "the checkpoint has taken all the steps, so nothing is trained, whatever has changed since. To train afresh, "
     "leave out resume_from_checkpoint."
+)
+_TRAINS_IN_HALF = (
+    "some weights train in half precision, which rounds small steps away. Load them in float32, and set bf16."
 )
 
 
@@ -75,6 +80,7 @@ class RetentionMixin(SavesAndJudges):
     ) -> None:
         require_trainers_loop(type(self), RetentionMixin)
         super().__init__(*args, **kwargs)
+        use_one_device(self.model, self.args)
         if run is None:  # `RetentionTrainer` brings its own run, since it reads the data before it loads the model.
             target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
             settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
@@ -97,7 +103,7 @@ class RetentionMixin(SavesAndJudges):
         """Score the old model, unless that is cached, and train as `Trainer.train` does."""
         if self.train_dataset is None:
             raise InputError("train_dataset: none was given. Pass the rows to learn.")
-        with self._output.lock.together(self._output.path), self._while_training:
+        with self._output.lock.together(self._output.path), self._while_training, advising_on_memory():
             checkpoint = self._start(resume_from_checkpoint)
             output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
             self._output.has_trained = True
@@ -120,11 +126,20 @@ class RetentionMixin(SavesAndJudges):
             if stored["settings"]["preconditioner"] == "none":  # The optimizer's state is of steps without one.
                 self._run.args.preconditioner = "none"
             self._run.args.finish &= stored["finishes"]
+            if self._run.keeps_dtype and not stored["keeps_dtype"]:
+                self._run.load_in(keeps_dtype=False)
+                to_float32(self.model)
+        for callback in run_callbacks(self):
+            callback.on_run_begin(self._run, checkpoint)
         is_sharded = distributed.is_sharded(self.accelerator)
         prepare_adapter(self.model, self._objective, checkpoint, can_grow=self.optimizer is None and not is_sharded)
         warn_of_adapter(self.model, self._objective, self._inputs.warnings)
         if not is_sharded:
             self._prepare_run(checkpoint)
+            if self._run.keeps_dtype:  # Only now, so that the old model has had the fingerprint that it loads with.
+                train_in_float32(self.model)
+            if any(one.requires_grad and one.dtype in HALF for one in self.model.parameters()):
+                self._inputs.warnings.say(_TRAINS_IN_HALF)
             self._shape(self.model)
         if checkpoint:
             self._objective.resume(self.model, checkpoint)
@@ -176,7 +191,7 @@ class RetentionMixin(SavesAndJudges):
     def _prepare_run(self, checkpoint: Path | None, may_wait: bool = True) -> None:
         """Have the old model score what training needs and, unless they `may_wait`, the held-out rows."""
         run, protection = self._run, self._protection
-        distributed.place_for_scoring(self.model, self.args, self.accelerator)
+        place_for_scoring(self.model, self.args, self.accelerator)
         target = self._target_digest if checkpoint or self.args.save_strategy != "no" else None
         with run.reference(self.model) as reference:
             reference.hides_adapter &= may_wait
@@ -186,7 +201,7 @@ class RetentionMixin(SavesAndJudges):
                 state.require_settings(checkpoint, settings, run.inputs.warnings, self.train_dataset)
             self._old_weights = beside_old_weights(self.model, reference.scorer.model) if run.new else None
             for callback in run_callbacks(self):
-                callback.on_old_model(reference, checkpoint)
+                callback.on_old_model(reference)
             if not (waits := run.can_wait(reference)):
                 run.held_out(reference)
             protection.prepare(reference, settings, self._draws(), checkpoint)
@@ -209,7 +224,7 @@ class RetentionMixin(SavesAndJudges):
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)
         if self._shaping and not distributed.is_sharded(self.accelerator):  # `train` replaces the model.
-            distributed.place_for_scoring(model, self.args, self.accelerator)
+            place_for_scoring(model, self.args, self.accelerator)
             self._shape(model)
         return model
 
@@ -268,7 +283,8 @@ class RetentionMixin(SavesAndJudges):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
-        self._protection.stamp(self._scorer, self.state, self._run.reading | {"finishes": self._run.args.finish})
+        habits = {"finishes": self._run.args.finish, "keeps_dtype": self._run.keeps_dtype}
+        self._protection.stamp(self._scorer, self.state, self._run.reading | habits)
         if step := self._protection.step:
             step.before_batch(self.model, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
             if step.gives_up and self.accelerator.sync_gradients:

@@ -26,7 +26,8 @@ from .evaluation.tuned_processor import TunedProcessor
 from .migrations import as_first_release
 from .modeling.distributed import is_sharded
 from .modeling.loading import ModelSource
-from .modeling.placement import fits_beside_a_copy, placed, set_aside
+from .modeling.placement import fits_beside_a_copy, loaded_for_scoring, set_aside
+from .modeling.precision import can_keep_dtype
 from .modeling.weights import fingerprint, keep_trainable, trains_only_fresh_lora
 from .objectives.adapters import check_adapter, warn_of_adapter
 from .objectives.base import Objective
@@ -100,15 +101,19 @@ class Run:
             self.objective.compare_with(new, self.old.name)
         if earlier is not None:
             self.objective.continue_from(earlier)
+        check_engine(args, self.objective, new or old, will_train)
         if will_train:
-            check_engine(args, self.objective, new or old)
             check_adapter(new or old, peft_config, self.objective)
         self._old_fingerprint: str | None = None
         #: Whether the old model is the one that trains, with its adapter switched off.
         self._hides_adapter = False
         start = getattr(new or self.old, "name", None) or getattr(old, "name_or_path", None)
         self._earlier_rows = TrainedRows.find(Path(start)) if will_train and start else None
-        self.read_rows(stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None))
+        stored = stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None)
+        source = new or self.old
+        keeps = source is not None and can_keep_dtype(source, args, will_train, bool(peft_config or source.is_adapter))
+        self.load_in(keeps and (not will_train or stored.get("keeps_dtype", True)))
+        self.read_rows(stored)
         is_raised = isinstance(args.max_new_tokens, Unset) and args.max_new_tokens != ANSWER_TOKENS
         if is_raised and args.process_index == 0 and not self.is_rehearsal:
             print(
@@ -116,6 +121,12 @@ class Run:
                 "Set it lower for a faster run that protects less of each answer.",
                 file=sys.stderr,
             )
+
+    def load_in(self, keeps_dtype: bool) -> None:
+        """Have the run's models load in their own types, or in float32."""
+        self.keeps_dtype = keeps_dtype
+        for source in filter(None, [self.old, self.new]):
+            source.load_in(keeps_dtype)
 
     def read_rows(self, stored: Mapping[str, Any]) -> None:
         """Read the data as the `stored` run did: by its rule for roles, default lengths and template's date."""
@@ -173,7 +184,7 @@ class Run:
         """Have `source` on the device for the length of a block, while the `trained` model waits on the host."""
         with set_aside(trained):
             with torch.random.fork_rng(devices=[]):  # Loading draws random numbers, which training may still need.
-                scorer = self.scorer(placed(self.adapted(source), self.accelerator.device))
+                scorer = self.scorer(loaded_for_scoring(lambda: self.adapted(source), self.args, self.accelerator))
             yield scorer
             scorer.model = trained  # Whatever keeps the scorer must not keep the loaded model.
             gc.collect()
@@ -231,6 +242,7 @@ class Run:
         new = new or self.new
         assert new is not None
         if new is not self.new:
+            new.load_in(self.keeps_dtype)
             self.objective.compare_with(new, self.old.name if self.old else "the old model")
         shipment = Shipment(self.inputs, self.old, new, self._held_out.generation if self._held_out else None)
         slow = [task for task in self.inputs.tasks if task.own_answers and self.objective.writer]

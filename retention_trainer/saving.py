@@ -22,6 +22,7 @@ from .finishing.shaping import Shaping
 from .modeling import distributed
 from .modeling.adapter_base import save_base
 from .modeling.loading import ModelSource
+from .modeling.placement import place_for_scoring
 from .modeling.reloading import NotReloadable, reloading_kwargs, require_reloadable
 from .modeling.weights import fingerprint
 from .objectives.base import Objective
@@ -75,7 +76,7 @@ class SavesAndJudges(_Host):
         run, step = self._run, self._protection.step
         if distributed.is_sharded(self.accelerator) and not self._protection.settings:
             raise InputError("FSDP and DeepSpeed shard the model when it trains. Call train before check.")
-        distributed.place_for_scoring(self.model, self.args, self.accelerator)
+        place_for_scoring(self.model, self.args, self.accelerator)
         self._protection.review_validation_rows(held_out := run.old_results(self.model, self._output.has_trained))
         diagnostics = (
             diagnose(step, self.model, self.get_train_dataloader()) if step and run.args.diagnostics else None

@@ -14,9 +14,10 @@ from .config import RetentionConfig, unused_settings
 from .errors import InputError
 from .evaluation.report import Report
 from .mixin import RetentionMixin
-from .modeling.distributed import place_for_scoring, require_unsharded
+from .modeling.distributed import refuse_deepspeed
 from .modeling.loading import ModelSource
 from .modeling.names import for_any_model
+from .modeling.placement import place_for_scoring
 from .objectives.adapters import add_adapter
 from .objectives.rows import IGNORED
 from .report.results import BeforeRepair
@@ -180,6 +181,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
 
     def _share_of_step(self, mean: Any, labels: Any, num_items_in_batch: Any) -> Any:
         """Scale a micro-batch's mean loss by its share of `num_items_in_batch`, as `Trainer` expects."""
+        mean = mean.to(self.args.device)  # A `device_map` may have put the head on another.
         if num_items_in_batch is None:
             return mean
         processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
@@ -196,7 +198,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
 
 
 def _old_and_new(ref_model: Any, model: Any, args: RetentionConfig) -> tuple[ModelSource, ModelSource]:
-    require_unsharded(args, "repair")
+    refuse_deepspeed(args, "repair")
     if not all(isinstance(one, str | os.PathLike) for one in (ref_model, model)):
         raise InputError("ref_model: the two models take turns on the device. Give both by hub id or folder.")
     old = ModelSource(str(ref_model), args.model_init_kwargs)

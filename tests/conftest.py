@@ -40,7 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("outcome"):
             item.add_marker("slow")
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        is_simulated = tiny.ACCELERATOR == "sim" and item.get_closest_marker("simulated")
+        if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or is_simulated):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

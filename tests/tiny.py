@@ -20,6 +20,8 @@ from transformers import (
     set_seed,
 )
 
+#: The kind of device that tests marked `gpu` use.
+ACCELERATOR = "sim" if hasattr(torch, "sim") else "cuda"
 WORDS = ["red", "blue", "green", "cat", "dog", "owl", "sun", "rain"]
 SKILLS = {
     "first": lambda a, b, c: f"{a} comes first",

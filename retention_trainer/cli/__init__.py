@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import InputError, Interrupted, is_out_of_space
+from ..errors import InputError, Interrupted, advising_on_memory, is_out_of_memory, is_out_of_space
 from ..text import printable
 from .arguments import build_parser, split_recipe
 from .interruption import Interruption
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The report quotes text that the terminal may not encode.
     try:
-        with interruption.handling_signals():
+        with interruption.handling_signals(), advising_on_memory():
             tree = read_tree(None if options.command == "init" else recipe, flags)
             require_keys(tree, options.command, vars(options))
             return _run(options, recipe, tree, interruption)
@@ -55,6 +55,8 @@ def main(argv: list[str] | None = None) -> int:
             code, message = _SIGNALLED + error.signal, interruption.advice(words)
         elif isinstance(error, InputError) or is_out_of_space(error):
             code, message = BAD_INPUT, f"error: {error if isinstance(error, InputError) else f'{_NO_SPACE} ({error})'}"
+        elif is_out_of_memory(error):
+            code, message = BAD_INPUT, f"error: out of memory ({str(error).partition('. If ')[0] or 'on the host'})"
         else:
             raise
         notes = getattr(error, "__notes__", [])

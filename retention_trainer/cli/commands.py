@@ -28,15 +28,17 @@ from ..tasks.trained import TrainedRows
 from ..text import printable
 from ..trainer import RetentionTrainer
 from .dry_run import describe_run
+from .estimate import OLD_MODEL, SayHowLong
 from .report_file import check_report_path, save_report
 
 
 def train(recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
+    callbacks = [*callbacks, SayHowLong(recipe.lora is not None)]
     _show((train_stages if recipe.stages else workflow.train)(recipe, callbacks), "model", recipe.args.output_dir)
 
 
 def repair(planned: Repair, callbacks: list[TrainerCallback]) -> None:
-    _show(planned.train(callbacks), "model", planned.recipe.args.output_dir)
+    _show(planned.train([*callbacks, SayHowLong()]), "model", planned.recipe.args.output_dir)
 
 
 def _show(report: Report, what: str, folder: str | Path) -> None:
@@ -54,6 +56,7 @@ def prepare(recipe: Recipe) -> None:
     check_cache(recipe.args)
     trainer, folder = RetentionTrainer(**workflow.trainer_arguments(recipe)), recipe.args.cache_folder
     run, lines = trainer._run, []
+    SayHowLong(phases=(OLD_MODEL,)).on_run_begin(run)
     run.scratch = None  # Scores in a temporary folder would be gone before `train` could use them.
     try:
         trainer._prepare_run(None, may_wait=False)
@@ -88,7 +91,8 @@ def dry_run(recipe: Recipe) -> None:
 def check(recipe: Recipe, old: str | None, new: str | None, report_path: Path | None) -> Report:
     if report_path is not None:
         check_report_path(recipe, report_path)
-    report = judge(checking_run(recipe, old, new))
+    SayHowLong().on_run_begin(run := checking_run(recipe, old, new))
+    report = judge(run)
     if recipe.args.process_index == 0:
         print(report)
         if report_path is not None:
@@ -104,7 +108,7 @@ def merge(recipe: Recipe, new: str | None, folder: Path) -> Report:
         with shared_refusal():
             if {path.name for path in folder.glob("*")} - {LOCK_NAME, DRAFTS_NAME, RECORD_NAME}:
                 raise InputError(f"{folder}: --to is not empty. Name a new folder.")
-        run = checking_run(recipe, None, new)
+        SayHowLong().on_run_begin(run := checking_run(recipe, None, new))
         _save_merged(run, folder)
         report = judge(run, ModelSource(str(folder.absolute()), recipe.args.model_init_kwargs))
         if is_main:

@@ -2,11 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..config import RetentionConfig
 from ..errors import unless_unsupported
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
@@ -37,16 +37,16 @@ class Pace:
             with FlopCounterMode(display=False) as counter:
                 objective.forward(model, [row])
             operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size
-            return cls(
-                *(operations / _operations_per_second(args, rows) for rows in (256, args.generation_batch_size))
-            )
+            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+            speeds = (_operations_per_second(args.device, dtype, rows) for rows in (256, args.generation_batch_size))
+            return cls(*(operations / speed for speed in speeds))
         return None
 
 
-def _operations_per_second(args: RetentionConfig, rows: int) -> float:
-    width = _WIDTH["cpu" if args.device.type == "cpu" else "accelerator"]
-    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-    inputs, weight = (torch.ones(size, width, dtype=dtype, device=args.device) for size in (rows, width))
+@cache
+def _operations_per_second(device: torch.device, dtype: torch.dtype, rows: int) -> float:
+    width = _WIDTH["cpu" if device.type == "cpu" else "accelerator"]
+    inputs, weight = (torch.ones(size, width, dtype=dtype, device=device) for size in (rows, width))
     torch.nn.functional.linear(inputs, weight)[0, 0].item()
     start, count = time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < _TRIAL_SECONDS:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config import sharding
 from ..data.examples import Example
 from ..errors import InputError, quoted
 from ..modeling.loading import ModelSource, may_come_from_a_file
@@ -64,7 +65,10 @@ class StockPredictions:
         self._call, self._old, self._new = stock_call(objective), old, new
         self.notes: list[str] = []
         self.failure: CannotRun | None = None
-        if self._call is None:
+        if sharding(objective.args):
+            self._call = None
+            self.notes.append("The model is sharded, so its predictions come from the pass that gives the losses.")
+        elif self._call is None:
             self.notes.append(
                 "No stock call is known for this model, so its predictions come from the pass that gives the losses."
             )
@@ -86,10 +90,13 @@ class StockPredictions:
 
     def confirm(self, scorer: Scorer, parts: list[HeldOutOutputs], target: HeldOutOutputs, read: RowReader) -> None:
         """Correct the predictions in `parts` and `target`, which the scorer's model has filled in."""
-        if self._call is None:
-            return
         if scorer.objective.writer is not None:
             self._new.mending = self._new.mending or self._new.second_model()
+        if self._call is None:
+            if self._new.mending and sharding(scorer.objective.args):
+                self.failure = CannotRun(f"the stock call is not tried under FSDP, and {self._new.mending}", False)
+            return
+        if scorer.objective.writer is not None:
             if self._new.mending:  # Any other model is loaded by the library's own call already.
                 self._try_answers(scorer, parts)
             if any(item.example and item.example.tokenised for part in parts for item in part.items):

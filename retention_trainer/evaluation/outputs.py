@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..objectives.base import Objective
 from ..objectives.capabilities import AS_SHIPPED, WritesAnswers
-from ..objectives.chat.answer import Answer
+from ..objectives.chat.answer import Answer, is_stuck
 from ..objectives.rows import Output, ScoredRow
 from ..objectives.values import Compared, ValueOutput
 from ..reference.batches import apart_and_joined, bundles
@@ -227,7 +227,7 @@ def _new_answers(
             row = part.rows[index]
             ids, room = row.answer_ids, writer.answer_room(row, decoding.get("max_new_tokens"))
             end = next((position for position, token in enumerate(ids, 1) if token in stops), room)
-            if is_greedy and part.retraced[index] and min(end, room) <= len(ids):
+            if is_greedy and part.retraced[index] and (min(end, room) <= len(ids) or is_stuck(ids)):
                 answers[number, index] = ids[: min(end, room)]
             else:
                 to_write[is_greedy and row.old_answer is None][number, index] = row

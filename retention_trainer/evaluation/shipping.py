@@ -8,13 +8,13 @@ from itertools import chain, islice
 from operator import add
 from typing import Any
 
-import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..errors import InputError, located, quoted
+from ..errors import InputError, is_out_of_memory, located, quoted
 from ..modeling.differences import differences, processor_files
 from ..modeling.generation import GREEDY, answers_alike, generation_settings
 from ..modeling.loading import NO_PROCESSOR, ModelSource, pretrained
+from ..modeling.precision import HALF
 from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
 from ..objectives.rows import Row, ScoredRow
 from ..reference.answers import is_cut
@@ -26,7 +26,6 @@ from .confirming import MOST_ANSWERS, CannotRun, StockPredictions
 from .outputs import answered_rows
 from .reencoding import Reencoder
 
-_HALF = (torch.float16, torch.bfloat16)
 _LENGTHS = {"max_new_tokens", "max_length"}
 #: The new tokens that `generate` writes if nothing sets a length.
 _DEFAULT_LENGTH = 20
@@ -54,7 +53,7 @@ class Shipment:
         self.inputs, self._old, self._old_source = inputs, inputs.objective, old
         args, writer = self._old.args, self._old.writer
         # Half precision can overflow, which float32 would hide.
-        is_halved = old and new.config.dtype != old.config.dtype and new.config.dtype in _HALF
+        is_halved = old and new.config.dtype != old.config.dtype and new.config.dtype in HALF
         if is_halved and not (args.model_init_kwargs or {}).keys() & {"dtype", "torch_dtype"}:
             new = copy(new)
             new.init_kwargs = new.init_kwargs | {"dtype": new.config.dtype}
@@ -104,7 +103,7 @@ class Shipment:
         try:
             yield
         except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
-            if isinstance(error, InputError | torch.OutOfMemoryError) or not self.differences:
+            if isinstance(error, InputError) or is_out_of_memory(error) or not self.differences:
                 raise
             raise CannotRun(
                 f"{self.source.name}: it cannot be run as it ships ({quoted(error)}). It differs in: "

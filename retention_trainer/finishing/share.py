@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
-from accelerate.utils import broadcast
+from accelerate.utils import broadcast, fsdp2_canonicalize_names
 from torch import Tensor
 
 from ..modeling.weights import gather_param, set_param
@@ -19,11 +19,11 @@ def beside_old_weights(tuned: Any, old: Any) -> Pairs:
     # Plain LoRA starts with one factor at 0. PiSSA and its like start elsewhere.
     start = getattr(getattr(tuned, "active_peft_config", None), "init_lora_weights", None)
     zeroed = ("lora_B", "lora_embedding_A") if start in (True, "gaussian", "eva") else ()
-    for name, weight in tuned.named_parameters():
+    for name, weight in fsdp2_canonicalize_names(dict(tuned.named_parameters())).items():
         if weight.requires_grad and name in before and before[name].shape == weight.shape:
-            pairs.append((weight, before[name].detach().cpu()))
+            pairs.append((weight, gather_param(before[name]).cpu()))
         elif weight.requires_grad and any(factor in name for factor in zeroed):
-            pairs.append((weight, torch.zeros_like(weight, device="cpu")))
+            pairs.append((weight, torch.zeros(weight.shape, dtype=weight.dtype)))
     return pairs
 
 

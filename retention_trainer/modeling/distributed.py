@@ -11,7 +11,6 @@ from transformers import TrainingArguments
 
 from ..config import RetentionConfig, sharding
 from ..errors import InputError
-from .loading import is_quantized
 
 
 def is_sharded(accelerator: Accelerator) -> bool:
@@ -33,22 +32,25 @@ def require_unsharded(args: RetentionConfig, what: str) -> None:
         raise InputError(f"{what} cannot run under {engine}. Use one process, or DDP.")
 
 
-def choose_layers_to_wrap(accelerator: Accelerator, model: Any) -> None:
-    """Choose the layers that FSDP wraps, leaving out embedding blocks such as ViT's.
+def refuse_deepspeed(args: RetentionConfig, what: str) -> None:
+    """Refuse work that loads a second model. DeepSpeed has one engine in a run, for the model that trains."""
+    if sharding(args) == "DeepSpeed":
+        raise InputError(f"{what} cannot run under DeepSpeed. Use FSDP, DDP or one process.")
+
+
+def layers_to_wrap(model: Any) -> list[str]:
+    """Name the classes of the layers that FSDP shards, leaving out embedding blocks such as ViT's.
 
     Accelerate shards the input embedding itself, and fails if it has already wrapped a block around it.
     """
+    names = {type(module).__name__ for module in model.modules()}.intersection(model._no_split_modules or ())
+    return sorted(name for name in names if not name.endswith("Embeddings"))
+
+
+def choose_layers_to_wrap(accelerator: Accelerator, model: Any) -> None:
     plugin = accelerator.state.fsdp_plugin if accelerator.distributed_type == DistributedType.FSDP else None
     if plugin is not None and plugin.transformer_cls_names_to_wrap is None:
-        names = {type(module).__name__ for module in model.modules()}.intersection(model._no_split_modules or ())
-        plugin.transformer_cls_names_to_wrap = sorted(name for name in names if not name.endswith("Embeddings"))
-
-
-def place_for_scoring(model: Any, args: TrainingArguments, accelerator: Accelerator) -> None:
-    """Move the model to its device. With `bf16_full_eval` or `fp16_full_eval`, `Trainer` has left it on the CPU."""
-    is_placed = is_sharded(accelerator) or hasattr(model, "hf_device_map") or is_quantized(model)
-    if (args.bf16_full_eval or args.fp16_full_eval) and not is_placed:
-        model.to(args.device)
+        plugin.transformer_cls_names_to_wrap = layers_to_wrap(model)
 
 
 def avoid_reentrant_checkpointing(args: TrainingArguments) -> None:

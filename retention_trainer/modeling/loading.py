@@ -26,7 +26,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from ..errors import InputError, ignoring, require_format
+from ..errors import InputError, ignoring, is_out_of_memory, require_format
 from .adapter_base import BASE_NAME, choose_base, origin_of, record_base, recorded_base
 from .names import ModelName, for_any_model
 from .names import locate_model as locate_model
@@ -78,8 +78,8 @@ class ModelSource:
         self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
         self.notes: list[str] = []
         self.mending: str | None = None
-        if "torch_dtype" not in self.init_kwargs:
-            self.init_kwargs.setdefault("dtype", torch.float32)
+        self._has_given_dtype = bool(self.init_kwargs.keys() & {"dtype", "torch_dtype"})
+        self.load_in(keeps_dtype=False)
         if self._own.is_local and not Path(self._own.path).is_dir():
             raise InputError(f"{self._own}: no such folder. Give a model's folder, or its id on the hub.")
         if self._own.is_local and (checkpoint := last_checkpoint(Path(self._own.path))):
@@ -95,6 +95,11 @@ class ModelSource:
             is_head = any(head in "".join(self.config.architectures or ()) for head in _HEADS_WITH_CLASSES)
             if is_head and set(self.config.id2label) != set(range(self.config.num_labels)):
                 raise ValueError("the keys of id2label are not the numbers from 0 on")
+
+    def load_in(self, keeps_dtype: bool) -> None:
+        """Have the weights load in the type that they are stored in, or in float32, unless a `dtype` was given."""
+        if not self._has_given_dtype:
+            self.init_kwargs = self.init_kwargs | {"dtype": "auto" if keeps_dtype else torch.float32}
 
     def _old_model(self, name: str | None) -> "ModelSource | None":
         """Return the old model, unless its folder is gone, as it may be by a run's later stages."""
@@ -318,6 +323,7 @@ class ModelSource:
     def _load_adapter(self, base: Any, folder: str) -> tuple[PeftModel, Any]:
         """Return the model with its adapter, and the keys that did not load, which only `load_adapter` tells."""
         settings = {"is_trainable": True, "key_mapping": getattr(base, "_checkpoint_conversion_mapping", None)}
+        settings["torch_device"] = "cpu"  # Otherwise every process reads the file onto the first GPU.
         with warnings.catch_warnings(), ExitStack() as stack:
             warnings.filterwarnings("ignore", f".*((missing|unexpected) adapter keys|{_NO_STORAGE})")
             # Hide the `device_map`, or PEFT dispatches the model again by one of its own.
@@ -378,7 +384,7 @@ class ModelSource:
 def may_come_from_a_file(error: BaseException) -> bool:
     """Whether a model's files could have caused an error. Tokenizers raises a bare `Exception`, or panics."""
     is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
-    return is_fault and not isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_fault and not is_out_of_memory(error)
 
 
 def _some(names: Collection[str]) -> str:

@@ -39,16 +39,21 @@ def gather_param(weight: torch.Tensor) -> torch.Tensor:
 
 def set_param(weight: torch.Tensor, values: torch.Tensor) -> None:
     """Overwrite a weight with all its `values`. If it is sharded, every process has to."""
-    if isinstance(own := weight.detach(), DTensor):
-        own.copy_(distribute_tensor(values.to(own.dtype), own.device_mesh, own.placements))
-    elif hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping"):
+    if hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping"):
         from deepspeed import utils, zero
 
         with zero.GatheredParameters(weight, modifier_rank=0):
             weight.detach().copy_(values)
         utils.safe_set_full_fp32_param(weight, values)  # DeepSpeed's next step starts from this copy.
     else:
-        own.copy_(values)
+        weight.detach().copy_(shaped_like(weight, values))
+
+
+def shaped_like(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return `values` with a weight's type, device and sharding."""
+    if isinstance(own := weight.detach(), DTensor) and not isinstance(values, DTensor):
+        return distribute_tensor(values.to(own.dtype), own.device_mesh, own.placements)
+    return values.to(own.device, own.dtype)
 
 
 def master_param(weight: torch.Tensor) -> torch.Tensor:

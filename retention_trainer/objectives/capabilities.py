@@ -54,6 +54,10 @@ class WritesAnswers(ABC):
     def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
         """Return the most tokens that an answer to the row may have. `max_new_tokens` defaults to the run's."""
 
+    def batch_room(self, row: Row, max_new_tokens: int | None = None) -> int:
+        """Return how long a batch that has this row may go on writing. Its own answer is cut at `answer_room`."""
+        return self.answer_room(row, max_new_tokens)
+
     @abstractmethod
     def stop_ids(self, model: Any, as_shipped: bool = False) -> list[int]:
         """Return the tokens that end an answer: the tokenizer's and the model's, or `as_shipped`, the model's."""

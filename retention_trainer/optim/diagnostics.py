@@ -136,7 +136,7 @@ def regularity(
     if not len(worst := worst[values[worst] > -margin]):
         return None
     rows = [_sketch(_gradient(problem, point, k, means.new_ones(1), means, draws)) for k in worst.split(1)]
-    return float(torch.linalg.svdvals(torch.stack(rows).double())[-1]) if len(rows) <= len(rows[0]) else 0.0
+    return float(torch.linalg.svdvals(torch.stack(rows).cpu().double())[-1]) if len(rows) <= len(rows[0]) else 0.0
 
 
 def _batches(draws: int, stream: str) -> Iterator[Generator]:

@@ -1,10 +1,13 @@
 """Grouping protected rows into batches, and sharing those out among the processes."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from accelerate import Accelerator
+from accelerate.utils.memory import clear_device_cache
 
+from ..errors import is_out_of_memory
 from ..modeling.devices import pass_overhead
 from ..modeling.distributed import is_sharded
 from ..objectives.rows import ORDINARY_ROW, Row
@@ -55,6 +58,27 @@ def batches_by_length(lengths: list[int], kinds: Sequence[Any], size: int) -> li
         else:
             batches.append([index])
     return batches
+
+
+def halving(run: Callable[[list[int]], list[T]]) -> Callable[[list[int]], list[T]]:
+    """Return `run`, made to split a batch that does not fit in memory, and every later one that is as large."""
+    most_rows = sys.maxsize
+
+    def in_parts(batch: list[int]) -> list[T]:
+        nonlocal most_rows
+        results: list[T] = []
+        while part := batch[len(results) :][:most_rows]:
+            try:
+                results += run(part)
+                continue
+            except RuntimeError as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
+            most_rows = len(part) // 2
+            clear_device_cache(garbage_collection=True)  # Only here has the error let go of the pass's tensors.
+        return results
+
+    return in_parts
 
 
 def bundles(parts: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:

@@ -6,22 +6,27 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import AutocastKwargs, gather_object
 from tqdm.auto import tqdm
 
+from ..config import Unset
+from ..modeling.devices import memory_factor
 from ..modeling.distributed import is_sharded, reshard
 from ..modeling.modes import eval_mode
 from ..modeling.replicas import Pass, replica_devices, spread
 from ..modeling.weights import precision
 from ..objectives.base import Objective
 from ..objectives.capabilities import WritesAnswers
+from ..objectives.chat.answer import is_stuck
 from ..objectives.rows import Output, Row
 from .answers import AnswerStore
-from .batches import batches_by_length, chunks
+from .batches import batches_by_length, chunks, halving
 
 T = TypeVar("T")
 #: Long greedy answers are written in rounds: this many tokens first, and then as many as they have so far.
 FIRST_ROUND_TOKENS = 128
+#: The default `generation_batch_size` grows with a device's memory by at most this factor.
+MOST_BATCH_FACTOR = 8
 
 
 class Scorer:
@@ -45,7 +50,7 @@ class Scorer:
 
     def progress(self, description: str, total: int) -> tqdm:
         hidden = self.objective.args.disable_tqdm or not self.accelerator.is_local_main_process or not total
-        return tqdm(desc=description, total=total, unit="row", disable=hidden)
+        return tqdm(desc=description, total=total, unit="row", disable=hidden, leave=False)
 
     def score(
         self,
@@ -102,7 +107,9 @@ class Scorer:
             unfinished = [
                 i
                 for i in unfinished
-                if answers[i][-1] not in stops and len(answers[i]) < writer.answer_room(rows[i], most)
+                if answers[i][-1] not in stops
+                and len(answers[i]) < writer.answer_room(rows[i], most)
+                and not is_stuck(answers[i])
             ]
         return answers
 
@@ -116,10 +123,8 @@ class Scorer:
         store: AnswerStore | None,
     ) -> list[list[int]]:
         most = (decoding or {}).get("max_new_tokens")
-        kinds = list(zip_longest((writer.answer_room(row, most) for row in rows), owners))
-        batches = batches_by_length(
-            [row.answer_start for row in rows], kinds, self.objective.args.generation_batch_size
-        )
+        kinds = list(zip_longest((writer.batch_room(row, most) for row in rows), owners))
+        batches = batches_by_length([row.answer_start for row in rows], kinds, self._answers_at_once())
         found = [store and store.find([rows[i] for i in batch]) for batch in batches]
         missing = sorted(set(gather_object([number for number, answers in enumerate(found) if not answers])))
         results: dict[int, list[int]] = {}
@@ -137,6 +142,13 @@ class Scorer:
         results |= self.run_batches(run, [batches[number] for number in missing], bar, keep)
         return [results[index] for index in range(len(rows))]
 
+    def _answers_at_once(self) -> int:
+        """Return `generation_batch_size`. Its default grows with the device, where a batch can be halved again."""
+        size = self.objective.args.generation_batch_size
+        if not isinstance(size, Unset) or is_sharded(self.accelerator):
+            return size
+        return size * min(MOST_BATCH_FACTOR, *gather_object([memory_factor(self.accelerator.device)]))
+
     def run_batches(
         self,
         run: Callable[[list[int]], list[T]],
@@ -147,7 +159,10 @@ class Scorer:
         """Return what `run` gives for each row number of `batches`."""
         results: dict[int, T] = {}
         rank, processes = self.accelerator.process_index, self.accelerator.num_processes
-        with torch.no_grad(), eval_mode(self.model), self.accelerator.autocast():
+        # Under sharding a pass is a collective, which one process cannot repeat alone.
+        run = run if is_sharded(self.accelerator) else halving(run)
+        # Autocast's cache would hold a second copy of every weight that is not frozen.
+        with torch.no_grad(), eval_mode(self.model), self.accelerator.autocast(AutocastKwargs(cache_enabled=False)):
             for one_each in chunks(batches, processes):
                 mine = [run(one_each[rank])] if rank < len(one_each) else []
                 if not mine and is_sharded(self.accelerator):

@@ -16,6 +16,7 @@ from ..migrations import cached_by_set
 from ..modeling.distributed import is_sharded
 from ..modeling.generation import generation_settings
 from ..modeling.weights import fingerprint
+from ..objectives.chat.answer import is_stuck
 from ..objectives.rows import ScoredRow
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task, distinct_prompts
@@ -87,15 +88,15 @@ class Reference:
             cut = [item for item, row in pairs if self.can_go_on(item, row, self.args.whole_answer_tokens)]
             waiting.append([cut[index] for index in distinct_prompts(cut, self.args.compared_answers)])
         first = self._finished([items[:WHOLE_ANSWERS] for items in waiting])
-        more = self._finished(
-            [items[WHOLE_ANSWERS : _affordable(done)] for items, done in zip(waiting, first, strict=True)]
-        )
+        counts = [_affordable(done, self.args.whole_answer_tokens) for done in first]
+        more = self._finished([items[WHOLE_ANSWERS:count] for items, count in zip(waiting, counts, strict=True)])
         return [task.whole_answers or one + other for task, one, other in zip(tasks, first, more, strict=True)]
 
     def can_go_on(self, item: Item, row: ScoredRow, most: int) -> bool:
         """Whether the old model's answer in `row` was cut, and a limit of `most` tokens would let it write more."""
         writer, model = self.scorer.objective.writer, self.scorer.model
-        if row.seed is not None:  # A sampled text has no end that matters more than its start.
+        # A sampled text has no end that matters more than its start, and one that is stuck has none at all.
+        if row.seed is not None or is_stuck(row.answer_ids):
             return False
         if writer is None or item.is_scored or writer.answer_room(row, most or 1) <= len(row.answer_ids):
             return False
@@ -191,7 +192,8 @@ class Reference:
         return AnswerStore(self.folder, self.write_folder, [self.old_model, view, device, self._generation, decoding])
 
 
-def _affordable(answered: list[Item]) -> int:
-    """Return how many answers of this length fit in `WHOLE_TOKENS`, or 0 if too few to be worth another batch."""
-    count = WHOLE_TOKENS * len(answered) // max(sum(len(item.row.answer_ids) for item in answered), 1)
+def _affordable(answered: list[Item], most: int) -> int:
+    """Return how many such answers, of up to `most` tokens, fit in `WHOLE_TOKENS`; or 0 if too few for a batch."""
+    lengths = [most if is_stuck(ids := item.row.answer_ids) else len(ids) for item in answered]
+    count = WHOLE_TOKENS * len(answered) // max(sum(lengths), 1)
     return count if count >= 2 * WHOLE_ANSWERS else 0

@@ -12,8 +12,10 @@ from ..callbacks import RunCallback
 from ..checkpoint.state import STATE_KEY, read
 from ..errors import InputError
 from ..finishing.share import Pairs
+from ..modeling.weights import gather_param, shaped_like
 from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scores import Reference
+from ..run import Run
 from ..trainer import RetentionTrainer
 from ..training.head import HeadFit
 
@@ -40,7 +42,7 @@ def learning_rate(pairs: Pairs) -> float:
     """Return a rate that suits how far the weights have moved from their old values."""
     if not pairs:
         raise InputError("the tuned weights cannot be matched with the old ones, to choose a rate. Set learning_rate.")
-    squares = sum((weight.cpu().float() - old).square().sum().item() for weight, old in pairs)
+    squares = sum((gather_param(weight).cpu().float() - old).square().sum().item() for weight, old in pairs)
     return math.sqrt(squares / sum(weight.numel() for weight, _ in pairs)) / STEPS_TO_UNDO
 
 
@@ -60,22 +62,24 @@ class Pace(RunCallback):
     def _head(self) -> HeadFit | None:
         return self.trainer._shaping.head if self.trainer._shaping else None
 
-    def on_old_model(self, reference: Reference, checkpoint: Path | None) -> None:
+    def on_run_begin(self, run: Run, checkpoint: Path | None) -> None:
+        if checkpoint:
+            saved = read(checkpoint)[PROGRESS_KEY]
+            self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
+        if self.has_held:
+            self.trainer._output.resumed_at = self.trainer._draws().steps  # So that no further step is taken.
+
+    def on_old_model(self, reference: Reference) -> None:
         trainer = self.trainer
         pairs = trainer._old_weights or []
         if self.chooses_rate:
-            trainer.args.learning_rate = learning_rate(pairs)
+            _set_rate(trainer, learning_rate(pairs))
             trainer._inputs.warnings.say(f"the repair's learning rate is {trainer.args.learning_rate:.1e}.")
         classifier = trainer._objective.classifier
         if trainer._has_target and classifier and classifier.old_class_count < len(classifier.class_names):
             self.pulled = pairs
         elif not trainer._has_target:  # With no rows of the new skill, only staying near the tuned weights keeps it.
             self.pulled = [(one, one.detach().clone()) for one in trainer.model.parameters() if one.requires_grad]
-        if checkpoint:
-            saved = read(checkpoint)[PROGRESS_KEY]
-            self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
-        if self.has_held:
-            trainer._output.resumed_at = trainer._draws().steps  # So that no further step is taken.
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Keep the pull to the old weights only under a fitted head, since only a fit restores the new classes."""
@@ -89,7 +93,7 @@ class Pace(RunCallback):
     def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         """Decay each pulled weight towards its value, as AdamW decays it towards 0. The first step changes nothing."""
         for weight, value in self.pulled if state.global_step else ():
-            weight.lerp_(value.to(weight), PULL * 0.5 ** (state.global_step / PULL_HALF_LIFE))
+            weight.lerp_(shaped_like(weight, value), PULL * 0.5 ** (state.global_step / PULL_HALF_LIFE))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         interval = FIT_INTERVAL if self._head else CHECK_INTERVAL
@@ -109,6 +113,15 @@ class Pace(RunCallback):
             return False  # Reading all the validation rows would only confirm it.
         with head.tried() if head else nullcontext():
             return not trainer._tasks_not_held()
+
+
+def _set_rate(trainer: RetentionTrainer, rate: float) -> None:
+    """Set the peak rate. Under FSDP the optimizer and its schedule are made before the old model is read."""
+    factor, trainer.args.learning_rate = rate / trainer.args.learning_rate, rate
+    if trainer.optimizer is not None and (schedule := trainer.lr_scheduler) is not None:
+        schedule.base_lrs = [factor * one for one in schedule.base_lrs]
+        for group in trainer.optimizer.param_groups:
+            group["lr"], group["initial_lr"] = factor * group["lr"], factor * group["initial_lr"]
 
 
 def _is_plainly_over(method: Method) -> bool:

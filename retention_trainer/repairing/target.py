@@ -10,7 +10,8 @@ from ..data.sources import Source
 from ..data.tally import Tally
 from ..errors import InputError
 from ..modeling.loading import ModelSource
-from ..modeling.placement import placed
+from ..modeling.placement import loaded_for_scoring
+from ..modeling.precision import can_keep_dtype
 from ..objectives.base import Objective
 from ..reference.scorer import Scorer
 from ..run_warnings import RunWarnings
@@ -44,10 +45,10 @@ def with_answers(source: Source, tuned: ModelSource, objective: Objective, warni
             f"{source.label}: prompts with images or audio need their answers. Add them, or leave out train."
         )
     accelerator = Accelerator(cpu=args.use_cpu, mixed_precision=args.mixed_precision)
-    model = objective.load(tuned)
-    scorer = Scorer(placed(model, accelerator.device), objective, accelerator)
+    tuned.load_in(can_keep_dtype(tuned, args, will_train=False, has_adapter=tuned.is_adapter))
+    scorer = Scorer(loaded_for_scoring(lambda: objective.load(tuned), args, accelerator), objective, accelerator)
     with scorer.progress("Tuned model, the target's answers", len(prompts)) as bar:
         answers = scorer.answer(prompts, bar)
-    del model, scorer
+    del scorer
     gc.collect()
     return [objective.record(row.with_answer(ids), training=True) for row, ids in zip(prompts, answers, strict=True)]

@@ -41,7 +41,7 @@ class _FreezeScores(RunCallback):
     def __init__(self, run: Run) -> None:
         self.run, self.has_waited = run, False
 
-    def on_old_model(self, reference: Reference, checkpoint: Path | None) -> None:
+    def on_old_model(self, reference: Reference) -> None:
         self.has_waited = self.run.can_wait(reference)
         if not self.has_waited:
             freeze_scores(self.run.inputs.tasks, reference, _OLD_ROWS)

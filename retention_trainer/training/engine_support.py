@@ -12,8 +12,8 @@ from ..objectives.base import Objective
 _GATHERS_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 
 
-def check_engine(args: RetentionConfig, objective: Objective, model: Any) -> None:
-    """Refuse what the engine cannot train. `model` need not be loaded."""
+def check_engine(args: RetentionConfig, objective: Objective, model: Any, will_train: bool = True) -> None:
+    """Refuse what the engine cannot train, or judge. `model` need not be loaded."""
     if getattr(model, "is_distributed_loading_by_transformers", False) or "distributed_config" in (
         args.model_init_kwargs or {}
     ):
@@ -22,9 +22,9 @@ def check_engine(args: RetentionConfig, objective: Objective, model: Any) -> Non
         return
     if not objective.can_be_sharded:
         require_unsharded(args, f"the {objective.name} objective")
-    if args.method_class.optimizer_class is not None:
+    if will_train and args.method_class.optimizer_class is not None:
         require_unsharded(args, f"the optimizer of {args.method}")
-    if args.diagnostics:
+    if will_train and args.diagnostics:
         require_unsharded(args, "diagnostics")
     if is_quantized(model):
         require_unsharded(args, "a quantized model")

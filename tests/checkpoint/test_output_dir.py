@@ -19,7 +19,7 @@ from retention_trainer.checkpoint.record import RECORD_NAME, FileRecord, signatu
 from retention_trainer.checkpoint.results import remove_results
 from retention_trainer.checkpoint.scratch import scratch_for_read_only_cache
 from retention_trainer.cli import main
-from retention_trainer.modeling.distributed import place_for_scoring
+from retention_trainer.modeling.placement import place_for_scoring
 from retention_trainer.tasks.trained import TRAINED_ROWS_NAME
 
 from .. import tiny
@@ -214,6 +214,6 @@ def test_model_init_keeps_batch_norms_statistics(make_trainer, old_model, tokeni
 
 
 def test_the_model_is_on_its_device_when_it_is_read_before_a_full_evaluation():
-    args = SimpleNamespace(bf16_full_eval=True, device=torch.device("meta"))
+    args = SimpleNamespace(bf16_full_eval=True, use_liger_kernel=False, device=torch.device("meta"))
     place_for_scoring(model := nn.Linear(1, 1), args, Accelerator(cpu=True))
     assert model.weight.is_meta

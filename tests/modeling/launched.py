@@ -1,7 +1,8 @@
 """What `test_distributed.py` launches: several commands in turn, since starting processes takes most of the time.
 
-Its argument is a JSON file of the commands. After each, every process writes its exit code and its count of
-collectives at each step. In a run named "fails", the last process fails midway.
+Its argument is a JSON file of the commands. After each, every process writes its exit code, its count of
+collectives at each step, and whether the models that it scored were sharded.
+In a run named "fails", the last process fails midway.
 """
 
 import gc
@@ -15,11 +16,13 @@ import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
 from transformers import training_args
 
 from retention_trainer import RetentionTrainer, config
 from retention_trainer.cli import main
 from retention_trainer.objectives.generative import head
+from retention_trainer.reference.scorer import Scorer
 
 from .. import tiny
 
@@ -77,16 +80,23 @@ def run(path):
             train_dataset = datasets.Dataset.from_list(list(rows)).to_iterable_dataset()
         initialise(self, train_dataset=train_dataset, args=args, **others)
 
+    def noting_shards(self, model, *others):
+        sharded.add(any(isinstance(weight, DTensor) for weight in model.parameters()))
+        make_scorer(self, model, *others)
+
+    sharded, make_scorer, Scorer.__init__ = set(), Scorer.__init__, noting_shards
     RetentionTrainer.__init__, RetentionTrainer.training_step = streaming, counted_step
     PartialState.destroy_process_group = lambda *_: None
     for name, command in json.loads(path.read_text()).items():
         collectives.clear()
+        sharded.clear()
         gc.freeze()  # As in `conftest.py`.
         if command[0] == "mixin":
             code = train_host(*command[1:])
         else:
             code = main([argument.replace("{node}", os.environ["GROUP_RANK"]) for argument in command])
-        path.with_name(f"{name}-{rank}.json").write_text(json.dumps({"code": code, "collectives": collectives}))
+        ended = {"code": code, "collectives": collectives, "sharded": list(sharded)}
+        path.with_name(f"{name}-{rank}.json").write_text(json.dumps(ended))
         torch.distributed.barrier()
 
 

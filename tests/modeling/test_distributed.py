@@ -21,7 +21,7 @@ from .launching import launch
 pytestmark = pytest.mark.slow
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear"}
 DDP_ONLY = ("sox", "sonx", "alexr2", "seeing")
-REPAIRS = ("repair", "repair-without-rows")
+REPAIRS = ("repair", "repair-without-rows", "repair-at-its-own-rate")
 # ZeRO-3 takes these through the same code of ours as ZeRO-2.
 LEFT_OUT = {"ddp": (), "fsdp2": DDP_ONLY, "zero2": (*DDP_ONLY, "streamed", "vit"), "zero3": DDP_ONLY}
 # SGD, because Adam would hide a gradient of the wrong size.
@@ -96,6 +96,11 @@ def outcome(folder):
     return load_file(weights), state["RetentionTrainer"]["constraints"], Report.load(folder / "retention.json")
 
 
+def rates(folder):
+    logs = json.loads((folder / "checkpoint-4" / "trainer_state.json").read_text())["log_history"]
+    return [entry["learning_rate"] for entry in logs if "learning_rate" in entry]
+
+
 def assert_same(expected, actual):
     one, two = outcome(expected), outcome(actual)
     assert any(multiplier > 0 for task in one[2].tasks for multiplier in task.multipliers)
@@ -103,7 +108,11 @@ def assert_same(expected, actual):
     assert_close(two[0], one[0], atol=1e-3 if expected.name == "grown" else 1e-5, rtol=1e-4)
     assert_close(two[1], one[1], atol=1e-4, rtol=2e-2)  # The history is stored to three digits.
     assert_close(two[1]["method"], one[1]["method"], atol=1e-4, rtol=1e-3)
-    for old, new in zip(one[2].tasks, two[2].tasks, strict=True):
+    assert_same_reports(one[2], two[2])
+
+
+def assert_same_reports(expected, actual):
+    for old, new in zip(expected.tasks, actual.tasks, strict=True):
         assert (new.before, new.after) == pytest.approx((old.before, old.after), abs=1e-3)
         assert (new.verdict, new.answers) == (old.verdict, old.answers)
 
@@ -131,11 +140,14 @@ def stage_command(recipe, folder):
     return train(staged, folder / "stage")
 
 
-def repair_commands(recipe, tuned, folder):
+def repair_commands(recipe, tuned_model, folder):
     """Repair with and without a target in one process, and return the commands that do the same in two."""
-    commands = {}
-    for name, own in zip(REPAIRS, ([], ["--train", "null", "--eval", "null"]), strict=True):
-        flags = ["--new", tuned, "--max_steps", 4, "--warmup_steps", 0, *own]
+    commands, settings = {}, yaml.safe_load(recipe.read_text())
+    del settings["learning_rate"]
+    (without_rate := recipe.with_name("no-rate.yml")).write_text(yaml.safe_dump(settings | {"logging_steps": 1}))
+    for name, own in zip(REPAIRS, ([], ["--train", "null", "--eval", "null"], []), strict=True):
+        recipe, is_lora = (without_rate, False) if name == REPAIRS[-1] else (recipe, True)
+        flags = ["--new", tuned_model(is_lora), "--max_steps", 4, "--warmup_steps", 0, *own]
         alone = train(recipe, folder / f"one-{name}", *flags, "--per_device_train_batch_size", 8, "--use_cpu")
         assert main(["repair", *alone[1:]]) == 0
         commands[name] = ["repair", *train(recipe, folder / name, *flags)[1:]]
@@ -179,11 +191,12 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         reentrant = ["--gradient_checkpointing_kwargs", "{use_reentrant: true}"]
         commands["reentrant"] = train(alone["auto-lora"], tmp_path / "reentrant", *reentrant)
         commands |= clip_commands(tmp_path, trained_once("clip", test_clip.teach))
-        commands |= repair_commands(alone["auto"], tuned_model(True), tmp_path)
         commands["stage"] = stage_command(alone["grown"], tmp_path)
+    if not (is_deepspeed := engine.startswith("zero")):
+        commands |= repair_commands(alone["auto"], tuned_model, tmp_path)
     hosts = ("SFT", "GRPO") if engine == "ddp" and device == "cpu" else ()
     commands |= {name: ["mixin", name, old_model, str(tmp_path / name)] for name in hosts}
-    commands["check"] = ["check", *commands["auto"][1:]]
+    commands["check"] = ["check", *commands["auto-lora"][1:], "--report", str(tmp_path / "checked.json")]
     if engine == "fsdp2":
         commands["chat"] = on_a_tiny_qwen("recipe-all-weights.yaml", tmp_path / "chat")
     commands["fails"] = train(alone["sonex"], tmp_path / "fails", "--run_name", "fails")
@@ -191,7 +204,7 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     result = launch(engine, device, commands, tmp_path)
     assert result.returncode != 0 and "one process failed" in result.stderr, result.stderr[-6000:]
     ended = {name: json.loads((tmp_path / f"{name}-1.json").read_text()) for name in list(commands)[:-1]}
-    assert result.stdout.count("Verdict:") == len(ended) - (engine != "ddp") - len(hosts)
+    assert result.stdout.count("Verdict:") == len(ended) - is_deepspeed - len(hosts)
 
     for name, first in ({name: name for name in alone} | resumed).items():
         with subtests.test(name):
@@ -203,6 +216,16 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
     with subtests.test("every process's files are recorded"):
         written = {path for path in (tmp_path / "auto").rglob("*") if path.is_file()}
         assert written - set(FileRecord(tmp_path / "auto").owned()) == {tmp_path / "auto" / RECORD_NAME}
+    for name in () if is_deepspeed else REPAIRS:
+        with subtests.test(name):
+            assert_same(tmp_path / f"one-{name}", tmp_path / name)
+            assert rates(tmp_path / name) == pytest.approx(rates(tmp_path / f"one-{name}"))
+    with subtests.test("check"):
+        assert (ended["check"]["code"] == 2) == is_deepspeed
+        assert ended["check"]["sharded"] == ([] if is_deepspeed else [engine == "fsdp2"])
+        if not is_deepspeed:
+            assert main([*commands["check"][:-1], str(tmp_path / "alone.json"), "--use_cpu"]) == ended["check"]["code"]
+            assert_same_reports(*(Report.load(tmp_path / f"{name}.json") for name in ("alone", "checked")))
     for name in hosts:
         with subtests.test(f"the mixin on {name}Trainer"):
             assert_same_host(name, old_model, tmp_path / name)
@@ -212,9 +235,6 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
         with subtests.test("a stage, with its fits of the head"):
             two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("stage", "one-stage"))
             assert_close(two, one, atol=1e-2, rtol=0)  # L-BFGS stops a little short, and not in the same place.
-        for name in REPAIRS:
-            with subtests.test(name):
-                assert_same(tmp_path / f"one-{name}", tmp_path / name)
         with subtests.test("reentrant checkpointing"):
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "reentrant")
         with subtests.test("a step adds one collective"):
@@ -226,6 +246,5 @@ def test_two_processes_match_one(engine, device, alone, tmp_path, subtests, trai
             assert main(commands["auto-lora"] + flags) == 0
             assert_same(alone["auto-lora"].with_suffix(""), tmp_path / "auto-lora")
     else:
-        assert ended["check"]["code"] == 2
         assert engine != "fsdp2" or Report.load(tmp_path / "chat" / "run" / "retention.json").tasks[0].kl > 0
         assert main(commands["auto"] + ["--resume_from_checkpoint"]) == 2

@@ -6,7 +6,7 @@ from peft import LoraConfig, PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
-from retention_trainer import InputError, ProtectedTask, Report
+from retention_trainer import InputError, ProtectedTask, Report, RetentionTrainer
 from retention_trainer.cli import main
 from retention_trainer.modeling.weights import keep_trainable
 
@@ -147,3 +147,34 @@ def test_the_report_names_both_precisions_when_they_differ(make_trainer):
     report = trainer.check()
     assert (report.precision.old, report.precision.new) == ("float32", "bfloat16")
     assert "bfloat16" in str(report)
+
+
+@pytest.mark.parametrize("averages", [True, False])
+def test_a_second_visible_gpu_does_not_double_a_quantized_models_loss(make_config, old_model, averages):
+    weights = []
+    for count in (1, 2):
+        settings = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "max_grad_norm": 0, "finish": False}
+        settings |= {"model_init_kwargs": {"quantization_config": NF4}, "average_tokens_across_devices": averages}
+        args = make_config(str(count), per_device_train_batch_size=8 // count, **settings)
+        args._n_gpu = count
+        parts = {"train_dataset": tiny.skill_rows("new")[:8], "protected_datasets": {"old": HELD_OUT}}
+        (trainer := RetentionTrainer(old_model, args, peft_config=LoraConfig(**LORA), **parts)).train()
+        weights.append([one for one in trainer.model.parameters() if one.requires_grad])
+    assert_close(weights[1], weights[0])
+
+
+def test_training_half_precision_weights_is_warned_of(make_trainer, caplog):
+    make_trainer(model_init_kwargs={"dtype": "bfloat16"}, max_steps=1).train()
+    assert "train in half precision" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_running_out_of_memory_gives_advice(make_recipe, tuned_model, monkeypatch, capsys, command):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. If reserved memory is large")
+
+    flags = ["--new", tuned_model(True)] * (command == "check")
+    monkeypatch.setattr(torch.nn.Embedding, "forward", full)
+    assert main([command, str(make_recipe()), *flags]) == 2
+    last = capsys.readouterr().err.splitlines()[-2:]
+    assert last[0].endswith("Tried to allocate 2.00 GiB)") and "gradient_checkpointing" in last[1]

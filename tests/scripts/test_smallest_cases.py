@@ -7,10 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from retention_trainer import Report, RetentionConfig
 from retention_trainer.report.results import VERDICTS
 from scripts import harness
+from scripts.cost import large_model
 from scripts.data import kinds, small_llama
 from scripts.retention import clip_signs
 from scripts.rivals import frontier, kernel_lda, methods, settings
@@ -315,3 +317,17 @@ def test_many_tasks(run, data, monkeypatch):
     shown = run("verdict.many_tasks", data, "work", *flags, TASKS=2, TASK_COUNTS=(2,), TUNING_STEPS=1)
     counts = [line.split("|")[4:7] for line in shown.splitlines() if line.startswith("| lookups")]
     assert len(counts) == 2 and sum(int(cell) for row in counts for cell in row) == len(many_tasks.Lookups.rates)
+
+
+def test_large_model(run):
+    shown = run("cost.large_model", SIZES=large_model.SIZES | {"num_hidden_layers": 1})
+    weights, *passes = map(float, re.findall(r"\| ([\d.]+) \|", shown))
+    assert weights == 2.5 and min(passes) > weights  # By hand: 2 bytes each of 2 x 545M and 233M weights.
+
+
+def test_live_bytes_follow_tensors_and_not_their_views():
+    with large_model.LiveBytes() as live:
+        first = torch.empty(10, device="meta")
+        view = (first + 1)[:5]
+        del first
+        assert (live.now, live.peak, len(view)) == (40, 80, 5)

@@ -13,6 +13,8 @@ from .turns import INLINE_TAGS, function_of
 THOUGHT_TAGS = INLINE_TAGS | {"<|channel|>analysis<|message|>": "<|end|>"}
 #: An answer loops if it is cut off in a stretch of at least this many tokens that is this many copies of one phrase.
 LOOP_TOKENS, LOOP_COPIES = 16, 3
+#: After a loop of this many tokens, a greedy answer is taken never to end, and is written no further.
+STUCK_TOKENS = 96
 CUT_THOUGHTS = (
     "most of the old model's answers are cut off within their thought, so what follows it is neither protected nor "
     "judged. Raise max_new_tokens, and max_length with it"
@@ -53,12 +55,16 @@ class Answer:
         return bool(thought) and not rest and not self.has_stopped
 
 
-def ends_in_a_loop(ids: list[int]) -> bool:
+def ends_in_a_loop(ids: list[int], least_tokens: int = LOOP_TOKENS) -> bool:
     for period in range(1, len(ids) // LOOP_COPIES + 1):
-        stretch = max(LOOP_COPIES * period, LOOP_TOKENS)
+        stretch = max(LOOP_COPIES * period, least_tokens)
         if stretch <= len(ids) and ids[-1] == ids[-1 - period] and ids[-stretch:-period] == ids[period - stretch :]:
             return True
     return False
+
+
+def is_stuck(ids: list[int]) -> bool:
+    return ends_in_a_loop(ids, STUCK_TOKENS)
 
 
 def has_known_calls(chat: ChatTemplate) -> bool:

@@ -153,7 +153,8 @@ class Generative(Objective, WritesAnswers):
         if settings.pop(BY_SEED, False):
             settings["logits_processor"] = LogitsProcessorList([_SeededNoise(rows)])
         (inputs, skip), stops = self.prompt_batch(rows), self.stop_ids(model, as_shipped)
-        room = min(self.answer_room(row, most) for row in rows)
+        rooms = [self.answer_room(row, most) for row in rows]
+        room = min(max(rooms), *(self.batch_room(row, most) for row in rows))
         if as_shipped:
             # Ask for one token more than is kept, or a forced end token would land where only this run cuts.
             length = min(room + 1, config.max_new_tokens or max((config.max_length or skip + room + 1) - skip, 1))
@@ -179,7 +180,7 @@ class Generative(Objective, WritesAnswers):
                 use_cache=True,
                 synced_gpus=sharding(self.args) is not None and self.args.world_size > 1,
             )
-        answers = output[:, skip : skip + room].tolist()
+        answers = [ids[: min(own, room)] for ids, own in zip(output[:, skip:].tolist(), rooms, strict=True)]
         return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
 
     def _with_own_input_names(self, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,10 @@ class CausalLM(CausalEncoding):
     def answer_room(self, row: Row, max_new_tokens: int | None = None) -> int:
         return min(super().answer_room(row, max_new_tokens), self.max_length - row.answer_start)
 
+    def batch_room(self, row: Row, max_new_tokens: int | None = None) -> int:
+        room, positions = max_new_tokens or self.args.max_new_tokens, self._positions or 0
+        return min(room, positions - row.answer_start) if positions > 0 else room
+
     def can_continue(self, model: Any, decoding: dict[str, Any] | None) -> bool:
         return self.is_plain_greedy(model, decoding)
 

@@ -37,7 +37,7 @@ class Answers(StockCall):
         def predict(inputs: list[Any]) -> list[Any]:
             rows = [(example and objective.encode_prompt(example)) or row for example, row in inputs]
             # A batch's answers are cut where its longest prompt leaves no room.
-            runs = (list(run) for _, run in groupby(rows, objective.answer_room))
+            runs = (list(run) for _, run in groupby(rows, objective.batch_room))
             batches = (run[at : at + self.batch_size] for run in runs for at in range(0, len(run), self.batch_size))
             return [ids for batch in batches for ids in objective.generate(model, batch, {AS_SHIPPED: UNSAMPLED})]
 

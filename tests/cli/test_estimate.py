@@ -1,0 +1,35 @@
+"""Each command says how long it will take before it starts."""
+
+import re
+
+import pytest
+
+from retention_trainer.cli import main, timing
+from retention_trainer.reference.scores import Reference
+
+PHASES = ["for the old model", "to train", "for the verdict"]
+
+
+class Started(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("command", "phases"),
+    [("train", PHASES), ("repair", PHASES), ("prepare", PHASES[:1]), ("check", PHASES[::2]), ("merge", PHASES[::2])],
+)
+def test_the_phases_come_before_the_old_models_work(
+    make_recipe, tuned_model, monkeypatch, capsys, tmp_path, command, phases
+):
+    def stop(*_, **__):
+        raise Started
+
+    flags = ["--new", tuned_model(True)] * (command not in ("train", "prepare"))
+    monkeypatch.setattr(Reference, "scores", stop)
+    for speed in (1e15, 1e6):
+        monkeypatch.setattr(timing, "_operations_per_second", lambda *_, speed=speed: speed)
+        with pytest.raises(Started):
+            main([command, str(make_recipe()), *flags, *["--to", str(tmp_path / str(speed))] * (command == "merge")])
+    (line,) = re.findall("expect roughly.*", capsys.readouterr().err)  # The fast machine takes under a minute.
+    total, *minutes = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", line))
+    assert [name for name in PHASES if name in line] == phases and total == sum(minutes) and "lower max_" in line
