@@ -17,7 +17,7 @@ from .errors import InputError
 from .evaluation.benchmarks.suite import Benchmarks
 from .evaluation.report import Report
 from .evaluation.verdict import run_verdict
-from .modeling.distributed import refuse_deepspeed
+from .modeling.distributed import require_second_model
 from .modeling.loading import ModelSource
 from .modeling.names import locate_model
 from .modeling.saved_weights import last_checkpoint, progress_of
@@ -134,7 +134,7 @@ def _require_a_model(folder: Path) -> None:
 def checking_run(recipe: Recipe, old: str | None, new: str | None) -> Run:
     """Return the run that judges the saved model `new` against `old`. Both default to the recipe's."""
     args, progress = recipe.args, None
-    refuse_deepspeed(args, "a check of saved models")
+    require_second_model(args, "a check of saved models")
     if new is None:
         _require_a_model(Path(args.output_dir))
     if recipe.stages:

@@ -26,7 +26,7 @@ from .finishing.share import Pairs, beside_old_weights
 from .modeling import distributed
 from .modeling.modes import frozen_statistics
 from .modeling.placement import place_for_scoring, use_one_device
-from .modeling.precision import HALF, to_float32, train_in_float32
+from .modeling.precision import HALF, train_in_float32
 from .modeling.weights import fingerprint, trainable_parameters_digest
 from .objectives.adapters import prepare_adapter, warn_of_adapter
 from .objectives.registry import hosts_objective
@@ -127,8 +127,10 @@ class RetentionMixin(SavesAndJudges):
                 self._run.args.preconditioner = "none"
             self._run.args.finish &= stored["finishes"]
             if self._run.keeps_dtype and not stored["keeps_dtype"]:
-                self._run.load_in(keeps_dtype=False)
-                to_float32(self.model)
+                raise InputError(
+                    f"{checkpoint}: its run was in float32, and the model is loaded in half precision already. Set "
+                    "resume_from_checkpoint in the trainer's args, so that it is known by then."
+                )
         for callback in run_callbacks(self):
             callback.on_run_begin(self._run, checkpoint)
         is_sharded = distributed.is_sharded(self.accelerator)

@@ -27,7 +27,7 @@ from .migrations import as_first_release
 from .modeling.distributed import is_sharded
 from .modeling.loading import ModelSource
 from .modeling.placement import fits_beside_a_copy, loaded_for_scoring, set_aside
-from .modeling.precision import can_keep_dtype
+from .modeling.precision import can_keep_dtype, can_train_on_half
 from .modeling.weights import fingerprint, keep_trainable, trains_only_fresh_lora
 from .objectives.adapters import check_adapter, warn_of_adapter
 from .objectives.base import Objective
@@ -110,10 +110,10 @@ class Run:
         start = getattr(new or self.old, "name", None) or getattr(old, "name_or_path", None)
         self._earlier_rows = TrainedRows.find(Path(start)) if will_train and start else None
         stored = stored or state.stored_run(state.checkpoint_to_resume(args) if will_train else None)
-        source = new or self.old
-        keeps = source is not None and can_keep_dtype(source, args, will_train, bool(peft_config or source.is_adapter))
-        self.load_in(keeps and (not will_train or stored.get("keeps_dtype", True)))
         self.read_rows(stored)
+        self.keeps_dtype = self._can_keep_dtype(peft_config) and (not will_train or stored.get("keeps_dtype", True))
+        for source in filter(None, [self.old, new]):
+            source.load_in(self.keeps_dtype)
         is_raised = isinstance(args.max_new_tokens, Unset) and args.max_new_tokens != ANSWER_TOKENS
         if is_raised and args.process_index == 0 and not self.is_rehearsal:
             print(
@@ -122,11 +122,14 @@ class Run:
                 file=sys.stderr,
             )
 
-    def load_in(self, keeps_dtype: bool) -> None:
-        """Have the run's models load in their own types, or in float32."""
-        self.keeps_dtype = keeps_dtype
-        for source in filter(None, [self.old, self.new]):
-            source.load_in(keeps_dtype)
+    def _can_keep_dtype(self, peft_config: PeftConfig | None) -> bool:
+        """Whether the run's models load in their own types. They all do or none does, so that rounding is alike."""
+        source, inputs = self.new or self.old, self.inputs
+        # A stage stores its scores for later ones, which may run on another device.
+        is_stage = bool(inputs.learnt) or any(item.is_scored for task in inputs.tasks for item in task.held_out[:1])
+        if source is None or is_stage or not can_keep_dtype(source, self.args, self.objective.has_float_inputs):
+            return False
+        return not self.will_train or can_train_on_half(source, self.args, peft_config)
 
     def read_rows(self, stored: Mapping[str, Any]) -> None:
         """Read the data as the `stored` run did: by its rule for roles, default lengths and template's date."""

@@ -14,7 +14,7 @@ from .config import RetentionConfig, unused_settings
 from .errors import InputError
 from .evaluation.report import Report
 from .mixin import RetentionMixin
-from .modeling.distributed import refuse_deepspeed
+from .modeling.distributed import require_second_model
 from .modeling.loading import ModelSource
 from .modeling.names import for_any_model
 from .modeling.placement import place_for_scoring
@@ -198,7 +198,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
 
 
 def _old_and_new(ref_model: Any, model: Any, args: RetentionConfig) -> tuple[ModelSource, ModelSource]:
-    refuse_deepspeed(args, "repair")
+    require_second_model(args, "repair")
     if not all(isinstance(one, str | os.PathLike) for one in (ref_model, model)):
         raise InputError("ref_model: the two models take turns on the device. Give both by hub id or folder.")
     old = ModelSource(str(ref_model), args.model_init_kwargs)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,8 +20,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
-from retention_trainer import ProtectedTask, Report, RetentionMixin, RetentionTrainer
+from retention_trainer import InputError, ProtectedTask, Report, RetentionMixin, RetentionTrainer, run
 from retention_trainer.cli import main
+from retention_trainer.modeling.precision import can_keep_dtype
 from retention_trainer.objectives.generative import head
 from retention_trainer.objectives.registry import OBJECTIVES
 from retention_trainer.optim import Problem, regularity
@@ -129,9 +131,9 @@ def test_an_objective_trains_resumes_and_is_judged(kind, adapter, trained_once, 
     settings |= {"objective": kind, "learning_rate": 0.01} if name.startswith("old-") else {}
     settings |= {"max_new_tokens": 5, "max_whole_answer_tokens": 6}
 
-    def trained(run, checkpoint=None, **own):
+    def trained(folder, checkpoint=None, **own):
         lora = LoraConfig(**LORA) if adapter else None
-        args = make_config(run, eval_strategy="steps", eval_steps=4, **settings | own)
+        args = make_config(folder, eval_strategy="steps", eval_steps=4, **settings | own)
         trainer = RetentionTrainer(model, args, peft_config=lora, **parts)
         assert trainer.model.device.type == args.device.type
         trainer.train(checkpoint)
@@ -171,10 +173,10 @@ def test_the_mixin_trains_and_is_judged(name, old_model, tmp_path):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "red"} for row in NEW_SKILL]
     settings = {"max_steps": 6, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "disable_tqdm": True}
 
-    def trained(run, **own):
+    def trained(folder, **own):
         trainer = host(
             old_model,
-            args=getattr(trl, f"{name}Config")(tmp_path / run, **settings | own),
+            args=getattr(trl, f"{name}Config")(tmp_path / folder, **settings | own),
             train_dataset=Dataset.from_list(NEW_SKILL if name == "SFT" else pairs),
             protected_datasets={"old": OLD_SKILL},
             retention_kwargs={"reference_cache_dir": str(tmp_path / "cache"), "max_new_tokens": 8},
@@ -204,11 +206,12 @@ def dtypes(model, trained):
         (torch.bfloat16, LORA, {}, {torch.bfloat16}),
         (torch.bfloat16, LORA | {"modules_to_save": ["embed_tokens", "lm_head"]}, {}, {torch.bfloat16}),
         (torch.bfloat16, LORA, {"model_init_kwargs": {"dtype": "float32"}}, {torch.float32}),
+        (torch.bfloat16, LORA | {"bias": "all"}, {}, {torch.float32}),
         (torch.bfloat16, None, {}, set()),
         (torch.float16, LORA, {}, {torch.float32}),
         (torch.float16, LORA, {"fp16": True}, {torch.float16}),
     ],
-    ids=["lora", "whole layers", "given", "all weights", "no scaler", "a scaler"],
+    ids=["lora", "whole layers", "given", "biases", "all weights", "no scaler", "a scaler"],
 )
 def test_frozen_weights_keep_their_type_and_trained_ones_are_float32(
     stored, lora, settings, frozen, make_trainer, old_model, tmp_path
@@ -220,6 +223,28 @@ def test_frozen_weights_keep_their_type_and_trained_ones_are_float32(
     assert (trainer.accelerator.scaler is not None) == ("fp16" in settings)
     report = trainer.check()
     assert report.precision.old == report.precision.new and report.target.after < report.target.before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_that_is_stored_in_bf16_trains_without_autocast(
+    kind, trained_once, make_config, monkeypatch, tmp_path
+):
+    """The CPU loads here by an accelerator's rule, and is as strict about types."""
+    name, teach, target, protected = KINDS[kind]()
+    model = Path(shutil.copytree(trained_once(name, teach), tmp_path / "half"))
+    (model / "config.json").write_text((model / "config.json").read_text().replace('"float32"', '"bfloat16"'))
+    on_accelerator = SimpleNamespace(use_cpu=False, mixed_precision="no")
+    monkeypatch.setattr(
+        run, "can_keep_dtype", lambda source, _, floats: can_keep_dtype(source, on_accelerator, floats)
+    )
+    parts = {"train_dataset": target[:8], "protected_datasets": {"old": protected}, "peft_config": LoraConfig(**LORA)}
+    parts |= {"row_loss": test_custom.token_loss} if kind == "custom" else {}
+    args = make_config(**BRIEF | ({"objective": kind} if name.startswith("old-") else {}))
+    (trainer := RetentionTrainer(str(model), args, **parts)).train()
+    has_numbers = kind in ("image_classification", "contrastive", "object_detection", "speech", "custom")
+    assert dtypes(trainer.model, True) == {torch.float32}
+    assert trainer.check().precision.new == ("float32" if has_numbers else "bfloat16")
 
 
 @simulated
@@ -234,8 +259,7 @@ def test_a_grown_head_trains_in_float32_on_a_half_precision_backbone(make_traine
 
 
 @simulated
-@pytest.mark.parametrize("folder", ["first", "another"])
-def test_a_checkpoint_of_a_float32_run_goes_on_in_float32(folder, make_trainer, old_model, tmp_path):
+def test_a_checkpoint_of_a_float32_run_goes_on_in_float32(make_trainer, old_model, tmp_path):
     parts = {"model": stored_in(torch.bfloat16, old_model, tmp_path / "half"), "peft_config": LoraConfig(**LORA)}
     parts |= ONE_TASK
     settings = {"use_cpu": False, "save_strategy": "steps", "save_steps": 2, "compared_answers": 0}
@@ -244,7 +268,9 @@ def test_a_checkpoint_of_a_float32_run_goes_on_in_float32(folder, make_trainer, 
     del state["stateful_callbacks"]["RetentionTrainer"]["keeps_dtype"]
     path.write_text(json.dumps(state))
     shutil.rmtree(tmp_path / "first" / "checkpoint-4")
-    (resumed := make_trainer(folder, parts, **settings)).train(str(tmp_path / "first" / "checkpoint-2"))
+    with pytest.raises(InputError, match="Set resume_from_checkpoint in the trainer's args"):
+        make_trainer("another", parts, **settings).train(str(path.parent))
+    (resumed := make_trainer("first", parts, **settings)).train(True)
     assert_close(tiny.weights(resumed.model), tiny.weights(first.model))
     assert resumed.check().precision.old == "float32"
 
@@ -264,9 +290,11 @@ def test_check_repair_and_merge_give_the_figures_of_a_cpu(make_recipe, tuned_mod
         assert on_device.tasks[0].after == pytest.approx(on_cpu.tasks[0].after, rel=1e-3)
 
     half = stored_in(torch.bfloat16, old_model, tmp_path / "half")
-    assert main(["check", *flags, "--old", half, "--new", half, "--report", str(tmp_path / "half.json")]) in (0, 4)
-    report = Report.load(tmp_path / "half.json")
-    assert (report.precision.old, report.precision.new, report.tasks[0].change) == ("bfloat16", "bfloat16", 0)
+    whole = stored_in(torch.float32, half, tmp_path / "whole")
+    for new, precision in ((half, "bfloat16"), (whole, "float32")):
+        assert main(["check", *flags, "--old", half, "--new", new, "--report", f"{new}.json"]) in (0, 4)
+        report = Report.load(f"{new}.json")
+        assert (report.precision.old, report.precision.new, report.tasks[0].change) == (precision, precision, 0)
 
 
 @simulated

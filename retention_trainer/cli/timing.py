@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import unless_unsupported
+from ..modeling.devices import batch_factor
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
 from ..objectives.rows import Row
@@ -37,8 +38,10 @@ class Pace:
             with FlopCounterMode(display=False) as counter:
                 objective.forward(model, [row])
             operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size
-            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-            speeds = (_operations_per_second(args.device, dtype, rows) for rows in (256, args.generation_batch_size))
+            stored = source.config.dtype if source.init_kwargs.get("dtype") == "auto" else torch.float32
+            dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else stored
+            prompts = args.generation_batch_size * batch_factor(args, args.device)
+            speeds = (_operations_per_second(args.device, dtype, rows) for rows in (256, prompts))
             return cls(*(operations / speed for speed in speeds))
         return None
 

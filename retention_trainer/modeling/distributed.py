@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import TrainingArguments
@@ -32,10 +33,12 @@ def require_unsharded(args: RetentionConfig, what: str) -> None:
         raise InputError(f"{what} cannot run under {engine}. Use one process, or DDP.")
 
 
-def refuse_deepspeed(args: RetentionConfig, what: str) -> None:
-    """Refuse work that loads a second model. DeepSpeed has one engine in a run, for the model that trains."""
+def require_second_model(args: RetentionConfig, what: str) -> None:
+    """Refuse work that loads a model outside the trainer, under an engine that only a trainer could start."""
     if sharding(args) == "DeepSpeed":
         raise InputError(f"{what} cannot run under DeepSpeed. Use FSDP, DDP or one process.")
+    if args.fsdp and not parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        raise InputError(f"{what} takes FSDP from the launcher alone. Remove fsdp, and launch with an FSDP config.")
 
 
 def layers_to_wrap(model: Any) -> list[str]:

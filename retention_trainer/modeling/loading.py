@@ -78,7 +78,7 @@ class ModelSource:
         self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
         self.notes: list[str] = []
         self.mending: str | None = None
-        self._has_given_dtype = bool(self.init_kwargs.keys() & {"dtype", "torch_dtype"})
+        self.has_given_dtype = bool(self.init_kwargs.keys() & {"dtype", "torch_dtype"})
         self.load_in(keeps_dtype=False)
         if self._own.is_local and not Path(self._own.path).is_dir():
             raise InputError(f"{self._own}: no such folder. Give a model's folder, or its id on the hub.")
@@ -98,7 +98,7 @@ class ModelSource:
 
     def load_in(self, keeps_dtype: bool) -> None:
         """Have the weights load in the type that they are stored in, or in float32, unless a `dtype` was given."""
-        if not self._has_given_dtype:
+        if not self.has_given_dtype:
             self.init_kwargs = self.init_kwargs | {"dtype": "auto" if keeps_dtype else torch.float32}
 
     def _old_model(self, name: str | None) -> "ModelSource | None":
@@ -114,8 +114,8 @@ class ModelSource:
         self._base = self._configured = self._own
         if adapter_file is not None:
             old = self._old_model(moved_base)
-            self._adapter_config = PeftConfig.from_pretrained(str(adapter_file.parent))
-            recorded = recorded_base(self._adapter_config, self._find([BASE_NAME], self._homes))
+            self.adapter_config = PeftConfig.from_pretrained(str(adapter_file.parent))
+            recorded = recorded_base(self.adapter_config, self._find([BASE_NAME], self._homes))
             self._base, note = choose_base(self.name, recorded, old._base if old else None, self.init_kwargs)
             self._configured = old._configured if old and self._base == old._base else self._base
             self.notes += [note] if note else []
@@ -329,7 +329,7 @@ class ModelSource:
             # Hide the `device_map`, or PEFT dispatches the model again by one of its own.
             if offloaded := is_offloaded(base):
                 stack.callback(setattr, base, "hf_device_map", vars(base).pop("hf_device_map"))
-            model = PeftModel.from_pretrained(base, folder, config=deepcopy(self._adapter_config), **settings)
+            model = PeftModel.from_pretrained(base, folder, config=deepcopy(self.adapter_config), **settings)
             if offloaded:
                 place_adapter(model)
                 warnings.filterwarnings("error", f".*{_NO_STORAGE}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply
+from peft import PeftConfig
 
 from ..config import RetentionConfig, sharding
 from .loading import ModelSource
@@ -12,13 +13,18 @@ from .loading import ModelSource
 HALF = (torch.float16, torch.bfloat16)
 
 
-def can_keep_dtype(source: ModelSource, args: RetentionConfig, will_train: bool, has_adapter: bool) -> bool:
-    """Whether a run may load its models in their own type. On a CPU, half precision is slower than float32."""
-    if args.use_cpu or not will_train:
-        return not args.use_cpu
+def can_keep_dtype(source: ModelSource, args: RetentionConfig, has_float_inputs: bool) -> bool:
+    """Whether a model may be judged in the half precision that it is stored in. On a CPU, float32 is faster."""
+    is_usable = not has_float_inputs or args.mixed_precision != "no"  # Only autocast converts a batch's images.
+    return source.config.dtype in HALF and not source.has_given_dtype and not args.use_cpu and is_usable
+
+
+def can_train_on_half(source: ModelSource, args: RetentionConfig, peft_config: PeftConfig | None) -> bool:
+    """Whether all that trains can be float32 on top of a model in its own half precision."""
+    adapter = source.adapter_config if source.is_adapter else peft_config
     # With no scaler, small gradients underflow on their way through float16 layers.
     underflows = source.config.dtype == torch.float16 and args.mixed_precision == "no"
-    return has_adapter and not underflows and not sharding(args)
+    return bool(adapter) and getattr(adapter, "bias", "none") == "none" and not underflows and not sharding(args)
 
 
 def train_in_float32(model: Any) -> None:
@@ -33,20 +39,10 @@ def train_in_float32(model: Any) -> None:
         if all(weight.requires_grad and weight.dtype in HALF for weight in own)
     }
     for layer, dtype in halved.items():
-        _convert([*layers[layer], *layer.buffers(recurse=False)])
+        for tensor in (*layers[layer], *layer.buffers(recurse=False)):
+            tensor.data = tensor.data.float() if tensor.dtype in HALF else tensor.data
         layer.register_forward_pre_hook(partial(_cast_last, torch.float32), prepend=True)
         layer.register_forward_hook(partial(_cast_last, dtype), prepend=True)
-
-
-def to_float32(model: Any) -> None:
-    """Convert every half-precision tensor. `model.float()` refuses a model with quantized layers."""
-    _convert([*model.parameters(), *model.buffers()])
-
-
-def _convert(tensors: list[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.dtype in HALF:
-            tensor.data = tensor.data.float()
 
 
 def _cast_last(dtype: torch.dtype, *arguments: Any) -> Any:

@@ -52,6 +52,8 @@ class Objective(ModelHooks, TargetHooks):
     can_be_sharded: ClassVar[bool] = True
     #: Whether the loss is the user's own function, whose rows may have any columns and whose losses have to be tried.
     has_users_loss: ClassVar[bool] = False
+    #: Whether the model takes numbers, such as an image's, that it does not convert to its own type.
+    has_float_inputs: ClassVar[bool] = False
     #: Whether `decoded` does work that is worth giving to other threads.
     can_decode_ahead: ClassVar[bool] = False
     #: The KL's temperature. A classifier is so sure of most rows that at 1 the KL has no gradient until a row is lost.

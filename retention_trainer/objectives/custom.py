@@ -24,6 +24,7 @@ from .rows import Output, Row, ScoredRow, to_device
 
 class Custom(KeepsSentenceFiles):
     name = "custom"
+    has_float_inputs = True
     has_users_loss = True
     can_be_sharded = False
     processor_class = transformers.AutoProcessor

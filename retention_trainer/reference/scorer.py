@@ -1,7 +1,7 @@
 """Running a model over many rows without gradients, with the batches shared out among the processes."""
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import AutocastKwargs, gather_object
 from tqdm.auto import tqdm
 
-from ..config import Unset
-from ..modeling.devices import memory_factor
+from ..modeling.devices import batch_factor
 from ..modeling.distributed import is_sharded, reshard
 from ..modeling.modes import eval_mode
 from ..modeling.replicas import Pass, replica_devices, spread
@@ -25,8 +24,6 @@ from .batches import batches_by_length, chunks, halving
 T = TypeVar("T")
 #: Long greedy answers are written in rounds: this many tokens first, and then as many as they have so far.
 FIRST_ROUND_TOKENS = 128
-#: The default `generation_batch_size` grows with a device's memory by at most this factor.
-MOST_BATCH_FACTOR = 8
 
 
 class Scorer:
@@ -124,7 +121,9 @@ class Scorer:
     ) -> list[list[int]]:
         most = (decoding or {}).get("max_new_tokens")
         kinds = list(zip_longest((writer.batch_room(row, most) for row in rows), owners))
-        batches = batches_by_length([row.answer_start for row in rows], kinds, self._answers_at_once())
+        batches = batches_by_length(
+            [row.answer_start for row in rows], kinds, self.objective.args.generation_batch_size
+        )
         found = [store and store.find([rows[i] for i in batch]) for batch in batches]
         missing = sorted(set(gather_object([number for number, answers in enumerate(found) if not answers])))
         results: dict[int, list[int]] = {}
@@ -132,22 +131,28 @@ class Scorer:
             results.update(zip(batches[number], found[number] or (), strict=True))
         bar.total -= len(results)  # Stored answers would skew the estimate of the time left.
 
+        # The store knows answers by their batch, which therefore has to be the same on any device.
+        factor, by_first = self._batch_factor(), {batches[number][0]: batches[number] for number in missing}
+        alike = (list(own) for _, own in groupby(by_first.values(), lambda batch: kinds[batch[0]]))
+        joined = [list(chain(*some)) for own in alike for some in chunks(own, factor)]
+
         def keep(batch: list[int], answers: list[list[int]]) -> None:
-            if store and self.accelerator.is_local_main_process:
-                store.write([rows[i] for i in batch], answers)
+            results.update(zip(batch, answers, strict=True))
+            for part in filter(None, map(by_first.get, batch)):
+                if store and self.accelerator.is_local_main_process:
+                    store.write([rows[i] for i in part], [results[i] for i in part])
 
         def run(batch: list[int]) -> list[list[int]]:
             return writer.generate(self.model, [rows[i] for i in batch], decoding)
 
-        results |= self.run_batches(run, [batches[number] for number in missing], bar, keep)
+        self.run_batches(run, joined, bar, keep)
         return [results[index] for index in range(len(rows))]
 
-    def _answers_at_once(self) -> int:
-        """Return `generation_batch_size`. Its default grows with the device, where a batch can be halved again."""
-        size = self.objective.args.generation_batch_size
-        if not isinstance(size, Unset) or is_sharded(self.accelerator):
-            return size
-        return size * min(MOST_BATCH_FACTOR, *gather_object([memory_factor(self.accelerator.device)]))
+    def _batch_factor(self) -> int:
+        """Return how many batches of answers run as one. Under sharding, one that is too large cannot be halved."""
+        if is_sharded(self.accelerator):
+            return 1
+        return min(gather_object([batch_factor(self.objective.args, self.accelerator.device)]))
 
     def run_batches(
         self,

@@ -14,7 +14,7 @@ from ..config import RetentionConfig
 from ..data.sources import Source
 from ..errors import InputError
 from ..evaluation.report import Report
-from ..modeling.distributed import refuse_deepspeed
+from ..modeling.distributed import require_second_model
 from ..modeling.loading import ModelSource
 from ..modeling.names import locate_model
 from ..objectives.registry import make_objective
@@ -69,7 +69,7 @@ class Repair:
 
     def __init__(self, recipe: Recipe, old: str | None, new: str, given: Collection[str]) -> None:
         self.recipe, self.given, args = recipe, given, recipe.args
-        refuse_deepspeed(args, "repair")
+        require_second_model(args, "repair")
         for key in ("lora", "stages"):
             if getattr(recipe, key):
                 raise InputError(f"repair trains the tuned model as it is, so it takes no {key}. Add --{key} null.")

@@ -45,7 +45,7 @@ def with_answers(source: Source, tuned: ModelSource, objective: Objective, warni
             f"{source.label}: prompts with images or audio need their answers. Add them, or leave out train."
         )
     accelerator = Accelerator(cpu=args.use_cpu, mixed_precision=args.mixed_precision)
-    tuned.load_in(can_keep_dtype(tuned, args, will_train=False, has_adapter=tuned.is_adapter))
+    tuned.load_in(can_keep_dtype(tuned, args, objective.has_float_inputs))
     scorer = Scorer(loaded_for_scoring(lambda: objective.load(tuned), args, accelerator), objective, accelerator)
     with scorer.progress("Tuned model, the target's answers", len(prompts)) as bar:
         answers = scorer.answer(prompts, bar)

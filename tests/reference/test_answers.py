@@ -8,9 +8,11 @@ from transformers import AutoModelForCausalLM, GenerationMixin, GPT2Config
 from retention_trainer import ProtectedTask, RetentionConfig
 from retention_trainer.evaluation import evaluate
 from retention_trainer.evaluation.confirming import LEAST_ANSWERS
+from retention_trainer.modeling import devices
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.objectives.rows import Row
 from retention_trainer.reference import scorer
+from retention_trainer.reference.answers import AnswerStore
 
 from .. import tiny
 
@@ -51,9 +53,9 @@ def test_long_answers_are_batched_anew_as_they_end(
 def answering(model, tokenizer, args):
     reader = scorer.Scorer(model, make_objective(model, args, tokenizer), Accelerator(cpu=True))
 
-    def answer(prompts, most):
+    def answer(prompts, most, store=None):
         rows = [Row.from_mask(ids, [False] * len(ids)) for ids in prompts]
-        return reader.answer(rows, reader.progress("", 0), decoding={"max_new_tokens": most})
+        return reader.answer(rows, reader.progress("", 0), decoding={"max_new_tokens": most}, store=store)
 
     return answer
 
@@ -109,9 +111,24 @@ def test_a_batch_that_does_not_fit_is_halved(old_model, tokenizer, make_config, 
 def test_the_default_batch_grows_with_the_device(
     old_model, tokenizer, monkeypatch, batch_sizes, factor, settings, sizes
 ):
-    monkeypatch.setattr(scorer, "memory_factor", lambda _: factor)
+    monkeypatch.setattr(devices, "memory_factor", lambda _: factor)
     answering(AutoModelForCausalLM.from_pretrained(old_model), tokenizer, RetentionConfig(**settings))([[5]] * 72, 1)
     assert batch_sizes == sizes
+
+
+def test_a_small_device_finds_the_answers_that_a_large_one_stored(
+    old_model, tokenizer, monkeypatch, batch_sizes, tmp_path
+):
+    answer = answering(AutoModelForCausalLM.from_pretrained(old_model), tokenizer, RetentionConfig())
+    prompts, store = (
+        [tokenizer.encode(row["prompt"]) for row in tiny.unseen_rows("first", 72)],
+        AnswerStore(tmp_path, tmp_path, 0),
+    )
+    with monkeypatch.context() as large:
+        large.setattr(devices, "memory_factor", lambda _: 8)
+        answers = answer(prompts, 2, store)
+    assert answer(prompts, 2, store) == answers and batch_sizes == [72]
+    assert answer(prompts, 2) == answers
 
 
 def test_the_verdict_writes_only_the_answers_that_have_changed(make_trainer, tokenizer, batch_sizes, monkeypatch):

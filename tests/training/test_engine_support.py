@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import ResNetConfig, T5Config
 
-from retention_trainer import InputError
+from retention_trainer import InputError, check
 from retention_trainer.modeling.loading import ModelSource
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.training.engine_support import check_engine
@@ -55,3 +55,9 @@ def test_unsupported_combinations_are_refused(make_config, old_model, settings, 
     model = ModelSource(old_model, args.model_init_kwargs)
     with pytest.raises(InputError, match=message):
         check_engine(args, make_objective(model, args, row_loss=row_loss), model)
+
+
+def test_a_check_refuses_fsdp_that_only_a_trainer_would_start(make_config, old_model):
+    (args := make_config()).fsdp = True
+    with pytest.raises(InputError, match="launch with an FSDP config"):
+        check(old_model, old_model, args=args)

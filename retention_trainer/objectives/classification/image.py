@@ -18,6 +18,7 @@ from .base import Classification
 
 class ImageClassification(ReadsImages, Classification):
     name = "image_classification"
+    has_float_inputs = True
     model_class = AutoModelForImageClassification
     model_types = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     architecture = "ForImageClassification"

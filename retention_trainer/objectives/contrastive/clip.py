@@ -66,6 +66,7 @@ Tokens = tuple[int, ...]
 
 class Contrastive(ReadsImages, HasClasses, LabelsItsRows):
     name = "contrastive"
+    has_float_inputs = True
     model_class = AutoModel
     model_types = MODEL_TYPES
     description = "CLIP-style models"

@@ -36,6 +36,7 @@ _UNLABELLED = [0]
 
 class ObjectDetection(ReadsImages, GrowingHead, PredictsValues):
     name = "object_detection"
+    has_float_inputs = True
     model_class = AutoModelForObjectDetection
     model_types = (*_WITH_NO_OBJECT, "conditional_detr", "deformable_detr", "rt_detr", "rt_detr_v2")
     architecture = "ForObjectDetection"

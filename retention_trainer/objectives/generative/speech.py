@@ -40,6 +40,7 @@ def word_error_rate(normalise: Callable[[str], str], predictions: list[str], ref
 
 class Speech(Generative, HasModes):
     name = "speech"
+    has_float_inputs = True
     model_class = AutoModelForSpeechSeq2Seq
     model_types = ("whisper",)
     architecture = "WhisperForConditionalGeneration"
