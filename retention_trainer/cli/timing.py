@@ -3,8 +3,10 @@
 import time
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import unless_unsupported
@@ -18,6 +20,13 @@ MATRIX_SHARE = 0.5
 #: The side of the trial's matrix: too large for a processor's cache, as a model's weights are.
 _WIDTH = {"cpu": 3072, "accelerator": 8192}
 _TRIAL_SECONDS = 0.1
+
+
+class _NoIsTheAnswer(TorchFunctionMode):
+    """Answers no when a model asks about values that `meta` lacks, such as whether its mask is all ones."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return False if function is torch.Tensor.__bool__ and args[0].is_meta else function(*args, **kwargs or {})
 
 
 @dataclass
@@ -35,8 +44,8 @@ class Pace:
         with unless_unsupported("timing without weights"), torch.no_grad():
             model = source.skeleton(objective.class_for(source)).eval()
             model.set_attn_implementation("eager")  # Other kernels read the mask's values, which `meta` lacks.
-            with FlopCounterMode(display=False) as counter:
-                objective.forward(model, [row])
+            with FlopCounterMode(display=False) as counter, _NoIsTheAnswer():
+                objective.forward(model, [row], as_old=True)
             operations = counter.get_total_flops() / len(row) / MATRIX_SHARE / args.world_size
             stored = source.config.dtype if source.init_kwargs.get("dtype") == "auto" else torch.float32
             dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else stored

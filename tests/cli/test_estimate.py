@@ -4,8 +4,11 @@ import re
 
 import pytest
 
-from retention_trainer.cli import main, timing
+from retention_trainer.cli import estimate, main, timing
 from retention_trainer.reference.scores import Reference
+from retention_trainer.run import Run, RunData
+
+from ..test_devices import KINDS
 
 PHASES = ["for the old model", "to train", "for the verdict"]
 
@@ -33,3 +36,12 @@ def test_the_phases_come_before_the_old_models_work(
     (line,) = re.findall("expect roughly.*", capsys.readouterr().err)  # The fast machine takes under a minute.
     total, *minutes = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", line))
     assert [name for name in PHASES if name in line] == phases and total == sum(minutes) and "lower max_" in line
+
+
+@pytest.mark.parametrize(
+    "kind", ["seq2seq", "text_classification", "image_classification", "token_classification", "embedding", "speech"]
+)
+def test_a_model_with_a_mask_has_an_estimate_too(kind, trained_once, make_config):
+    name, teach, target, protected = KINDS[kind]()
+    run = Run(trained_once(name, teach), make_config(objective=kind), RunData(target, None, {"old": protected}))
+    assert min(estimate.minutes_by_phase(run, adds_adapter=False).values()) > 0
