@@ -13,7 +13,6 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -50,6 +49,13 @@ class DeviceModule:
     set_rng_state = staticmethod(lambda state, *_: torch.set_rng_state(state))
     get_amp_supported_dtype = staticmethod(lambda: [torch.bfloat16, torch.float16])
     device = staticmethod(lambda *_: contextlib.nullcontext())
+
+
+def tree_map(function, value):
+    """Map over an operator's arguments, which torch's own `tree_map` takes most of a run's time for."""
+    if (kind := type(value)) in (tuple, list):
+        return kind([tree_map(function, one) for one in value])
+    return {key: tree_map(function, one) for key, one in value.items()} if kind is dict else function(value)
 
 
 def relabelled(tensor, kind, index):
@@ -92,7 +98,7 @@ def kernel(operator, name):
     outputs = [] if name in COPIES else [one.name for one in operator._schema.arguments if one.is_out]
 
     def run(*args, **kwargs):
-        leaves = tree_leaves((args, kwargs))
+        tree_map((leaves := []).append, (args, kwargs))
         tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
         # A host tensor with no dimensions mixes with any device.
         checked = [one for one in tensors if is_simulated(one) or (one.dim() and name not in INDEXED)]
@@ -114,7 +120,8 @@ def kernel(operator, name):
             return own if own.shape == result.shape else adopt(own, result)
 
         args, kwargs = tree_map(lambda one: aliases[id(one)] if id(one) in aliases else on_host(one), (args, kwargs))
-        return tree_map(back, operator(*args, **kwargs))
+        result = operator(*args, **kwargs)
+        return tree_map(back, tuple(result) if isinstance(result, tuple) else result)
 
     return run
 

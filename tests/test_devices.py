@@ -87,9 +87,8 @@ def simulated(test):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="they run on the accelerator itself")
-@pytest.mark.parametrize("part", ["objective", "not objective"])
-def test_the_simulated_device_passes_its_tests(part, old_model, tmp_path):
-    options = ["-p", "tests.simulated_device", "-m", "simulated", "-k", part, "-q", f"--basetemp={tmp_path}/child"]
+def test_the_simulated_device_passes_its_tests(old_model, tmp_path):
+    options = ["-p", "tests.simulated_device", "-m", "simulated", "-q", f"--basetemp={tmp_path}/child"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     ended = subprocess.run(
         [sys.executable, "-m", "pytest", __file__, *options, "--tb=short", "-p", "no:cacheprovider"],

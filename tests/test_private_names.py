@@ -97,6 +97,12 @@ def test_an_offloaded_layers_hook_has_its_weights_and_its_device():
     assert (hook.execution_device, hook.place_submodules) == ("cpu", False)
 
 
+@covers("_n_gpu")
+def test_the_count_of_gpus_multiplies_the_batch(make_config):
+    (args := make_config(per_device_train_batch_size=3))._n_gpu = 2
+    assert (args.n_gpu, args.train_batch_size) == (2, 6)
+
+
 @covers("_checkpoint_conversion_mapping")
 def test_an_adapters_old_keys_are_renamed_as_its_model_asks(model, tokenizer, make_config, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "base")

@@ -1,6 +1,7 @@
 """A rough estimate of a pass's time, from a model's layers and a moment's trial of the device. It needs no weights."""
 
 import time
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..errors import unless_unsupported
+from ..errors import ignoring
 from ..modeling.devices import batch_factor
 from ..modeling.loading import ModelSource
 from ..objectives.base import Objective
@@ -41,8 +42,10 @@ class Pace:
     def of(cls, source: ModelSource, objective: Objective, row: Row) -> "Pace | None":
         """Estimate a model's pace on rows like `row`, or return `None` if it cannot run without its weights."""
         args = objective.args
-        with unless_unsupported("timing without weights"), torch.no_grad():
-            model = source.skeleton(objective.class_for(source)).eval()
+        with ignoring(Exception), torch.no_grad():  # No failure of an estimate is worth ending a run for.
+            # A pass may move the objective's own layers to the model's device, which here would empty them.
+            objective = deepcopy(objective, {id(one): one for one in (args, objective.processor)})
+            model = source.skeleton(objective.class_for(source)).eval().requires_grad_(False)
             model.set_attn_implementation("eager")  # Other kernels read the mask's values, which `meta` lacks.
             with FlopCounterMode(display=False) as counter, _NoIsTheAnswer():
                 objective.forward(model, [row], as_old=True)

@@ -117,11 +117,12 @@ class Pace(RunCallback):
 
 def _set_rate(trainer: RetentionTrainer, rate: float) -> None:
     """Set the peak rate. Under FSDP the optimizer and its schedule are made before the old model is read."""
-    factor, trainer.args.learning_rate = rate / trainer.args.learning_rate, rate
-    if trainer.optimizer is not None and (schedule := trainer.lr_scheduler) is not None:
-        schedule.base_lrs = [factor * one for one in schedule.base_lrs]
+    trainer.args.learning_rate = rate
+    if trainer.optimizer is not None and trainer.lr_scheduler is not None:
         for group in trainer.optimizer.param_groups:
-            group["lr"], group["initial_lr"] = factor * group["lr"], factor * group["initial_lr"]
+            group["lr"] = group["initial_lr"] = rate
+        trainer.lr_scheduler = None
+        trainer.callback_handler.lr_scheduler = trainer.create_scheduler(trainer._draws().steps)
 
 
 def _is_plainly_over(method: Method) -> bool:

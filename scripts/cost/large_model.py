@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -17,7 +16,6 @@ from transformers import AutoModelForCausalLM, DynamicCache, Qwen2Config
 
 from retention_trainer import RetentionConfig
 from retention_trainer.modeling.modes import eval_mode
-from retention_trainer.objectives.generative import causal_lm, head, unmasked
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.objectives.rows import Row
 from retention_trainer.training.preconditioner import RANK
@@ -26,10 +24,11 @@ from scripts import harness
 #: The shape of Qwen2.5-7B, which is stored in bfloat16.
 SIZES = {"vocab_size": 152_064, "hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28}
 SIZES |= {"num_attention_heads": 28, "num_key_value_heads": 4}
-#: A device of 24 GB has a little under three times a small one's memory.
-MEMORY_FACTOR = 2
-ROWS, PROMPTS = 8, 32 * MEMORY_FACTOR
+#: The rows of a default batch, and the prompts that a device of 24 GB answers at once.
+ROWS, PROMPTS = 8, 64
 PROMPT_TOKENS, WHOLE_TOKENS = 128, 512
+#: What a run finds when it looks at values: that the head's logits are as it expects, and that rows have padding.
+ANSWERS = {torch.ops.aten.allclose.default: True, torch.ops.aten._local_scalar_dense.default: False}
 
 
 class LiveBytes(TorchDispatchMode):
@@ -45,6 +44,8 @@ class LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.now)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator in ANSWERS and args[0].is_meta:
+            return ANSWERS[operator]
         result = operator(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if (
@@ -68,13 +69,7 @@ def rows(count: int, length: int) -> list[Row]:
 
 
 def loss(model: Any, some: list[Row]) -> torch.Tensor:
-    """Return the rows' loss, as a run reads it. What a run learns by trying the model needs values, so it is given."""
-    with (
-        patch.object(causal_lm, "has_known_logits", lambda _: True),
-        patch.object(unmasked, "_ignores_padding", lambda *_: True),
-        patch.object(head, "memory_factor", lambda _: MEMORY_FACTOR),
-    ):
-        outputs = make_objective(model, RetentionConfig(max_length=None), None).forward(model, some)
+    outputs = make_objective(model, RetentionConfig(max_length=None), None).forward(model, some)
     return torch.stack([output.losses.mean() for output in outputs]).mean()
 
 
