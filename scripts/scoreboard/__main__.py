@@ -18,6 +18,7 @@ from scripts.scoreboard.runs import OURS, PLAIN, RIVAL, folder_of, run
 from scripts.scoreboard.settings import SETTINGS, Place
 
 WEAK_CLASS, TOGETHER = "weak-class", "together"
+NAMES = [*SETTINGS, WEAK_CLASS]
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -41,26 +42,34 @@ def measure(name: str, options: Namespace, flags: list[str]) -> dict[str, Any]:
     return {"title": setting.title, "runs": runs, "together": together}
 
 
+def updated(path: Path, parts: tables.Board) -> tables.Board:
+    """Replace these settings in the board that is stored at `path`, and return all of it."""
+    board = (json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}) | parts
+    board = {name: board[name] for name in NAMES if name in board}
+    path.write_text(json.dumps(board, indent=1) + "\n", encoding="utf-8")
+    return board
+
+
 def main() -> None:
     parser, usual = harness.parser(__doc__, "data", "work"), [PLAIN, OURS, RIVAL, TOGETHER]
-    parser.add_argument("--settings", nargs="*", choices=(names := [*SETTINGS, WEAK_CLASS]), default=names)
+    parser.add_argument("--settings", nargs="*", choices=NAMES, default=NAMES)
     parser.add_argument("--runs", nargs="+", choices=[*usual, *ABLATIONS], default=usual)
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist", help="its *-ubyte.gz")
     parser.add_argument("--validation", action="store_true", help="never read test rows; use a new WORK")
     parser.add_argument("--model", help="in place of a setting's pretrained model; use a new WORK")
-    parser.add_argument("--publish", action="store_true", help="write the figures and the tables into the manual")
+    parser.add_argument(
+        "--publish", action="store_true", help="replace these settings' figures and tables in the manual"
+    )
     options, flags = parser.parse_known_args()
     path = options.work / "scoreboard.json"
-    board: tables.Board = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    board = updated(path, {})
     for name in options.settings:
-        board[name] = measure(name, options, flags)
-        board = {one: board[one] for one in names if one in board}
-        path.write_text(json.dumps(board, indent=1) + "\n", encoding="utf-8")
+        board = updated(path, {name: measure(name, options, flags)})
     print(tables.every_run(board))
     if options.publish:
-        (DOCS / path.name).write_bytes(path.read_bytes())
+        published = updated(DOCS / path.name, board)
         for page in (DOCS / "results.md", DOCS.parent / "README.md"):
-            tables.write(board, page)
+            tables.write(published, page)
 
 
 if __name__ == "__main__":

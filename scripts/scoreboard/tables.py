@@ -57,10 +57,11 @@ def every_run(board: Board) -> str:
 def headline(board: Board) -> str:
     rows = []
     for setting in board.values():
-        if NAMES.keys() <= (runs := setting["runs"]).keys():
+        if {PLAIN, OURS} <= (runs := setting["runs"]).keys():
             ours, share = runs[OURS], share_of_gain(runs[OURS], runs[PLAIN])
             gain = "" if share is None else f"{share:.0%}" if share < 2 else "over 200%"
-            rows.append([setting["title"], ours["verdict"], gain, *(_flips(runs[name]) for name in NAMES)])
+            flips = (_flips(runs[name]) if name in runs else "not run" for name in NAMES)
+            rows.append([setting["title"], ours["verdict"], gain, *flips])
     headings = ["Setting", "Verdict", "Share of plain's gain", "Flips: plain", "Distillation", "`auto`"]
     return harness.table(headings, rows)
 

@@ -173,8 +173,11 @@ def test_scoreboard_of_a_repair_resumes_and_publishes(run, data, models, monkeyp
     docs.mkdir()
     for page, name in ((docs / "results.md", "runs"), (tmp_path / "README.md", "headline")):
         page.write_text(f"Before\n<!-- scoreboard: {name} -->\nstale\n<!-- end -->\nAfter\n")
+    earlier = {"title": "Earlier", "runs": runs}
+    (docs / "scoreboard.json").write_text(json.dumps({"speech": earlier, setting: earlier}))
     assert scoreboard_of(run, data, setting, *flags, "--publish") == runs  # Its seconds would differ in a new run.
-    assert json.loads((docs / "scoreboard.json").read_text())[setting]["runs"] == runs
+    published = json.loads((docs / "scoreboard.json").read_text())
+    assert published["speech"] == earlier != published[setting] and published[setting]["runs"] == runs
     assert table((docs / "results.md").read_text())["Plain"][3] == runs["plain"]["verdict"]
     assert re.fullmatch(r"Before\n<!--.*\| Repair, .*-->\nAfter\n", text := Path("README.md").read_text(), re.S)
     assert "stale" not in text
