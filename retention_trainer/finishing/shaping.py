@@ -119,4 +119,4 @@ def _some(tasks: Iterable[Iterable[Row]], tokens: int) -> list[Row]:
             rows.append(row)
             if (tokens := tokens - max(len(row), LEAST_ROW_TOKENS)) <= 0:
                 break
-    return rows
+    return sorted(rows, key=lambda row: row.input_ids.tolist())  # Raw and tokenised rows then round alike.

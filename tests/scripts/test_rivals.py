@@ -42,7 +42,10 @@ def fit(tmp_path, chosen, model, row_loss, target, protected, steps, allow=0):
     plain_sgd = {"optim": "sgd", "learning_rate": 1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     folders = {"output_dir": tempfile.mkdtemp(dir=tmp_path), "reference_cache_dir": str(tmp_path / "cache")}
     args = RetentionConfig(max_steps=steps, save_strategy="no", use_cpu=True, **folders | plain_sgd | chosen.args)
-    tasks = {name: ProtectedTask(rows, allow=allow) for name, rows in protected.items()}
+    tasks = {
+        name: rows if isinstance(rows, ProtectedTask) else ProtectedTask(rows, allow=allow)
+        for name, rows in protected.items()
+    }
     chosen.trainer(model=model, args=args, row_loss=row_loss, train_dataset=target, protected_datasets=tasks).train()
     return model.weight.flatten().tolist()
 
@@ -75,11 +78,13 @@ def test_each_ablation_and_each_kind_of_replay_trains_differently(tmp_path):
     apart = ("always probes", "no MSVR correction", *FOR_LANGUAGE_MODELS)
     runs = [(name, None) for name in ("auto", *ABLATIONS) if name not in apart]
     runs += [(name, 1) for name in ("replay", "anchored replay", "unsoftened anchored replay")]
-    results = {}
+    # One task holds with ease, so that the multipliers differ.
+    uneven, results = protected | {"class 0": ProtectedTask(tasks[0], allow=100, flip_tolerance=0.9)}, {}
     for run in runs:
         torch.manual_seed(0)
-        weights = fit(tmp_path, variant(*run), torch.nn.Linear(2, 4), class_loss, target, protected, steps=4)
-        assert results.setdefault(tuple(weights), run) == run
+        weights = fit(tmp_path, variant(*run), torch.nn.Linear(2, 4), class_loss, target, uneven, steps=4)
+        assert [other for other, own in results.items() if np.allclose(own, weights, atol=1e-4)] == [], run
+        results[run] = weights
 
     # The correction shows only while an estimate is just over its tolerance: further out, the error is clipped.
     def gentle_loss(*arguments):
