@@ -59,8 +59,8 @@ class HeldOutOutputs:
     #: Whether the generation settings differ, and the run has no written answer to show what they do.
     is_untried: bool = False
     readings: list[dict[str, Any]] = field(default_factory=list)
-    #: For each row, whether its answer is the old model's and has the new model's likeliest token throughout.
-    retraced: list[bool] = field(default_factory=list)
+    #: For each row whose answer is the old model's, how many of its first tokens the new model would choose too.
+    retraced: list[int] = field(default_factory=list)
     #: By row number, for the rows that both models have made a prediction on.
     predictions: dict[int, Prediction] = field(default_factory=dict)
     answers: list[ComparedAnswer] = field(default_factory=list)
@@ -181,19 +181,19 @@ def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read:
     places = [(owner, index) for owner, part in enumerate(parts) for index in range(len(part.rows))]
     rows, objective = [row for part in parts for row in part.rows], scorer.objective
 
-    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None, bool, bytes | None]:
+    def keep(position: int, output: Output) -> tuple[dict[str, Any], tuple | None, int, bytes | None]:
         row, (owner, _) = rows[position], places[position]
-        is_retraced = objective.writer is not None and _retraces(row, output)
+        retraced = _retraced(row, output) if objective.writer else 0
         values = output.values.float().cpu().numpy().tobytes() if isinstance(output, ValueOutput) else None
         if objective.classifier and (log_probs := output.log_probs) is not None:
             output = parts[owner].as_judged(row, output)
             values = torch.cat([output.losses[:1], log_probs[0]]).float().cpu().numpy().tobytes()
-        return read(row, output, parts[owner]), objective.row_predictions(row, output), is_retraced, values
+        return read(row, output, parts[owner]), objective.row_predictions(row, output), retraced, values
 
     results = scorer.score(rows, keep, bar, owners=[owners[owner] for owner, _ in places])
-    for (owner, index), (reading, predicted, is_retraced, values) in zip(places, results, strict=True):
+    for (owner, index), (reading, predicted, retraced, values) in zip(places, results, strict=True):
         parts[owner].readings.append(reading)
-        parts[owner].retraced.append(is_retraced)
+        parts[owner].retraced.append(retraced)
         if predicted is not None:
             parts[owner].predictions[index] = Prediction(parts[owner].items[index].group, *predicted)
         if values is not None:
@@ -203,20 +203,20 @@ def _score(scorer: Scorer, parts: list[HeldOutOutputs], owners: list[int], read:
         part.compare_values()
 
 
-def _retraces(row: ScoredRow, output: Output) -> bool:
-    """Whether the row's answer is the old model's, and the new model would choose each of its tokens too."""
+def _retraced(row: ScoredRow, output: Output) -> int:
     if row.old_answer is not None or output.log_probs is None:
-        return False
+        return 0
+    ids = row.answer_ids
     # Equal losses also cover two tokens that tie, where `generate` may have chosen the other.
-    return np.array_equal(output.first_choices().cpu(), row.labels[row.supervised]) or np.array_equal(
-        output.losses.float().cpu(), row.token_losses
-    )
+    if np.array_equal(output.losses.float().cpu(), row.token_losses):
+        return len(ids)
+    return int(np.cumprod(output.first_choices()[-len(ids) :].cpu().numpy() == ids).sum())
 
 
 def _new_answers(
     scorer: Scorer, writer: WritesAnswers, parts: list[HeldOutOutputs], owners: list[int], bar: tqdm
 ) -> dict[tuple[int, int], list[int]]:
-    """Return the new model's answers, by their part and row. One that scoring has shown unchanged is not written."""
+    """Return the new model's answers, by their part and row. What scoring has shown unchanged is not written."""
     decoding, stops = parts[0].decoding, writer.stop_ids(scorer.model)
     is_greedy = writer.is_plain_greedy(scorer.model, decoding)
     answers: dict[tuple[int, int], list[int]] = {}
@@ -227,14 +227,14 @@ def _new_answers(
             row = part.rows[index]
             ids, room = row.answer_ids, writer.answer_room(row, decoding.get("max_new_tokens"))
             end = next((position for position, token in enumerate(ids, 1) if token in stops), room)
-            if is_greedy and part.retraced[index] and (min(end, room) <= len(ids) or is_stuck(ids)):
-                answers[number, index] = ids[: min(end, room)]
-            else:
+            answers[number, index] = known = ids[: min(end, room, part.retraced[index] * is_greedy)]
+            if len(known) < min(end, room) and not (known == ids and is_stuck(ids)):
                 to_write[is_greedy and row.old_answer is None][number, index] = row
-    bar.total -= len(answers)
+    bar.total -= len(answers) - sum(map(len, to_write.values()))
     for share_batches, rows in to_write.items():
         own = () if share_batches else [owners[number] for number, _ in rows]
-        answers.update(zip(rows, scorer.answer(list(rows.values()), bar, own, decoding or None), strict=True))
+        written = scorer.answer(list(rows.values()), bar, own, decoding or None, starts=[answers[one] for one in rows])
+        answers.update(zip(rows, written, strict=True))
     return answers
 
 

@@ -17,6 +17,8 @@ AS_SHIPPED = "as_shipped"
 UNSAMPLED = "unsampled"
 #: A key of `decoding` that asks for a draw from the model's whole distribution, by each row's own `seed`.
 BY_SEED = "by_seed"
+#: A key of `decoding` that asks for each answer as a `ScoredAnswer`, if the model's own logits choose its tokens.
+WITH_SCORES = "with_scores"
 
 
 class WritesAnswers(ABC):
@@ -47,7 +49,7 @@ class WritesAnswers(ABC):
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         """Return the answer to each row's prompt, with its stop token if it has one.
 
-        `decoding` holds arguments of `generate`, `AS_SHIPPED` or `BY_SEED`. By default the answer is greedy.
+        `decoding` holds arguments of `generate`, or the keys above. By default the answer is greedy.
         """
 
     @abstractmethod

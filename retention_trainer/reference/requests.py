@@ -12,7 +12,8 @@ import xxhash
 from tqdm.auto import tqdm
 
 from ..data.examples import digest
-from ..objectives.capabilities import BY_SEED
+from ..objectives.capabilities import BY_SEED, WITH_SCORES
+from ..objectives.generative.recording import ScoredAnswer
 from ..objectives.rows import Output, Row, ScoredRow
 from ..objectives.values import ValueOutput
 from ..tasks.task import Item, are_samples, distinct_prompts
@@ -120,23 +121,31 @@ class RequestRunner:
         owners = [0 if share_batches else owner for owner, piece in enumerate(bundle) for _ in piece.indices]
         rows, scorer = [request.items[index].row for request, index in places], self.scorer
 
-        def answer(asked: list[int], decoding: Decoding, apart: bool) -> dict[int, list[int]]:
+        def answer(asked: list[int], decoding: Decoding, apart: bool, scores: bool = False) -> dict[int, list[int]]:
             prompts, own = [rows[i] for i in asked], [owners[i] for i in asked] if apart else ()
-            return dict(zip(asked, scorer.answer(prompts, self.bar, own, decoding, self.store(decoding)), strict=True))
+            answers = scorer.answer(
+                prompts, self.bar, own, (decoding or {}) | {WITH_SCORES: scores}, self.store(decoding)
+            )
+            return dict(zip(asked, answers, strict=True))
+
+        def measure(position: int, output: Output) -> _Numbers:
+            return _numbers(output, places[position][0].distributions)
 
         compared = answer([i for i, (request, index) in enumerate(places) if index in request.to_answer], None, True)
         decoding, writer = self._decoding(bundle[0]), scorer.objective.writer
         unanswered = [position for position, (request, _) in enumerate(places) if request.own_answers and writer]
         # A small batch takes nearly as long as a full one, and only a tie makes a greedy answer depend on its batch.
-        is_greedy = writer is not None and writer.is_plain_greedy(scorer.model, decoding)
-        for position, ids in answer(unanswered, decoding, apart=not is_greedy).items():
+        is_greedy, measured = writer is not None and writer.is_plain_greedy(scorer.model, decoding), {}
+        for position, ids in answer(unanswered, decoding, not is_greedy, scorer.scores_as_it_writes).items():
             rows[position] = rows[position].with_answer(ids)
-
-        def measure(position: int, output: Output) -> _Numbers:
-            return _numbers(output, places[position][0].distributions)
-
-        measured = scorer.score(rows, measure, self.bar, bundle[0].request.as_old, owners)
-        return [_scored(rows[position], numbers, compared.get(position)) for position, numbers in enumerate(measured)]
+            if isinstance(ids, ScoredAnswer):
+                measured[position] = measure(position, ids.output())
+        self.bar.total -= len(measured)
+        left = [position for position in range(len(rows)) if position not in measured]
+        some = [rows[i] for i in left], lambda number, output: measure(left[number], output)
+        found = scorer.score(*some, self.bar, bundle[0].request.as_old, [owners[i] for i in left])
+        measured.update(zip(left, found, strict=True))
+        return [_scored(row, measured[position], compared.get(position)) for position, row in enumerate(rows)]
 
 
 def _numbers(output: Output, distributions: bool) -> _Numbers:

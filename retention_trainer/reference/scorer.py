@@ -17,6 +17,7 @@ from ..modeling.weights import precision
 from ..objectives.base import Objective
 from ..objectives.capabilities import WritesAnswers
 from ..objectives.chat.answer import is_stuck
+from ..objectives.generative.recording import joined
 from ..objectives.rows import Output, Row
 from .answers import AnswerStore
 from .batches import batches_by_length, chunks, halving
@@ -39,6 +40,14 @@ class Scorer:
     @property
     def precision(self) -> str:
         return precision(self.model, self.accelerator.mixed_precision)
+
+    @property
+    def scores_as_it_writes(self) -> bool:
+        """Whether an answer's scores are taken from its writing. Only in float32 do they round as a pass would.
+
+        On an accelerator, that pass costs little beside the writing.
+        """
+        return self.accelerator.device.type == "cpu" and self.precision == "float32"
 
     def spread(self, passes: Sequence[Pass]) -> list[torch.Tensor]:
         """Run this process's passes of a step, on all of its devices if the objective needs only the model there."""
@@ -78,29 +87,39 @@ class Scorer:
         owners: Sequence[int] = (),
         decoding: dict[str, Any] | None = None,
         store: AnswerStore | None = None,
+        starts: Sequence[list[int]] = (),
     ) -> list[list[int]]:
-        """Return the model's answer to each row's prompt. Batches that every process finds in `store` are skipped."""
+        """Return the model's answer to each row's prompt. Batches that every process finds in `store` are skipped.
+
+        `starts` has what is known of each greedy answer. It is not written again, if the model can go on from it.
+        """
         if (writer := self.objective.writer) is None or not rows:
             return []
         if not owners and writer.can_continue(self.model, decoding):
-            return self._in_rounds(writer, rows, bar, (decoding or {}).get("max_new_tokens"), store)
+            return self._in_rounds(writer, rows, bar, decoding or {}, store, list(starts or [[] for _ in rows]))
         return self._answers(writer, rows, bar, owners, decoding, store)
 
     def _in_rounds(
-        self, writer: WritesAnswers, rows: Sequence[Row], bar: tqdm, most: int | None, store: AnswerStore | None
+        self,
+        writer: WritesAnswers,
+        rows: Sequence[Row],
+        bar: tqdm,
+        decoding: dict[str, Any],
+        store: AnswerStore | None,
+        answers: list[list[int]],
     ) -> list[list[int]]:
         """Batch the unfinished answers anew after each round. Otherwise one long answer keeps its batch running."""
-        answers: list[list[int]] = [[] for _ in rows]
-        unfinished, written, stops = list(range(len(rows))), 0, writer.stop_ids(self.model)
-        most = most or self.objective.args.max_new_tokens
+        most, stops = decoding.get("max_new_tokens") or self.objective.args.max_new_tokens, writer.stop_ids(self.model)
+        unfinished, end = list(range(len(rows))), 0
+        bar.total -= len(rows)
         while unfinished:
-            tokens = min(written or FIRST_ROUND_TOKENS, most - written)
-            prompts = [Row.from_mask(ids := rows[i].prompt_ids + answers[i], [False] * len(ids)) for i in unfinished]
-            bar.total += len(prompts) * (written > 0)
-            further = self._answers(writer, prompts, bar, (), {"max_new_tokens": tokens}, store)
-            for index, ids in zip(unfinished, further, strict=True):
-                answers[index] += ids
-            written += tokens
+            end = min(2 * end or FIRST_ROUND_TOKENS, most)
+            due = [i for i in unfinished if len(answers[i]) < end]
+            prompts = [Row.from_mask(ids := rows[i].prompt_ids + answers[i], [False] * len(ids)) for i in due]
+            rooms, bar.total = [end - len(answers[i]) for i in due], bar.total + len(due)
+            settings = decoding | {"max_new_tokens": max(rooms, default=0)}
+            for index, ids in zip(due, self._answers(writer, prompts, bar, (), settings, store, rooms), strict=True):
+                answers[index] = joined(answers[index], ids)
             unfinished = [
                 i
                 for i in unfinished
@@ -118,7 +137,9 @@ class Scorer:
         owners: Sequence[int],
         decoding: dict[str, Any] | None,
         store: AnswerStore | None,
+        rooms: Sequence[int] = (),
     ) -> list[list[int]]:
+        """Return the answers. `rooms` has the most tokens that each needs, if that is fewer than `decoding` allows."""
         most = (decoding or {}).get("max_new_tokens")
         kinds = list(zip_longest((writer.batch_room(row, most) for row in rows), owners))
         batches = batches_by_length(
@@ -134,7 +155,7 @@ class Scorer:
         # The store knows answers by their batch, which therefore has to be the same on any device.
         factor, by_first = self._batch_factor(), {batches[number][0]: batches[number] for number in missing}
         alike = (list(own) for _, own in groupby(by_first.values(), lambda batch: kinds[batch[0]]))
-        joined = [list(chain(*some)) for own in alike for some in chunks(own, factor)]
+        together = [list(chain(*some)) for own in alike for some in chunks(own, factor)]
 
         def keep(batch: list[int], answers: list[list[int]]) -> None:
             results.update(zip(batch, answers, strict=True))
@@ -143,9 +164,13 @@ class Scorer:
                     store.write([rows[i] for i in part], [results[i] for i in part])
 
         def run(batch: list[int]) -> list[list[int]]:
-            return writer.generate(self.model, [rows[i] for i in batch], decoding)
+            needed = {"max_new_tokens": max(rooms[i] for i in batch)} if rooms else {}
+            answers = writer.generate(self.model, [rows[i] for i in batch], (decoding or {}) | needed)
+            for index, ids in zip(batch, answers, strict=True):
+                del ids[rooms[index] if rooms else len(ids) :]
+            return answers
 
-        self.run_batches(run, joined, bar, keep)
+        self.run_batches(run, together, bar, keep)
         return [results[index] for index in range(len(rows))]
 
     def _batch_factor(self) -> int:

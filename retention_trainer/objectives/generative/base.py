@@ -17,9 +17,10 @@ from ...errors import InputError, UnusableRow
 from ...modeling.generation import generation_settings
 from ...modeling.loading import ModelSource, files_of, pretrained
 from ..base import Objective
-from ..capabilities import AS_SHIPPED, BY_SEED, UNSAMPLED, WritesAnswers
+from ..capabilities import AS_SHIPPED, BY_SEED, UNSAMPLED, WITH_SCORES, WritesAnswers
 from ..rows import IGNORED, Output, Row
 from . import saving, stop_token
+from .recording import Recorder
 
 #: The log-probability of a token that the old model has, and that was cut from the new one's vocabulary.
 CUT_TOKEN = -20.0
@@ -145,16 +146,19 @@ class Generative(Objective, WritesAnswers):
 
     def is_plain_greedy(self, model: Any, decoding: dict[str, Any] | None) -> bool:
         shipped = generation_settings(model.generation_config)
-        return (decoding or {}).keys() <= {"max_new_tokens"} and shipped.keys() <= _NO_SAY_IN_GREEDY
+        return (decoding or {}).keys() <= {"max_new_tokens", WITH_SCORES} and shipped.keys() <= _NO_SAY_IN_GREEDY
 
     def generate(self, model: Any, rows: Sequence[Row], decoding: dict[str, Any] | None = None) -> list[list[int]]:
         settings, config = dict(decoding or {}), model.generation_config
         as_shipped, most = settings.pop(AS_SHIPPED, False), settings.pop("max_new_tokens", None)
-        if settings.pop(BY_SEED, False):
-            settings["logits_processor"] = LogitsProcessorList([_SeededNoise(rows)])
+        noise = _SeededNoise(rows) if settings.pop(BY_SEED, False) else None
+        records = settings.pop(WITH_SCORES, False) and not as_shipped and self.is_plain_greedy(model, settings)
         (inputs, skip), stops = self.prompt_batch(rows), self.stop_ids(model, as_shipped)
         rooms = [self.answer_room(row, most) for row in rows]
         room = min(max(rooms), *(self.batch_room(row, most) for row in rows))
+        recorder = Recorder(room, noise) if records else None
+        if recorder or noise:
+            settings["logits_processor"] = LogitsProcessorList([recorder or noise])
         if as_shipped:
             # Ask for one token more than is kept, or a forced end token would land where only this run cuts.
             length = min(room + 1, config.max_new_tokens or max((config.max_length or skip + room + 1) - skip, 1))
@@ -181,7 +185,8 @@ class Generative(Objective, WritesAnswers):
                 synced_gpus=sharding(self.args) is not None and self.args.world_size > 1,
             )
         answers = [ids[: min(own, room)] for ids, own in zip(output[:, skip:].tolist(), rooms, strict=True)]
-        return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
+        answers = [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in answers]
+        return recorder.scored(answers) if recorder else answers
 
     def _with_own_input_names(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Return the inputs that the tokenizer makes, which its `model_input_names` can add to or take from."""
