@@ -205,6 +205,9 @@ class RetentionConfig(TrainingArguments):
         "auto: if the last weights do not hold on the validation rows, save the best that do, such as a smaller share "
         "of the change. Turn it off to save the last weights whatever they break.",
     )
+    one_pass: bool = _setting(
+        True, "Whether a few replayed rows may ride in the target's pass. It adds up to a quarter to a batch's tokens."
+    )
     replay_weight: float = _setting(1.0, "replay: weight of the protected tasks' mean loss, against 1 for the target.")
     rho: float | None = _setting(
         None,

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,7 @@ class RetentionMixin(SavesAndJudges):
         self._run, self._protection, self._while_training = run, Protection(), ExitStack()
         self._host_labels: HostLabels | None = None
         self._old_weights: Pairs | None = None
+        self._micro_batches: list[Any] = []
         run.accelerator = self.accelerator
         rows = [run.data.train, run.data.eval, *(run.data.protected or {}).values(), *run.data.benchmarks.values()]
         self._output = OutputDir(self.args, [source.name for source in (run.old, run.new) if source], rows)
@@ -234,7 +235,7 @@ class RetentionMixin(SavesAndJudges):
         steps, batch_size = self.args.max_steps, self.get_total_train_batch_size(self.args)
         if steps <= 0:
             steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-        return Draws(self._run.args, len(self._inputs.tasks), steps, batch_size, bool(self._objective.classifier))
+        return self._run.draws(steps, batch_size)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         # BatchNorm's statistics are frozen: an adapter does not save them, and a constraint cannot hold them. This
@@ -283,16 +284,22 @@ class RetentionMixin(SavesAndJudges):
         self._inputs.warnings.say(_NOTHING_LEFT)
         return 0, *others, steps
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        self._micro_batches, num_items_in_batch = super().get_batch_samples(*args, **kwargs)
+        return self._micro_batches, num_items_in_batch
+
     def training_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        """Add the constraints' gradient once for each optimizer step, before the target's first micro-batch."""
+        """Add the constraints' gradient to the target's, once for each optimizer step."""
         habits = {"finishes": self._run.args.finish, "keeps_dtype": self._run.keeps_dtype}
         self._protection.stamp(self._scorer, self.state, self._run.reading | habits)
-        if step := self._protection.step:
-            step.before_batch(self.model, self.state, batch_tokens(inputs, self._inputs), self.optimizer)
-            if step.gives_up and self.accelerator.sync_gradients:
-                self.control.should_training_stop = True
-        inputs = self._host_labels.filled(inputs) if self._host_labels else inputs
-        return super().training_step(model, inputs, *args, **kwargs)
+        batches = self._micro_batches if self._micro_batches and self._micro_batches[0] is inputs else [inputs]
+        step, tokens = self._protection.step, batch_tokens(inputs, self._inputs) if self._protection.step else 0
+        with step.around_batch(self.model, self.state, batches, tokens, self.optimizer) if step else nullcontext():
+            inputs = self._host_labels.filled(inputs) if self._host_labels else inputs
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        if step and step.gives_up and self.accelerator.sync_gradients:
+            self.control.should_training_stop = True
+        return loss
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
         # `Trainer`'s choice of the best checkpoint overwrites a callback's, so no public hook will do.

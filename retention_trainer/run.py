@@ -38,6 +38,7 @@ from .report.results import Diagnostics
 from .tasks.inputs import Inputs
 from .tasks.roles import Roles
 from .tasks.trained import TrainedRows
+from .training.constraints import Draws
 from .training.engine_support import check_engine
 from .training.step import ProtectedStep
 
@@ -178,6 +179,10 @@ class Run:
     def scratch(self) -> Path | None:
         """Where scores go that a read-only cache lacks."""
         return scratch_for_read_only_cache(self.args)
+
+    def draws(self, steps: int, batch_size: int) -> Draws:
+        is_repair = self.new is not None
+        return Draws(self.args, len(self.inputs.tasks), steps, batch_size, bool(self.objective.classifier), is_repair)
 
     def scorer(self, model: Any) -> Scorer:
         return Scorer(model, self.objective, self.accelerator)

@@ -43,6 +43,11 @@ def skill_rows(skill):
     return [{"prompt": f"{skill} {' '.join(t)}\n", "completion": SKILLS[skill](*t)} for t in triples]
 
 
+def wide_rows(count):
+    """Rows of the new skill that are longer than any protected row, which therefore has room in their batch."""
+    return [row | {"completion": row["completion"] + " red" * 8} for row in skill_rows("new")[:count]]
+
+
 def unseen_rows(skill, count=None):
     """Rows that the old model was not trained on."""
     return skill_rows(skill)[250:][:count]

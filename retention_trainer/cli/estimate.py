@@ -46,7 +46,7 @@ def draws_of(run: Run) -> Draws:
     batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     size = len(train) if hasattr(train, "__len__") else 0
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(size / batch))
-    return Draws(args, len(run.inputs.tasks), steps * run.will_train, batch, bool(run.objective.classifier))
+    return run.draws(steps * run.will_train, batch)
 
 
 def minutes_by_phase(run: Run, adds_adapter: bool) -> dict[str, float]:

@@ -24,7 +24,7 @@ def eval_mode(model: torch.nn.Module, *, checkpointing: bool = False) -> Iterato
             if checkpointing and isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 # A layer's own checkpointing works only in training mode.
                 recomputed = partial(checkpoint, layer.forward, use_reentrant=False)
-                stack.enter_context(replaced_forward(layer, recomputed))
+                stack.enter_context(replaced(layer, "forward", recomputed))
         yield
 
 
@@ -50,13 +50,14 @@ def frozen_statistics(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def replaced_forward(layer: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(layer).get("forward")
-    layer.forward = forward
+def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace one object's method."""
+    own = vars(owner).get(name)
+    setattr(owner, name, method)
     try:
         yield
     finally:
         if own is None:
-            del layer.forward
+            delattr(owner, name)
         else:
-            layer.forward = own
+            setattr(owner, name, own)

@@ -115,6 +115,10 @@ class Objective(ModelHooks, TargetHooks):
     def show(self, row: Row) -> str:
         """Return the row as text, with what is supervised between « and »."""
 
+    def backbone_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor] | None:
+        """Return what `forward` has the model's backbone read, if the rows can join a batch of the target there."""
+        return None
+
     def survey(self, target: Iterable[Example]) -> list[str]:
         """Look through the target before anything is encoded, and return what the user should know."""
         return []

@@ -21,6 +21,8 @@ from ..tasks.task import Item, Task
 #: The old model scores this many times the rows that a task would use if all tasks were drawn equally. A task that is
 #: drawn more than that repeats rows.
 DRAW_HEADROOM = 2
+#: Writing is slow, so the old model writes at most this many answers to replay for each row that the run learns.
+WRITTEN_SHARE = 0.5
 #: The most validation rows that a run reads, unless that would leave a task too few.
 VALIDATION_ROWS = 8192
 #: The most validation rows of a classifier's task.
@@ -36,6 +38,7 @@ class Draws:
     steps: int
     batch_size: int
     picks_classes: bool
+    is_repair: bool = False
 
     @property
     def rows_per_probe(self) -> int:
@@ -51,6 +54,9 @@ class Draws:
             validation = validation + [item for item in replay if item.group not in taken]
             replay = [item for item in replay if item.group in taken]
         most_drawn = math.ceil(self.steps * self.batch_size * min(1, DRAW_HEADROOM / self.tasks))
+        if plan.draws_probe and not self.is_repair:  # A repair learns from nothing else.
+            budget = math.ceil(self.steps * self.batch_size * WRITTEN_SHARE / self.tasks)
+            most_drawn = min(most_drawn, max(budget, FIRST_ROWS))
         return replay[:most_drawn], validation[:most]
 
     @staticmethod
@@ -110,7 +116,7 @@ def task_constraints(reference: Reference, draws: Draws) -> list[Constraint]:
     for (task, plan), (replay, validation), replayed in zip(planned, items, scores, strict=False):
         probed = (next(validation_scores) if plan.validates else None) or replayed
         # A `row_loss` need not give a distribution, and an earlier stage may have stored its rows without one.
-        plan = replace(plan, probes_kl=plan.probes_kl and probed[0].has_distribution)
+        plan = plan if probed[0].has_distribution else replace(plan, probes_kl=False, draws_probe=False)
         sample = islice(replayed, FIRST_ROWS) if task.own_answers else (item.row for item in task.replay)
         constraints.append(Constraint(task, plan, replayed, probed, fmean(map(len, sample)), validation or replay))
     return constraints

@@ -1,12 +1,13 @@
 """The protected part of an optimizer step: probe some tasks, draw rows to replay, and add their gradient.
 
-`ProtectedStep.before_batch` is the way in, and the methods below it are in the order in which a step calls them.
+`ProtectedStep.around_batch` is the way in, and the methods below it are in the order in which a step calls them.
 What to probe and replay, and at what weight, is decided by the run's `Method`.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import compress
@@ -23,9 +24,9 @@ from ..migrations import CONSTRAINTS_VERSION, migrate_constraints
 from ..modeling.devices import memory_factor
 from ..modeling.distributed import accumulate, is_sharded, with_gradients
 from ..modeling.modes import eval_mode
-from ..objectives.kl import divergences, row_change, row_flip
+from ..objectives.kl import row_change, row_flip
 from ..objectives.rows import Output, ScoredRow, to_device
-from ..optim.methods.base import RowLoss, TrackingMethod
+from ..optim.methods.base import TrackingMethod
 from ..optim.sampling import cycled_row
 from ..reference.batches import process_batches
 from ..reference.scores import Reference
@@ -35,6 +36,8 @@ from .constraints import Constraint, Draws, task_constraints
 from .history import History
 from .memory import try_longest_row
 from .prefetch import Prefetcher
+from .replay import Replayed, replay_loss
+from .riding import can_carry, has_room, riding
 
 #: On a device with memory to spare, a pass without gradients may have this many times the target's tokens.
 MOST_PROBE_FACTOR = 4
@@ -55,15 +58,6 @@ class Probe:
     task: int
     row: int
     previous: float | None = None
-
-
-@dataclass
-class Replayed:
-    """A row that a step replays, and adds `weight * loss` for. The default adds nothing."""
-
-    row: ScoredRow
-    loss: RowLoss = RowLoss()
-    weight: float = 0.0
 
 
 class ProtectedStep:
@@ -95,7 +89,12 @@ class ProtectedStep:
         self.probes_made, self.history = 0, History()
         self.rows_probed, self.rows_replayed = [0] * len(lengths), [0] * len(lengths)
         self.next_probes: list[Probe] = []
-        self.gives_up, self._has_tried_memory = False, False
+        self.gives_up, self._can_carry = False, False
+        #: The model that has been tried, for its memory and for carrying riders.
+        self._tried: Any = None
+        #: This step's rows, and those of them that have yet to ride, by micro-batch.
+        self._replayed: list[Replayed] = []
+        self._riders: list[list[Replayed]] = []
         #: The last step that was taken, and the state that it left in `TrainerState`.
         self._last_step: int | None = None
         self._first_state = self._saved = self.state_dict()
@@ -122,43 +121,60 @@ class ProtectedStep:
         self.next_probes = [Probe(**probe) for probe in state["next_probes"]]
         self._steps_over = torch.zeros((), dtype=torch.long)
 
-    def before_batch(self, model: Any, trainer_state: TrainerState, batch_tokens: int, optimizer: Any) -> None:
-        """Add the penalty's gradient, unless an earlier micro-batch of this optimizer step has.
+    @contextmanager
+    def around_batch(
+        self, model: Any, trainer_state: TrainerState, batches: Sequence[Any], batch_tokens: int, optimizer: Any
+    ) -> Iterator[None]:
+        """Add the penalty's gradient to that of the block, which is one micro-batch's forward and backward pass.
 
         Args:
             model: The model inside any DDP wrapper.
             trainer_state: The step's state is kept in here, since `Trainer` saves and loads it with each checkpoint.
+            batches: This optimizer step's micro-batches. Only the first block's are read.
             batch_tokens: The most tokens in one protected pass with gradients.
             optimizer: Only to count its memory, before the first step.
         """
         saved = trainer_state.stateful_callbacks.setdefault(STATE_KEY, {})
         if saved.get("constraints") is not self._saved:  # `Trainer` has begun afresh, or loaded a checkpoint.
             self.load_state_dict(saved.get("constraints"))
-        elif self._last_step == trainer_state.global_step:
-            return
-        self.scorer.model, batch_tokens = model, self.shared_batch_tokens or batch_tokens
-        if not self._has_tried_memory:
-            self._has_tried_memory = True
+            self._last_step = None
+        if self._last_step != trainer_state.global_step:
+            self.scorer.model, batch_tokens = model, self.shared_batch_tokens or batch_tokens
+            self._try_model(batch_tokens, optimizer)
+            self.begin(trainer_state.global_step, batch_tokens, batches)
+            self._last_step = trainer_state.global_step
+        riders = self._riders.pop(0) if self._riders else []
+        rows = self.prefetcher.ready(one.row for one in riders)
+        with riding(self.scorer, rows, partial(self._riders_loss, riders)) if riders else nullcontext():
+            yield
+        if not self._riders:
+            self._read_first_draws()
+        self._saved = saved["constraints"] = self.state_dict()
+
+    def _try_model(self, batch_tokens: int, optimizer: Any) -> None:
+        if self._tried is not (model := self.scorer.model):
+            self._tried = model
             try_longest_row(
                 self.constraints, self.scorer, lambda row: self._add_gradient([Replayed(row)]), batch_tokens, optimizer
             )
-        self.backward(trainer_state.global_step, batch_tokens)
-        self._last_step = trainer_state.global_step
-        self._saved = saved["constraints"] = self.state_dict()
+            self._can_carry = can_carry(self.scorer, self.constraints[0].replay_rows[0])
 
-    def backward(self, step: int, batch_tokens: int) -> None:
-        """Add the penalty's gradient for optimizer step `step`. `.grad` has to be empty.
+    def begin(self, step: int, batch_tokens: int, batches: Sequence[Any] = ()) -> None:
+        """Probe and draw for optimizer step `step`, and replay the rows unless they can ride in its `batches`.
 
-        The passes bypass the DDP wrapper. Each process leaves its share in `.grad`, and the target's backward pass,
-        which follows, averages it with the rest. So a process with nothing to replay cannot hold the others up.
+        `.grad` has to be empty. The passes bypass the DDP wrapper. Each process leaves its share in `.grad`, and the
+        target's backward pass, which follows, averages it with the rest. So a process with nothing to replay cannot
+        hold the others up.
         """
+        probes = []
         if tracker := self._tracker_due(step):
-            with eval_mode(self.scorer.model, checkpointing=True):
+            with eval_mode(self.scorer.model):
                 probes = self._probe(tracker, batch_tokens * self.probe_factor)
-                self._replay(self._draw(step, probes if tracker.replays_probed_rows else []), batch_tokens)
-        elif replayed := self._draw(step, []):  # Switching the mode takes time, so a step with no rows skips it.
+        self._replayed = self._draw(step, probes if tracker and tracker.replays_probed_rows else [])
+        self._riders = self._deal(self._replayed, batches)
+        if self._replayed and not self._riders:
             with eval_mode(self.scorer.model, checkpointing=True):
-                self._replay(replayed, batch_tokens)
+                self._replay(self._replayed, batch_tokens)
         self.prefetcher.expect(self._expected_rows(step + 1))
         self._record(step)
 
@@ -170,7 +186,10 @@ class ProtectedStep:
             return None
         rows = 2 * method.block_size * self.draws.rows_per_probe
         interval = 1 if method.replays_probed_rows else self.budget.probe_interval(rows)
-        return method if step % interval == 0 and method.probes_at(step // interval, self.probes_made) else None
+        pairs = zip(self.constraints, self.rows_replayed, strict=True)
+        draws_probe = all(one.plan.draws_probe and drawn < len(one.replay_rows) for one, drawn in pairs)
+        is_due = step % interval == 0 and method.probes_at(step // interval, self.probes_made, draws_probe)
+        return method if is_due else None
 
     def _probe(self, method: TrackingMethod, batch_tokens: int) -> list[Probe]:
         """Update the estimates of this step's block of constraints, and return the rows that were read."""
@@ -183,8 +202,12 @@ class ProtectedStep:
         for probe, (value, *_) in zip(early, values[len(current) :], strict=True):
             probe.previous = value
 
+        self._update(method, current, values)
+        return current
+
+    def _update(self, method: TrackingMethod, probes: list[Probe], values: list[list[float]]) -> None:
         readings = defaultdict(list)
-        for probe, (value, *shares) in zip(current, values, strict=False):
+        for probe, (value, *shares) in zip(probes, values, strict=False):
             previous = value if probe.previous is None else probe.previous
             if math.isfinite(value) and math.isfinite(previous):
                 readings[probe.task].append((value, previous, *shares))
@@ -193,9 +216,8 @@ class ProtectedStep:
         if readings:
             sampled = torch.tensor(list(readings))
             means = torch.stack([method.start.new_tensor(rows).mean(0) for rows in readings.values()])
-            method.update_flips(sampled, means[:, 2:], self.draws.rows_per_probe)
+            method.update_flips(sampled, means[:, 2:], min(map(len, readings.values())))
             method.update(sampled, means[:, 0], means[:, 1])
-        return current
 
     def _plan_probe(self, method: TrackingMethod, number: int, rows_probed: list[int]) -> list[Probe]:
         """Return the rows of the run's `number`-th probe, and count them in `rows_probed`."""
@@ -229,7 +251,11 @@ class ProtectedStep:
         for batch, own in zip(batches, self.scorer.spread([partial(read, batch) for batch in batches]), strict=True):
             if batch:
                 changes.index_copy_(0, to_device(np.array(batch), changes.device), own.to(changes.device))
-        values = accelerator.reduce(changes, "sum").tolist()
+        return self._shared(changes, constraints)
+
+    def _shared(self, changes: Tensor, constraints: list[Constraint]) -> list[list[float]]:
+        """Return every row's reading less its `allow`, given those of this process's rows, and 0 for the others."""
+        values = self.scorer.accelerator.reduce(changes, "sum").tolist()
         return [[value - one.task.allow, *flip] for (value, *flip), one in zip(values, constraints, strict=True)]
 
     def _reading(self, constraint: Constraint, row: ScoredRow, output: Output) -> Tensor:
@@ -260,7 +286,8 @@ class ProtectedStep:
                     continue
             for row in rows:
                 loss = constraint.plan.loss.for_draw(is_repeat, row.has_distribution)
-                replayed.append(Replayed(row, loss, weight / len(rows)))
+                is_probe = constraint.plan.draws_probe and not is_repeat
+                replayed.append(Replayed(row, loss, weight / len(rows), task if is_probe else None))
         return replayed
 
     def _drawn_tasks(self, step: int) -> Iterator[tuple[int, float]]:
@@ -272,7 +299,31 @@ class ProtectedStep:
         rows = self.constraints[task].replay_rows
         return rows[cycled_row(draw, len(rows), self.args.seed, "repair", task)]  # Stored runs rely on this seed.
 
-    # 3. Replay: a forward and a backward pass over the drawn rows, in batches.
+    # 3. Replay: a forward and a backward pass over the drawn rows, in the target's batches or in their own.
+
+    def _deal(self, replayed: list[Replayed], batches: Sequence[Any]) -> list[list[Replayed]]:
+        """Return this process's riders for each micro-batch, or nothing unless all of them have room."""
+        if not (replayed and batches and self._can_carry):
+            return []
+        accelerator = self.scorer.accelerator
+        own = replayed[accelerator.process_index :: accelerator.num_processes]
+        dealt = [own[number :: len(batches)] for number in range(len(batches))]
+        if is_sharded(accelerator):  # Every process has to run the head as often as the first.
+            most, filler = (
+                math.ceil(len(replayed) / accelerator.num_processes),
+                min(replayed, key=lambda one: len(one.row)),
+            )
+            dealt = [riders or [Replayed(filler.row)] * (number < most) for number, riders in enumerate(dealt)]
+        rows = ([one.row for one in riders] for riders in dealt)
+        fits = all(has_room(*pair, accelerator.device) for pair in zip(batches, rows, strict=True))
+        return dealt if (all(gather_object([fits])) if is_sharded(accelerator) else fits) else []
+
+    def _riders_loss(self, riders: list[Replayed], outputs: list[Output]) -> Tensor | None:
+        loss = self._loss(riders, outputs)
+        if loss.isfinite():
+            return loss
+        self._skip_batch()
+        return loss if is_sharded(self.scorer.accelerator) else None
 
     def _replay(self, replayed: list[Replayed], batch_tokens: int) -> None:
         """Add the gradient of `replayed`, less any batch whose loss is not finite."""
@@ -285,49 +336,43 @@ class ProtectedStep:
         losses = self.scorer.spread([partial(self._add_gradient, batch) for batch in batches])
         if all(are_finite := torch.stack(losses).isfinite().tolist() if losses else []):
             return
+        self._skip_batch()
         if not is_sharded(accelerator):
             self.scorer.model.zero_grad()
             for batch in compress(batches, are_finite):
                 self._add_gradient(batch)
-        elif accelerator.mixed_precision != "fp16":  # In fp16 the gradient scaler skips the whole step.
+
+    def _skip_batch(self) -> None:
+        """Under sharding a process cannot leave a pass out, and only fp16's gradient scaler skips the whole step."""
+        accelerator = self.scorer.accelerator
+        if is_sharded(accelerator) and accelerator.mixed_precision != "fp16":
             raise FloatingPointError("a replay batch had a loss that is not finite. Lower the learning rate.")
         self.warnings.warn("a replay batch had a loss that is not finite, and was skipped. Lower the learning rate.")
 
     def _add_gradient(self, batch: list[Replayed]) -> Tensor:
-        """Add one batch's gradient to `.grad`, and return its loss: each term of `RowLoss`, summed over the rows."""
+        """Add one batch's gradient to `.grad`, and return its loss."""
         accelerator, rows = self.scorer.accelerator, [one.row for one in batch]
-        outputs = self._forward(with_gradients(accelerator, self.scorer.model), rows)
-        losses = torch.stack([output.losses.mean() for output in outputs])
-        terms = [_weighted_sum(losses, [one.weight * one.loss.label for one in batch])]
-        if any(weights := [one.weight * one.loss.rise for one in batch]):
-            old = to_device(np.array([row.loss for row in rows], np.float32), losses.device)
-            terms.append(_weighted_sum((losses - old).relu(), weights))
-        loss = torch.stack([*terms, *self._kl_terms(batch, outputs)]).sum()
+        loss = self._loss(batch, self._forward(with_gradients(accelerator, self.scorer.model), rows))
         accumulate(accelerator, loss)
         return loss.detach()
 
-    def _kl_terms(self, batch: list[Replayed], outputs: list[Output]) -> Iterator[Tensor]:
-        """Yield the batch's weighted KL, in one term for each group of rows that share a temperature and a shape."""
-        objective, weights = self.scorer.objective, [one.weight * one.loss.kl for one in batch]
-        if objective.predictor and any(weights):
-            yield _weighted_sum(divergences([one.row for one in batch], outputs), weights)
-        groups = defaultdict(list)
-        for one, output, weight in zip(batch, outputs, weights, strict=True):
-            if weight and (log_probs := output.log_probs) is not None:
-                temperature = one.loss.temperature or objective.temperature(log_probs)
-                shape = len(one.row.top_classes) // len(log_probs), log_probs.shape[1]
-                by_position = np.full(output.positions, weight / output.positions)
-                if one.loss.spares_mistakes and len(one.row.targets) == output.positions:
-                    by_position *= one.row.is_right
-                # New classes are left out. The old model gives them no probability, so a softened KL would go on
-                # pushing them down long after the row is safe, at the cost of their own rows.
-                class_count = objective.classifier.classes_of_its_time(one.row) if objective.classifier else None
-                groups[temperature, class_count, shape].append((one.row, output, by_position))
-        for (temperature, class_count, _), members in groups.items():
-            rows, own_outputs, own_weights = zip(*members, strict=True)
-            yield _weighted_sum(divergences(rows, own_outputs, temperature, class_count), np.concatenate(own_weights))
+    def _loss(self, batch: list[Replayed], outputs: list[Output]) -> Tensor:
+        with torch.no_grad():
+            for one, output in zip(batch, outputs, strict=True):
+                if one.probes is not None:
+                    one.reading = self._reading(self.constraints[one.probes], one.row, output)
+        return replay_loss(self.scorer.objective, batch, outputs)
 
-    # 4. Afterwards: look ahead to the next step's rows, and keep the books.
+    # 4. Afterwards: take the first draws' readings, look ahead to the next step's rows, and keep the books.
+
+    def _read_first_draws(self) -> None:
+        """Update the estimates from the rows that the model had not trained on. The next step's draws follow them."""
+        read, self._replayed = [(one.probes, one.reading) for one in self._replayed if one.probes is not None], []
+        if read and isinstance(self.method, TrackingMethod):
+            nothing = torch.zeros(3, device=self.scorer.accelerator.device)
+            changes = torch.stack([nothing if reading is None else reading.to(nothing) for _, reading in read])
+            values = self._shared(changes, [self.constraints[task] for task, _ in read])
+            self._update(self.method, [Probe(task, 0) for task, _ in read], values)
 
     def _expected_rows(self, step: int) -> Iterator[ScoredRow]:
         """Yield this process's rows at `step`, should its probe leave the draws as the multipliers now give them."""
@@ -360,9 +405,3 @@ class ProtectedStep:
             f'task "{constraint.task.name}": some rows have a loss that is not finite, and training skips them. '
             "Check those rows, the precision and the learning rate."
         )
-
-
-def _weighted_sum(values: Tensor, weights: np.ndarray | list[float]) -> Tensor:
-    """Return the sum of `weights * values`. A value of weight 0 does not count, even if it is infinite."""
-    joined = to_device(np.array(weights, np.float32), values.device)
-    return (joined * values.where(joined != 0, 0)).sum()

@@ -2,7 +2,7 @@
 
 Its argument is a JSON file of the commands. After each, every process writes its exit code, its count of
 collectives at each step, and whether the models that it scored were sharded.
-In a run named "fails", the last process fails midway.
+In a run named "fails", the last process fails midway. In one named "rides", every replayed row has to ride.
 """
 
 import gc
@@ -68,6 +68,8 @@ def run(path):
         collectives.setdefault(self.state.global_step, torch.distributed.group.WORLD._get_sequence_number_for_group())
         if self.args.run_name == "fails" and self.state.global_step == 1 and rank == "1":
             raise RuntimeError("one process failed")
+        if self.args.run_name == "rides":
+            self._protection.step._replay = None  # A separate pass fails.
         return training_step(self, *args, **kwargs)
 
     def streaming(self, *, train_dataset, args, **others):

@@ -33,6 +33,7 @@ SHARED |= {"per_device_eval_batch_size": 32}
 def write_recipes(folder, old_model, old_classifier, seeing_model):
     """Return the batch of one device in each recipe, by the recipe's name."""
     tiny.write_jsonl(folder / "new.jsonl", tiny.skill_rows("new")[:64])
+    tiny.write_jsonl(folder / "wide.jsonl", tiny.wide_rows(128))
     tiny.write_jsonl(folder / "one_row.jsonl", tiny.unseen_rows("first")[-1:])
     for skill in tiny.OLD_SKILLS:
         tiny.write_jsonl(folder / f"{skill}.jsonl", tiny.unseen_rows(skill, 40))
@@ -55,6 +56,9 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
         "auto-lora": accumulated | writing | {"lora": LORA},
         "sonex": accumulated | {"method": "sonex", "run_name": "released"},
         "sonex-lora": accumulated | {"method": "sonex", "lora": LORA},
+        "riding": accumulated
+        | {"method": "replay", "replay_weight": 0.1, "per_device_train_batch_size": 8, "run_name": "rides"}
+        | {"train": "wide.jsonl"},
         "sox": text | {"method": "sox", "lora": LORA},
         "sonx": text | {"method": "sonx", "rho": 1, "diagnostics": True},
         # Adam's first step is the gradient's sign, which rounding can flip. So that step is made small.
@@ -85,7 +89,7 @@ def alone(tmp_path_factory, old_model, old_classifier, seeing_model):
     """Each recipe, and beside it the results of one process."""
     folder = tmp_path_factory.mktemp("alone")
     for name, batch in write_recipes(folder, old_model, old_classifier, seeing_model).items():
-        flags = ["--per_device_train_batch_size", 2 * batch, "--use_cpu"]
+        flags = ["--per_device_train_batch_size", 2 * batch, "--use_cpu", "--one_pass", "false"]
         assert main(train(folder / f"{name}.yaml", folder / name, *flags)) == 0
     return {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
 

@@ -80,18 +80,28 @@ def test_sonex_weighs_its_block_by_the_updated_estimates():
 
 
 @pytest.mark.parametrize(
-    ("own", "other", "rows"), [(0.0, 0.5, 16), (0.5, 0.0, 4), (8.0, 0.0, 32), (1.0, 0.25, 16), (1 / 16, 0.0, 0.5)]
+    ("own", "other", "is_over", "rows"),
+    [
+        (0.0, 0.5, False, 16),
+        (1 / 16, 0.0, False, 0.5),
+        (0.5, 0.0, False, 4),
+        (8.0, 0.0, False, 4),  # An eighth of the batch, while nothing is over its limit.
+        (1.0, 0.25, False, 12),
+        (8.0, 0.0, True, 32),
+        (1.0, 0.0, True, 8),
+    ],
 )
-def test_written_answers_are_drawn_a_quarter_as_often_and_lose_no_weight(own, other, rows):
-    method = Auto(start=t([0.03, 0.3]), width=torch.ones(2), are_written=t([True, False]))
-    method.rho = t([own, other])  # With each strain at the aim, these are the multipliers.
+def test_written_answers_are_drawn_a_quarter_as_often_and_lose_no_weight(own, other, is_over, rows):
+    method = Auto(start=t([0.03, 2 if is_over else 0.3]), width=torch.ones(2), are_written=t([True, False]))
+    method.rho = t([own, other])  # With a strain at the aim, this is the multiplier.
     weights = [method.draws(step, 32)[1] for step in range(400)]
     assert sum(map(len, weights)) / 400 == pytest.approx(rows, abs=0.06)
     assert sum(one.sum() for one in weights) / 400 == pytest.approx(own + other, rel=0.12)
 
 
-@pytest.mark.parametrize(("are_written", "replayed"), [([False, False], 32), ([True, True], 8), ([True, False], 20)])
+@pytest.mark.parametrize(("are_written", "replayed"), [([False, False], 32), ([True, True], 4), ([True, False], 20)])
 def test_the_cost_of_a_step_counts_only_the_rows_that_are_drawn(are_written, replayed):
     method = Auto(start=torch.zeros(2), width=torch.ones(2), are_written=t(are_written))
     # Twelve rows are read twice at every other step, each at a third of a replayed row's cost.
-    assert method.cost(StepRows(probed=12, replayed=32, probe_interval=2)) == pytest.approx(4 + replayed)
+    probes = 4 / 8 if all(are_written) else 4  # Written answers are probed by their draws.
+    assert method.cost(StepRows(probed=12, replayed=32, probe_interval=2)) == pytest.approx(probes + replayed)

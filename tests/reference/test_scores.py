@@ -68,15 +68,15 @@ def test_only_rows_that_a_short_run_can_draw_are_scored(make_trainer, tmp_path):
     assert sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow")) == 100 + 16 + 100 + 100
 
 
-@pytest.mark.parametrize("answers", ["given", "model"])
-def test_a_longer_run_adds_only_the_rows_that_the_cache_lacks(make_trainer, tmp_path, answers):
+@pytest.mark.parametrize(("answers", "factor"), [("given", 1), ("model", 2)])
+def test_a_longer_run_adds_only_the_rows_that_the_cache_lacks(make_trainer, tmp_path, answers, factor):
     def rows_after(steps):
         task = ProtectedTask(tiny.skill_rows("last")[:500], answers=answers)
         make_trainer(f"run-{steps}", {"protected_datasets": {"t": task}}, max_steps=steps).train()
         return sum(len(ScoredRows(path)) for path in (tmp_path / "cache").glob("*.arrow"))
 
-    # Each further step draws eight rows.
-    assert [rows_after(steps) for steps in (2, 4, 3)] == [316, 316 + 16, 316 + 16]
+    # Each further step draws eight rows, of which the old model writes only half.
+    assert [rows_after(factor * steps) for steps in (2, 4, 3)] == [316, 316 + 16, 316 + 16]
 
 
 def test_no_second_model_is_in_memory(make_trainer):

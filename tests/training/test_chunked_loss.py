@@ -69,7 +69,7 @@ def test_the_update_is_the_stock_trainers(
     set_seed(0)
     model, logit_rows = make_model(old_model), set()
     model.get_output_embeddings().register_forward_hook(
-        lambda head, _, logits: logit_rows.add(len(logits)) if head.training else None
+        lambda head, _, logits: logit_rows.add(len(logits)) if torch.is_grad_enabled() else None
     )
     parts = {"model": model, "processing_class": tokenizer, "train_dataset": ROWS}
     no_draws = {"method": "replay", "replay_weight": 1e-12}

@@ -85,11 +85,10 @@ def step_on_the_meta_device(kind, rows, trained_once, make_config, monkeypatch):
     trainer.model.to("meta").register_forward_pre_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
     step = trainer._protection.step
-    step.method.load_state_dict(
-        step.method.state_dict() | {"rho": [1.5] * 4}
-    )  # So that it replays as many rows as it may.
+    most_rows = {"rho": [1.5] * 4, "estimates": [1.0] * 4}
+    step.method.load_state_dict(step.method.state_dict() | most_rows)
     tokens = rows * len(step.constraints[0].replay_rows[0]) // 3
-    return waits_of(lambda: step.backward(1, tokens)), len(passes)
+    return waits_of(lambda: step.begin(8, tokens)), len(passes)
 
 
 @pytest.mark.parametrize("rows", [4, 32])

@@ -139,11 +139,12 @@ def test_own_answers_are_held_by_their_kl_and_any_rise_in_loss(make_trainer, old
     before, after = (log_probs[range(len(answer)), answer] for log_probs in (old, new))
     assert (after.mean() < before.mean()) == (factor < 1)
 
-    # The first probe has none before it to correct by, so it enters with the weight gamma.
+    # The probe enters with the weight gamma, and so does the row's first draw after it.
     log = trainer.state.log_history[0]
-    assert log["retention/worst_estimate"] == pytest.approx(0.3 * kl.mean().item(), rel=1e-3)
+    assert log["retention/worst_estimate"] == pytest.approx((0.7 * 0.3 + 0.3) * kl.mean().item(), rel=1e-3)
     loss = kl.mean() + 0.125 * (before - after).mean().relu()
-    expected = log["retention/multiplier/t"] * gradient(loss, model)
+    (multiplier,) = trainer._protection.step.history.of_task(0)[1]
+    expected = multiplier * gradient(loss, model)
     added = recorder.steps[0] - gradient(tiny.full_loss(model, tokenizer, TARGET), model)
     assert (added - expected).norm() < 0.01 * expected.norm()
 
@@ -284,7 +285,7 @@ def test_a_settled_run_probes_one_step_in_eight_unless_a_task_is_over(make_train
     assert trainer.state.stateful_callbacks["RetentionTrainer"]["constraints"]["probes_read"] == [probes + 1]
 
 
-@pytest.mark.parametrize(("answers", "rows"), [("model", 2), ("given", 8)])
+@pytest.mark.parametrize(("answers", "rows"), [("model", 1), ("given", 8)])
 def test_only_own_answers_are_drawn_thinly(make_trainer, answers, rows):
     protected = {"t": ProtectedTask(tiny.unseen_rows("last", 20), answers=answers)}
     settings = {"per_device_train_batch_size": 8, "max_steps": 1, "compared_answers": 0}
@@ -294,3 +295,15 @@ def test_only_own_answers_are_drawn_thinly(make_trainer, answers, rows):
         {"rho": [1], "estimates": [0.3 * (0.005 if answers == "model" else 0.05)], "shares": [[0, 0]]}
     )  # A multiplier of 1.
     assert method.draws(0, 8)[1].tolist() == pytest.approx([1 / rows] * rows)
+
+
+def test_first_draws_take_the_place_of_probes_until_the_rows_run_out(make_trainer):
+    rows = tiny.unseen_rows("last", 40)
+    protected = {"t": ProtectedTask(rows[:12], watch=rows[12:30], eval=rows[30:], answers="model")}
+    arguments = {"protected_datasets": protected, "callbacks": [Move(0.3)]}
+    settings = {"learning_rate": 0, "per_device_train_batch_size": 1, "max_steps": 24, "compared_answers": 0}
+    (trainer := make_trainer("run", arguments, **settings)).train()
+    step = trainer._protection.step
+    assert len(step.constraints[0].replay_rows) == 12 < step.rows_replayed[0]
+    # The task is over its limit throughout, so without the draws all 24 steps would probe.
+    assert 2 < step.probes_made <= 2 + 12 and step.method.estimates[0] > 0.05

@@ -159,15 +159,17 @@ class Classification(GrowingHead, HasClasses, LabelsItsRows):
         if self.problem is not None:
             raise InputError(f"label_smoothing_factor is not for {self.problem.problem_type}. Remove it.")
 
+    def backbone_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        return self.collate_inputs([self.input_record(part, False) for row in rows for part in self.inputs_of(row)])
+
     def logits(self, model: Any, rows: Sequence[Row]) -> Tensor:
-        batch = self.collate_inputs([self.input_record(row, training=False) for row in rows])
+        batch = self.backbone_inputs(rows)
         # DeepSpeed casts the weights and has no autocast, and few image models cast their own input.
         kinds = {name: model.dtype if value.is_floating_point() else value.dtype for name, value in batch.items()}
         return model(**{name: to_device(value, model.device).to(kinds[name]) for name, value in batch.items()}).logits
 
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
-        inputs = list(map(self.inputs_of, rows))
-        logits = self.logits(model, [part for parts in inputs for part in parts]).float()
+        inputs, logits = list(map(self.inputs_of, rows)), self.logits(model, rows).float()
         if self.problem:
             pairs = zip(rows, logits.split(list(map(len, inputs))), strict=True)
             return [self.problem.output(row, own.flatten(), as_old) for row, own in pairs]

@@ -61,6 +61,9 @@ class CausalLM(CausalEncoding):
             "labels": pad([row.labels for row in rows], IGNORED),
         }
 
+    def backbone_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor] | None:
+        return {name: values for name, values in self._batch(rows).items() if name != "labels"}
+
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         batch = self._batch(rows)
         shifted = next_labels(batch.pop("labels"))  # These stay on the host, where counting them costs no wait.

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from ...modeling.devices import memory_factor
-from ...modeling.modes import replaced_forward
+from ...modeling.modes import replaced
 from ..losses import coarsen, entropy, label_loss, top_classes
 from ..rows import IGNORED, Output, to_device
 
@@ -51,8 +51,8 @@ def chunk_positions(model: Any) -> int:
 class Coarse(Output):
     """The output of `read_in_chunks`: each position's log-probabilities of a few classes only.
 
-    `log_probs` has a column for each of `classes`, and one for the rest. A pass with gradients leaves out `choices`
-    and `entropies`.
+    `log_probs` has a column for each of `classes`, and one for the rest. A pass with gradients leaves out
+    `entropies`.
     """
 
     classes: Tensor
@@ -123,7 +123,8 @@ def read_in_chunks(model: Any, forward: Callable[[], Any], labels: Tensor, class
         if classes is not None:
             if describes:
                 top, spread = top_classes(log_probs), entropy(log_probs)
-                own, choices = torch.where(own < 0, top, own), top[:, 0]
+                own = torch.where(own < 0, top, own)
+            choices = top[:, 0] if describes else log_probs.argmax(-1)
             columns.append(coarsen(log_probs, own.clamp(min=0)))
         return torch.cat(columns, dim=1), own, choices, spread
 
@@ -138,7 +139,7 @@ def read_in_chunks(model: Any, forward: Callable[[], Any], labels: Tensor, class
         returned.append(output)
         return output.clone()  # The model may scale it in place.
 
-    with head_at(model, keep), replaced_forward(head, in_chunks), head.register_forward_hook(keep_output):
+    with head_at(model, keep), replaced(head, "forward", in_chunks), head.register_forward_hook(keep_output):
         logits = forward()["logits"]
     # Tie the result to the model's own output, since FSDP's backward hooks hang on that.
     reduced = returned[0][0] + 0 * logits[0, :, :1].to(returned[0])

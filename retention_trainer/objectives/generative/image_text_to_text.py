@@ -104,6 +104,9 @@ class ImageTextToText(CausalLM):
     def record(self, row: Row, training: bool) -> Record:
         return super().record(row, training) | {"payload": row.payload}
 
+    def backbone_inputs(self, rows: Sequence[Row]) -> None:
+        return None  # Each family has its own way of matching images with rows.
+
     def forward(self, model: Any, rows: Sequence[Row], as_old: bool = False) -> list[Output]:
         return self._in_like_batches(partial(super().forward, model, as_old=as_old), rows)
 

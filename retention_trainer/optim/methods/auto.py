@@ -19,11 +19,14 @@ LEAST_CLASS_LABEL = 0.125
 RISE_SHARE = 0.25
 #: The probes of each task that the controller needs to take a penalty from its start to its floor or its cap.
 SETTLING_PROBES = 100
-#: After `SETTLING_PROBES`, while no estimate is over its tolerance, only one step in this many probes.
+#: Only one step in this many probes while the draws are probes themselves, or while no task is over its limits. Tasks
+#: other than written answers first need their `SETTLING_PROBES`.
 QUIET_INTERVAL = 8
 #: A written answer of the old model's is drawn this many times less often than another row, at that much more weight.
 #: It has many tokens, and near the old model their KL has little noise.
 OWN_ANSWER_WEIGHT = 4
+#: While no task is over its limits, a step's written answers are at most this share of its batch.
+QUIET_SHARE = 1 / 8
 #: The share of the tolerance that is the limit on a written answer's KL. Flips begin there, and a probe sees too few.
 OWN_ANSWER_KL = 0.1
 #: The least limit on a share of rows that training steers by. It could not tell a smaller one from 0.
@@ -109,14 +112,15 @@ class Auto(TrackingMethod):
     def plan(cls, args: Any, task: TaskInfo) -> Plan:
         # The loss on own answers can fall by mere confidence, so probes read their KL. No KL meets a negative `allow`.
         probes_kl = (task.own_answers or task.needs_kl) and args.anchor_weight > 0 and task.allow >= 0
-        return Plan(row_loss(args.anchor_weight, task), validates=True, probes_kl=probes_kl, probes_flips=True)
+        is_written = probes_kl and not (task.is_classifier or task.is_predictor)
+        loss = row_loss(args.anchor_weight, task)
+        return Plan(loss, validates=True, probes_kl=probes_kl, probes_flips=True, draws_probe=is_written)
 
     @classmethod
     def arguments(cls, args: Any, tasks: list[TaskInfo], plans: list[Plan]) -> dict[str, Any]:
         limits = torch.tensor([[task.flip_limit, task.fall_limit] for task in tasks])
-        kinds = zip(tasks, plans, strict=True)
-        are_written = [plan.probes_kl and not (task.is_classifier or task.is_predictor) for task, plan in kinds]
-        return super().arguments(args, tasks, plans) | {"limits": limits, "are_written": torch.tensor(are_written)}
+        are_written = torch.tensor([plan.draws_probe for plan in plans])
+        return super().arguments(args, tasks, plans) | {"limits": limits, "are_written": are_written}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,12 +135,16 @@ class Auto(TrackingMethod):
         limit = self.width * torch.where(self.are_written, OWN_ANSWER_KL, 1)
         return (self.estimates / limit).maximum(of_shares.where(of_shares > 0, -math.inf))
 
+    @property
+    def is_quiet(self) -> bool:
+        return bool((self.strain <= 1).all())
+
     def block(self, probe: int) -> Tensor:
         return cyclic_block(len(self.start), self.block_size, probe, self.seed)
 
-    def probes_at(self, step: int, probes_made: int) -> bool:
-        is_settled = probes_made * self.block_size >= SETTLING_PROBES * len(self.start)
-        return not is_settled or step % QUIET_INTERVAL == 0 or bool((self.strain > 1).any())
+    def probes_at(self, step: int, probes_made: int, draws_probe: bool = False) -> bool:
+        is_settled = bool(self.are_written.all()) or probes_made * self.block_size >= SETTLING_PROBES * len(self.start)
+        return step % QUIET_INTERVAL == 0 or not (draws_probe or (is_settled and self.is_quiet))
 
     def corrects(self, probe: int, constraint: int) -> bool:
         """Correct only an estimate that is over its tolerance. One that holds hardly moves, so it is read once."""
@@ -149,19 +157,21 @@ class Auto(TrackingMethod):
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
-        self._set_penalties(self.controller.adapt(self.rho, self.strain, sampled, self.block_size))
+        self._set_penalties(self.controller.adapt(self.rho, self.strain, sampled, len(sampled)))
 
     @cached_property
     def multipliers(self) -> Tensor:
         return self.controller.multipliers(self.rho, self.strain)
 
     def replay_share(self, multipliers: Tensor, batch_size: int) -> float:
-        return float((multipliers / torch.where(self.are_written, OWN_ANSWER_WEIGHT, 1)).sum())
+        written = float((multipliers * self.are_written).sum()) / OWN_ANSWER_WEIGHT
+        return float((multipliers * ~self.are_written).sum()) + min(written, QUIET_SHARE if self.is_quiet else 1)
 
     def cost(self, rows: StepRows) -> float:
         """Return the work of a step whose probe is corrected, and whose multipliers equal the present penalties."""
         replayed = rows.replayed * min(1.0, self.replay_share(self.rho, rows.replayed))
-        return 2 * FORWARD_COST * rows.probed / rows.probe_interval + replayed
+        interval = rows.probe_interval * (QUIET_INTERVAL if self.are_written.all() else 1)
+        return 2 * FORWARD_COST * rows.probed / interval + replayed
 
     @property
     def overpowered(self) -> list[int]:

@@ -71,6 +71,8 @@ class Plan:
     probes_kl: bool = False
     #: Whether probes also read which rows have flipped, and which are lost or won.
     probes_flips: bool = False
+    #: Whether a replay row's first draw is a probe too. The model has not trained on it yet.
+    draws_probe: bool = False
 
 
 @dataclass
@@ -200,8 +202,8 @@ class TrackingMethod(Method):
         """Return which of a constraint's `rows` its `draw`-th probe reads."""
         return cycled_row(draw, rows, self.seed, "probe", constraint)
 
-    def probes_at(self, step: int, probes_made: int) -> bool:
-        """Return whether optimizer step `step` probes a block of constraints."""
+    def probes_at(self, step: int, probes_made: int, draws_probe: bool = False) -> bool:
+        """Return whether optimizer step `step` probes a block. `draws_probe` tells if each draw would be a probe."""
         return True
 
     def corrects(self, probe: int, constraint: int) -> bool:
