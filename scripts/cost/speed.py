@@ -2,8 +2,7 @@
 
 It uses no network and no data: the model has random weights, and the rows are random tokens. What a step
 costs depends on how much is being forgotten, so `allow` is set to bring about each case. Every run has a process of
-its own. The baseline is the faster of plain fine-tuning and the run's own pass over the target. Peak memory is set
-against plain fine-tuning alone, which makes more logits than that pass does.
+its own. The baseline is the faster of the stock `Trainer` and `method: none`.
 """
 
 import argparse
@@ -12,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,12 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from torch import Tensor
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from retention_trainer import ProtectedTask, RetentionConfig, RetentionTrainer
-from retention_trainer.optim.methods import register_method
-from retention_trainer.optim.methods.auto import Auto
 from scripts import harness
 from scripts.cost.speed_inputs import SIZES, random_inputs
 from scripts.data.public import LORA
@@ -50,13 +46,11 @@ class Case:
 
 @dataclass
 class Cost:
-    """Seconds and bytes. A step and its parts are means over the run's second half."""
+    """Seconds and bytes. A step is the mean over the run's second half."""
 
     preparation: float
     early_step: float
     step: float
-    probe: float
-    replay: float
     verdict: float
     whole_run: float
     #: Above what the imports take, or on a GPU; and of the whole process.
@@ -83,35 +77,6 @@ class Clock(TrainerCallback):
         control.should_training_stop |= state.global_step >= self.steps
 
 
-@register_method
-class TimedAuto(Auto):
-    """Notes when it is asked for a step's draws, which is after the probe and before the replay."""
-
-    name = "timed_auto"
-
-    def draws(self, step: int, batch_size: int) -> tuple[Tensor, Tensor]:
-        self.drew_at = now()
-        return super().draws(step, batch_size)
-
-
-class TimedTrainer(RetentionTrainer):
-    """Keeps the seconds of each step's probe and replay, which come before the target's loss."""
-
-    def __init__(self, **parts: Any) -> None:
-        super().__init__(**parts)
-        self.seconds: list[tuple[float, float]] = []
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        self.began_at = now()
-        return super().training_step(*args, **kwargs)
-
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        method = self._protection.step and self._protection.step.method
-        assert isinstance(method, TimedAuto)
-        self.seconds.append((method.drew_at - self.began_at, now() - method.drew_at))
-        return super().compute_loss(*args, **kwargs)
-
-
 def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Trainer:
     on_cpu, rows = options.device == "cpu", options.steps * options.batch_size
     inputs = random_inputs(options.size, options.device, rows, case.tasks, case.task_rows or TASK_ROWS, Path(folder))
@@ -135,13 +100,13 @@ def make_trainer(options: argparse.Namespace, case: Case, folder: str) -> Traine
         args = RetentionConfig(folder, method="none", compared_answers=0, **shared)
         least = {"some": ProtectedTask(inputs.protected, max_rows=5)}  # A run needs some task.
         return RetentionTrainer(args=args, protected_datasets=least, **parts)
-    args = RetentionConfig(folder, method=TimedAuto.name, **shared)
+    args = RetentionConfig(folder, **shared)
     if options.scaling:
         args.compared_answers = 0
     if case.draws_all_rows:
         args.max_steps += case.tasks * (case.task_rows or TASK_ROWS)
     protected = {"old": ProtectedTask(inputs.protected, split_by="task", allow=case.allow)}
-    return TimedTrainer(args=args, protected_datasets=protected, **parts)
+    return RetentionTrainer(args=args, protected_datasets=protected, **parts)
 
 
 def run(options: argparse.Namespace, case: Case) -> Cost:
@@ -155,15 +120,11 @@ def run(options: argparse.Namespace, case: Case) -> Cost:
         if case.trainer == PROTECTED and not options.scaling:
             trainer.check()
         end = now()
-    seconds = trainer.seconds if isinstance(trainer, TimedTrainer) else [(0.0, 0.0)] * options.steps
     half, steps = options.steps // 2, np.diff(clock.times)
-    probe, replay = np.mean(seconds[half:], axis=0).tolist()
     cost = Cost(
         preparation=clock.times[0] - start,
         early_step=float(steps[:half].mean()),
         step=float(steps[half:].mean()),
-        probe=probe,
-        replay=replay,
         verdict=end - clock.times[-1],
         whole_run=end - start,
         peak_bytes=harness.peak_bytes() - imports if on_cpu else torch.accelerator.max_memory_allocated(),
@@ -188,15 +149,12 @@ def against_plain_training(options: argparse.Namespace) -> str:
         costs = {name: harness.alone(run, options, case) for name, case in cases.items()}
         plain = Cost(*map(min, astuple(costs[STOCK]), astuple(costs[UNPROTECTED])))
         for name, cost in costs.items():
-            # A protected run makes fewer logits for the target, so its own pass can be the fastest of all.
-            is_protected = cases[name].trainer == PROTECTED
-            saved = max(plain.step - (cost.step - cost.probe - cost.replay), 0) * is_protected
-            best = replace(plain, step=plain.step - saved, whole_run=plain.whole_run - saved * options.steps)
-            of = partial(ratio, cost, best)
-            step = of("step", *["probe", "replay"] * is_protected)
-            whole_run = of("whole_run", *["preparation", "verdict"] * is_protected)
-            rows.append([weights, name, f"{cost.early_step / best.step:.2f}x", step, whole_run, of("peak_bytes")])
-    times = ["Step, first half", "Step, second half (probe, replay)", "Whole run (preparation, verdict)"]
+            of = partial(ratio, cost, plain)
+            whole_run = of("whole_run", *["preparation", "verdict"] * (cases[name].trainer == PROTECTED))
+            rows.append(
+                [weights, name, f"{cost.early_step / plain.step:.2f}x", of("step"), whole_run, of("peak_bytes")]
+            )
+    times = ["Step, first half", "Step, second half", "Whole run (preparation, verdict)"]
     return harness.table(["Weights", "Case", *times, "Peak memory"], rows)
 
 

@@ -259,9 +259,20 @@ def test_speed(run, mode):
 def test_cost_of_pretrained_models(run, data, models, setting, model):
     flags = ["--backbone" if setting == "resnet" else "--model_name_or_path", models / model, *SHORT, "--max_steps", 3]
     flags += ["--protect.starter.max_rows", 5] * (setting == "smollm2")
-    rows = table(run("cost.pretrained", data, "work", "--setting", setting, *flags, STOCK_STEPS=2))
-    ratios = [cell for name in ("A step, second half", "The whole run") for cell in rows[name][:2]]
-    assert all(float(cell.removesuffix("x")) > 1 for cell in ratios)
+    rows = table(run("cost.pretrained", data, "work", "--setting", setting, *flags, PLAIN_INTERVAL=1))
+    *parts, whole = (
+        float(rows[name][0][:-1]) for name in ("set-up", "old model", "steps", "finish and verdict", "in all")
+    )
+    assert min(parts) > 0 and whole == pytest.approx(sum(parts), abs=0.03)
+
+
+@slow
+@pytest.mark.parametrize(("feature", "door"), [("train", "mixin"), ("check", "python"), ("repair", "command")])
+def test_cost_through_other_doors(run, data, feature, door):
+    sizes = {"STEPS": 2, "PROMPTS": 10, "SMALL": "tiny", "PLAIN_INTERVAL": 1}
+    options = ["--setting", "small", "--feature", feature, "--door", door, "--new", "work/old", "--use_cpu"]
+    options += ["--learning_rate", 1e-3, "--max_steps", 2, "--max_new_tokens", 4]
+    assert are_finite(table(run("cost.pretrained", data, "work", *options, **sizes))["old model"])
 
 
 @slow
