@@ -19,6 +19,7 @@ from .evaluation.report import Report
 from .evaluation.verdict import run_verdict
 from .modeling.distributed import require_second_model
 from .modeling.loading import ModelSource
+from .modeling.modes import replaced
 from .modeling.names import locate_model
 from .modeling.saved_weights import last_checkpoint, progress_of
 from .recipe import Recipe
@@ -29,8 +30,10 @@ from .stages.continuation import starting_point
 from .stages.stage_state import finished_stages
 from .tasks.task import Task
 from .tasks.trained import TRAINED_ROWS_NAME, TrainedRows
-from .tasks.unseen import first_look
+from .tasks.unseen import first_look, glance
 
+#: The share of the chance of a false "forgot" that a glance spends.
+GLANCE_ALPHA = 0.1
 _OUR_MARKS = (START.encode(), b"retention_trainer.config")
 
 
@@ -63,16 +66,24 @@ def check(
 def judge(run: Run, new: ModelSource | None = None) -> Report:
     """Judge a first part of each task's rows and then, unless that shows that the model forgot, all of them.
 
-    Each of the two looks may spend half the chance of a false "forgot". Benchmarks are read once, in the first.
+    The last look may spend half the chance of a false "forgot". Benchmarks are read once, in the first. Writing is
+    slow, so a model that writes gets a glance before that, unless it has benchmarks.
     """
     inputs, tasks = run.inputs, run.inputs.tasks
     if not run.args.stop_check_early or (parts := first_look(tasks, inputs.objective.writer is not None)) is None:
         return run.judge(new)
-    inputs.tasks, inputs.alpha_share = parts, 0.5
+    spent = 0.0
+    if inputs.objective.writer and not run.evaluator.benchmarks.all and (few := glance(parts)):
+        inputs.tasks, inputs.alpha_share, inputs.was_judged = few, (spent := GLANCE_ALPHA), True
+        with replaced(run.args, "max_whole_answer_tokens", 0):
+            report = run.judge(new)
+        if report.verdict == "forgot":
+            return _stopped_early(report, few, tasks)
+    inputs.tasks, inputs.alpha_share = parts, 0.5 - spent
     first = run.judge(new)
     if first.verdict == "forgot":
         return _stopped_early(first, parts, tasks)
-    inputs.tasks, inputs.was_judged = tasks, True
+    inputs.tasks, inputs.alpha_share, inputs.was_judged = tasks, 0.5, True
     run.evaluator.benchmarks = Benchmarks(None, inputs)
     report, benchmarks = run.judge(new), [result for result in first.tasks if result.is_benchmark]
     results = report.tasks + benchmarks

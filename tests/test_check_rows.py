@@ -103,6 +103,19 @@ def test_it_stops_once_forgot_is_certain_and_otherwise_reads_to_the_end(
     assert (report.verdict, [task.rows for task in report.tasks], sum(looks[1:])) == ("kept", [200, 60], 1)
 
 
+def test_a_glance_finds_plain_damage_and_keeps_nothing(old_model, tuned_model, make_config, monkeypatch):
+    looks, judge = [], Run.judge
+    monkeypatch.setattr(Run, "judge", lambda run, new: looks.append(run.inputs.alpha_share) or judge(run, new))
+    prompts = [{"prompt": row["prompt"]} for skill in tiny.OLD_SKILLS for row in tiny.skill_rows(skill)[:220]]
+    report = check(old_model, tuned_model(False), protected_datasets={"t": prompts}, args=make_config())
+    assert (report.verdict, report.tasks[0].rows, looks) == ("forgot", 32, [0.1])
+    assert "t (32 of 660 rows)" in report.warnings[0]
+
+    report = check(old_model, old_model, protected_datasets={"t": prompts}, args=(args := make_config()))
+    assert (report.verdict, report.tasks[0].rows, looks[1:]) == ("kept", 660, [0.1, 0.4, 0.5])
+    assert args.max_whole_answer_tokens == 24
+
+
 def test_stages_and_a_repair_hand_their_rows_on(old_classifier, make_config, tmp_path):
     old, stages = old_classifier("bert"), [ROWS[:40], ROWS[40:80]]
     paths = [str(tiny.write_jsonl(tmp_path / f"{number}.jsonl", rows)) for number, rows in enumerate(stages)]

@@ -1,6 +1,6 @@
 """Changing how a model runs for the length of a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -50,14 +50,14 @@ def frozen_statistics(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Replace one object's method."""
-    own = vars(owner).get(name)
-    setattr(owner, name, method)
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute of one object, such as a method."""
+    had_its_own, own = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        if own is None:
-            delattr(owner, name)
-        else:
+        if had_its_own:
             setattr(owner, name, own)
+        else:
+            delattr(owner, name)

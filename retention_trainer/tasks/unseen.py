@@ -20,6 +20,8 @@ MOST_WRITTEN_ROWS = 1000
 LEAST_FIRST_ROWS = 32
 #: With fewer rows than this in all, stopping would save too little: for a model that writes, and for any other.
 FEW_WRITTEN_ROWS, FEW_ROWS = 200, 1000
+#: A glance has about this many rows in all, which is one batch of answers, and at least this many of each task.
+GLANCE_ROWS, LEAST_GLANCE_ROWS = 32, 3
 
 
 class UnseenRows:
@@ -112,3 +114,10 @@ def first_look(tasks: list[Task], writes: bool) -> list[Task] | None:
     for task in tasks:
         task.held_out.sort(key=lambda item: item.group not in groups[task.whole or task.name])
     return parts
+
+
+def glance(parts: list[Task]) -> list[Task] | None:
+    """Return a few rows of each task of a first look, in which plain damage shows, unless they are not far fewer."""
+    count = max(GLANCE_ROWS // len(parts), LEAST_GLANCE_ROWS)
+    few = [replace(task, held_out=sorted(task.held_out, key=lambda item: item.group)[:count]) for task in parts]
+    return few if 4 * sum(len(task.held_out) for task in few) <= sum(len(task.held_out) for task in parts) else None
