@@ -37,9 +37,9 @@ class ProtectedTask:
     """Something the model can do and must keep.
 
     Args:
-        path: The rows: a file, a folder, a glob or a list of those; a hub id (`org/name:config@split`); a `Dataset`
-            or a list of dicts. `"starter"` is the package's prompts for chat models, and `"starter:code,tools"`
-            some of their topics.
+        path: The rows: a file, a folder, a glob or a list of those; a hub id (`org/name:config@split`); a `Dataset`, a
+            `DataFrame` or a list of dicts. `"starter"` is the package's prompts for chat models, and
+            `"starter:code,tools"` some of their topics.
         watch: Rows that measure the task during training, and give no gradients. Cut from `path` if not given.
         eval: Held-out rows, for the verdict alone. Cut from `path` if not given.
         split_by: A column. Each of its values becomes a task of its own, named `<name>/<value>`.

@@ -318,9 +318,9 @@ class RetentionMixin(SavesAndJudges):
             logs |= self._protection.logs()
         super().log(logs, *args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """During training, add each protected task's change on its validation rows to the metrics."""
-        output = super().evaluation_loop(*args, **kwargs)
-        if self.is_in_train:
+    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        """Once training has begun, add each protected task's change on its validation rows to `evaluate`'s metrics."""
+        output = super().evaluation_loop(dataloader, description, *args, **kwargs)
+        if description != "Prediction":
             output.metrics.update(self._protection.evaluation_logs(self._scorer))
         return output

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
 
 from .config import RetentionConfig, unused_settings
+from .data.sources import Source
 from .errors import InputError
 from .evaluation.report import Report
 from .mixin import RetentionMixin
 from .modeling.distributed import require_second_model
 from .modeling.loading import ModelSource
+from .modeling.modes import replaced
 from .modeling.names import for_any_model
 from .modeling.placement import place_for_scoring
 from .objectives.adapters import add_adapter
@@ -23,6 +26,7 @@ from .objectives.rows import IGNORED
 from .report.results import BeforeRepair
 from .run import Run, RunData
 from .secrets import mark_secrets
+from .tasks.target_dataset import collate_unlabelled, unlabelled_records
 from .training.chunked_loss import ChunkedHeadLoss
 from .training.no_target import NO_TARGET, first_row, placeholder_rows
 from .training.optimizers import optimizer_arguments
@@ -39,7 +43,7 @@ class RetentionTrainer(RetentionMixin, Trainer):
         model: A model, or the hub id or folder of one or of an adapter.
         args: A `RetentionConfig`. Other `TrainingArguments`, such as TRL's `SFTConfig`, get the default retention
             settings, and a warning names any of their own that have no effect here.
-        train_dataset: The target: a dataset, a list of dicts, a file or a hub id, raw or encoded.
+        train_dataset: The target: a dataset, a `DataFrame`, a list of dicts, a file or a hub id, raw or encoded.
         eval_dataset: Held-out rows of the target, in any of those forms.
         protected_datasets: What to keep, by name. A value is a `ProtectedTask`, or just its rows.
         benchmarks: What to judge and never train on, by name. A value is rows, `"lm_eval:TASK"`, or a dict with
@@ -194,7 +198,11 @@ class RetentionTrainer(RetentionMixin, Trainer):
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
-        return super().get_test_dataloader(self._inputs.target.dataset(test_dataset, "test_dataset"))
+        source = test_dataset if isinstance(test_dataset, Source) else Source(test_dataset, "test_dataset")
+        if (records := unlabelled_records(source, self._objective)) is None:
+            return super().get_test_dataloader(self._inputs.target.dataset(source, source.label))
+        with replaced(self, "data_collator", partial(collate_unlabelled, self._objective)):
+            return super().get_test_dataloader(records)
 
 
 def _old_and_new(ref_model: Any, model: Any, args: RetentionConfig) -> tuple[ModelSource, ModelSource]:

@@ -38,7 +38,7 @@ def input_files(models: Iterable[str], data: Iterable[Any], scripts: Iterable[An
             rows.append(given.rows if isinstance(given, Source) else given)
     models = [name for model in models if model for name in (model, _base_of(model))]
     kinds = {"the old model": models, "the run's data": rows, "the run's recipe or script": scripts}
-    return {kind: [path for one in given if one for path in local_files(one)] for kind, given in kinds.items()}
+    return {kind: [path for one in given for path in local_files(one)] for kind, given in kinds.items()}
 
 
 def _base_of(adapter: str) -> str:

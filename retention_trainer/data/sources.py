@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 import torch
 
 from ..errors import InputError, located
@@ -29,7 +30,7 @@ class Source:
     """Rows as the user gave them.
 
     Args:
-        rows: A path or a list of them, a hub id (`org/name:config@split`), a dataset or a list of dicts.
+        rows: One or more paths, a hub id (`org/name:config@split`), a dataset, a `DataFrame` or a list of dicts.
         label: What errors call rows that have no path.
         columns: As `ColumnMap`.
     """
@@ -39,6 +40,8 @@ class Source:
     columns: ColumnMap | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.rows, pd.DataFrame):
+            self.rows = self.rows.rename(columns=str).to_dict("records")
         if self.is_path:
             paths = self.rows if isinstance(self.rows, list | tuple) else [self.rows]
             self.label = ", ".join(map(str, paths)) if len(paths) < 3 else f"{paths[0]} and {len(paths) - 1} more"

@@ -28,7 +28,7 @@ from .criteria import CRITERIA
 from .criteria.base import Evidence
 from .criteria.loss import row_losses
 from .criteria.metric import TaskMetric, measure_metric
-from .examples import flipped_rows, tasks_to_show, worst_rows
+from .examples import WORST_ROWS, flipped_rows, tasks_to_show, worst_rows
 from .metrics import Metric, load_metric
 from .outputs import HeldOutOutputs, run_held_out
 from .report import Report
@@ -111,7 +111,7 @@ class Evaluator:
             replace(
                 result,
                 **_course(step, index),
-                **_examples(result, inputs.tasks[index], outputs[index]) if index in shown else {},
+                **_examples(result, inputs.tasks[index], outputs[index], index in shown),
             )
             for index, result in enumerate(tasks)
         ]
@@ -260,9 +260,9 @@ def _are_identical(outputs: HeldOutOutputs) -> bool:
     )
 
 
-def _examples(result: TaskResult, task: Task, outputs: HeldOutOutputs) -> dict[str, Any]:
-    flips = result.flips and replace(result.flips, examples=flipped_rows(task, outputs))
-    return {"worst_rows": worst_rows(outputs), "flips": flips}
+def _examples(result: TaskResult, task: Task, outputs: HeldOutOutputs, is_shown: bool) -> dict[str, Any]:
+    flips = result.flips and replace(result.flips, examples=flipped_rows(task, outputs, WORST_ROWS * is_shown))
+    return {"worst_rows": worst_rows(outputs) if is_shown else [], "flips": flips}
 
 
 def _course(step: ProtectedStep | None, index: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from .criteria.flips import Change, row_flips
 from .criteria.loss import row_losses
 from .outputs import HeldOutOutputs
 
-#: The report shows this many rows of each of this many tasks.
+#: The report shows this many rows of each of this many tasks, with their images. It holds the other flips without.
 WORST_ROWS, WORST_TASKS = 3, 20
 THUMBNAIL = (96, 96)
 #: The tokens of an answer that are shown before a flipped one, and after it.
@@ -55,10 +55,20 @@ def _shown(outputs: HeldOutOutputs, index: int, before: float, after: float) -> 
     return WorstRow(input=text, image=image, expected=expected, old=old, new=new, before=before, after=after)
 
 
-def flipped_rows(task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
-    """Return the flips that the old model was surest of, one for each prompt. Some may lie past `max_new_tokens`."""
+def flipped_rows(task: Task, outputs: HeldOutOutputs, images: int) -> list[FlippedRow]:
+    """Return every flip, those that the old model was surest of first. Only that many have their `images`."""
     if (predictor := outputs.objective.predictor) is not None:
-        return _lost_findings(predictor, task, outputs)
+        found = _lost_findings(predictor, task, outputs)
+    else:
+        found = [(_flipped(change, part, index), part, index) for change, part, index in _changes(task, outputs)]
+    return [
+        replace(row, image=_thumbnail(part, index)) if number < images else row
+        for number, (row, part, index) in enumerate(found)
+    ]
+
+
+def _changes(task: Task, outputs: HeldOutOutputs) -> list[tuple[Change, HeldOutOutputs, int]]:
+    """Return one for each prompt that flipped. Some may lie past `max_new_tokens`."""
     found = [
         (flip.change, part, index)
         for part in filter(None, [outputs, outputs.whole])
@@ -68,21 +78,26 @@ def flipped_rows(task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
     surest = {
         part.items[index].group: (change, part, index) for change, part, index in sorted(found, key=_probability)
     }
-    return [_flipped(*one) for one in sorted(surest.values(), key=_probability, reverse=True)[:WORST_ROWS]]
+    return sorted(surest.values(), key=_probability, reverse=True)
 
 
-def _lost_findings(predictor: PredictsValues, task: Task, outputs: HeldOutOutputs) -> list[FlippedRow]:
+def _lost_findings(
+    predictor: PredictsValues, task: Task, outputs: HeldOutOutputs
+) -> list[tuple[FlippedRow, HeldOutOutputs, int]]:
     flips = zip(outputs.compared, row_flips(task, outputs), strict=True)
     lost = [(index, one) for index, (one, flip) in enumerate(flips) if flip and flip.has_flipped]
     return [
-        FlippedRow(
-            input=outputs.items[index].question or outputs.objective.show(outputs.rows[index]),
-            image=_thumbnail(outputs, index),
-            old=predictor.prediction_name(one.old),
-            new=predictor.prediction_name(one.new),
-            probability=one.probability,
+        (
+            FlippedRow(
+                input=outputs.items[index].question or outputs.objective.show(outputs.rows[index]),
+                old=predictor.prediction_name(one.old),
+                new=predictor.prediction_name(one.new),
+                probability=one.probability,
+            ),
+            outputs,
+            index,
         )
-        for index, one in sorted(lost, key=lambda pair: -(pair[1].probability or 0))[:WORST_ROWS]
+        for index, one in sorted(lost, key=lambda pair: -(pair[1].probability or 0))
     ]
 
 
@@ -94,7 +109,6 @@ def _flipped(change: Change, outputs: HeldOutOutputs, index: int) -> FlippedRow:
     objective, row = outputs.objective, outputs.rows[index]
     shown = FlippedRow(
         input=outputs.items[index].question or objective.show(row),
-        image=_thumbnail(outputs, index),
         old=str(change.old),
         new=str(change.new),
         probability=change.probability,

@@ -1,9 +1,11 @@
 """`Report`: the results of a check, with the columns that the criteria give them."""
 
+from html import escape
+
 import pandas as pd
 
 from ..errors import suggest
-from ..report import tables, terminal
+from ..report import html, tables, terminal
 from ..report.results import Column, Results, TaskResult, to_json
 from .criteria import CRITERIA
 
@@ -61,3 +63,8 @@ class Report(Results):
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {tables.tally(self.tasks) or 'no tasks'}>"
+
+    def _repr_html_(self) -> str:
+        """Show the page in a notebook. The frame keeps the page's styles and the notebook's apart."""
+        page, style = escape(html.render(self)), "width: 100%; height: 40em; border: 0; resize: vertical"
+        return f'<iframe title="Retention report" sandbox srcdoc="{page}" style="{style}"></iframe>'

@@ -9,12 +9,16 @@ from ..text import CELL_CHARACTERS
 from .results import AnswerPair, FlippedRow, Results, TaskResult
 from .tables import worst_first
 
-FLIPPED_ROWS, ANSWER_PAIRS = 6, 3
+FLIPPED_ROWS, FLIPS_OF_A_TASK, ANSWER_PAIRS = 6, 3, 3
 T = TypeVar("T")
 
 
 def flipped_rows(report: Results) -> list[tuple[TaskResult, FlippedRow]]:
-    return _from_the_worst(report, lambda task: task.flips.examples if task.flips else [], FLIPPED_ROWS)
+    return _from_the_worst(report, shown_flips, FLIPPED_ROWS)
+
+
+def shown_flips(task: TaskResult) -> list[FlippedRow]:
+    return task.flips.examples[:FLIPS_OF_A_TASK] if task.flips else []
 
 
 def changed_answers(report: Results) -> list[tuple[TaskResult, AnswerPair]]:

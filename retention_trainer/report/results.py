@@ -89,6 +89,7 @@ class Flips:
     #: Rows that only the old model gets right, and rows that only the new one does. A model's own answers have none.
     lost: int | None = None
     won: int | None = None
+    #: Every row that flipped, surest first. A report of an earlier release has three.
     examples: list[FlippedRow] = field(default_factory=list)
 
 

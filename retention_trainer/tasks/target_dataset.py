@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import datasets
@@ -15,12 +16,13 @@ from ..data.sources import STREAM_ROWS, Source
 from ..data.tally import Tally
 from ..errors import InputError, located
 from ..objectives.base import Objective
+from ..objectives.own_labels import LabelsItsRows
 from ..objectives.rows import Row
 from ..objectives.target_hooks import TOKENS
 from ..run_warnings import RunWarnings
 from .encoded_rows import EncodedRows, Encoding, write_records
 from .packing import packed
-from .reading import encoded, given_answers, report_tally
+from .reading import encoded, given_answers, one_row, read, report_tally
 from .target_cache import temporary_folder
 
 #: Is shown each example and the rows that it became, which may be none.
@@ -60,6 +62,34 @@ def streamed_dataset(encoding: Encoding, warnings: RunWarnings, observe: Observe
         return datasets.IterableDataset.from_generator(records, datasets.Features(objective.features))
     sequences = partial(packed, records, objective.max_length)
     return datasets.IterableDataset.from_generator(sequences, datasets.Features(_packed_features(objective)))
+
+
+def unlabelled_records(source: Source, objective: Objective) -> list[Record] | None:
+    """Return the records of rows to predict, if the first has no label and the model can do without."""
+    if objective.user_collator or objective.is_encoder_decoder or not objective.has_labels:
+        return None
+    examples = read(source, objective, tally=(tally := Tally(source.label)), needs_labels=False)
+    if not (first := next(examples)).is_unanswered:
+        return None
+    records = []
+    for example in chain([first], examples):
+        with located(example.place):
+            if objective.writer:
+                rows = one_row(objective.writer.encode_prompt, example)
+            elif isinstance(objective, LabelsItsRows):
+                rows = objective.encode_unlabelled(example)
+            else:
+                rows = one_row(objective.encode, replace(example, is_unlabelled=True))
+            if not rows:
+                raise InputError("it is longer than max_length. Raise that, or shorten the row.")
+        records += [objective.record(row, training=False) for row in rows]
+    if tally.dropped:  # The predictions would no longer line up with the rows.
+        raise tally.refusal("and each row needs a prediction")
+    return records
+
+
+def collate_unlabelled(objective: Objective, records: list[Record]) -> dict[str, Any]:
+    return {name: values for name, values in objective.collate(records).items() if name != "labels"}
 
 
 def _packed_features(objective: Objective) -> dict[str, Any]:

@@ -20,7 +20,7 @@ TARGET = {"train_dataset": tiny.wide_rows(256)}
 LORA = {"r": 4, "target_modules": "all-linear"}
 
 
-def trained(trainer, layer="layers.0"):
+def trained(trainer, layer="embed_tokens"):
     """Return the weights, the logs of the target, and how many passes with gradients went through `layer`."""
     passes = []
     module = next(one for name, one in trainer.model.named_modules() if name.endswith(layer))
@@ -31,7 +31,7 @@ def trained(trainer, layer="layers.0"):
     return tiny.weights(trainer.model), logs, sum(passes)
 
 
-def assert_rides(make, passes=3, layer="layers.0"):
+def assert_rides(make, passes=3, layer="embed_tokens"):
     """`make(one_pass)` returns a trainer."""
     one, two = (trained(make(one_pass), layer) for one_pass in (True, False))
     assert_close(one[:2], two[:2], atol=1e-5, rtol=1e-4)
@@ -146,7 +146,10 @@ def test_rows_do_not_ride_where_they_would_change_a_loss(make_trainer, old_model
                 MixtralConfig(vocab_size=len(tokenizer), output_router_logits=True, **sizes, **heads)
             )
         }
-    assert trained(make_trainer("run", TARGET | parts | {"processing_class": tokenizer}, **REPLAY))[2] == 6
+    assert (
+        trained(make_trainer("run", TARGET | parts | {"processing_class": tokenizer}, compared_answers=0, **REPLAY))[2]
+        == 6
+    )
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def _names(rows: Any) -> list[str]:
 def local_files(rows: Any) -> list[Path]:
     """Return the files and folders on disk that `rows` names: none for a hub id, or for rows in memory."""
     found = []
-    for name in _names(rows) if is_path(rows) else ():
+    for name in filter(None, _names(rows)) if is_path(rows) else ():
         if exists(path := _parts(name)["path"]):
             found.append(Path(path))
         elif "\0" not in name:

@@ -10,8 +10,6 @@ from ..criteria.metric import judge_metric, with_bounds
 from ..metrics import Prediction
 from .base import Benchmark
 
-SHOWN_FLIPS = 3
-
 
 def judge_benchmark(benchmark: Benchmark, by_number: dict[int, Prediction], alpha: float) -> TaskResult:
     """Judge a benchmark on `by_number`, the predictions for its rows that are not trained on."""
@@ -64,5 +62,5 @@ def _judge(
 
 def _flips(benchmark: Benchmark, by_number: dict[int, Prediction], old: np.ndarray, new: np.ndarray) -> Flips:
     lost = [number for number, is_lost in zip(by_number, old > new, strict=True) if is_lost]
-    examples = [benchmark.flipped_row(n, by_number[n].old, by_number[n].new) for n in lost[:SHOWN_FLIPS]]
+    examples = [benchmark.flipped_row(n, by_number[n].old, by_number[n].new) for n in lost]
     return Flips(rows=len(old), flipped=len(lost), lost=len(lost), won=int((new > old).sum()), examples=examples)
