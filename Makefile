@@ -1,12 +1,12 @@
 # Each target first makes .venv and installs what it needs there. FLAGS go to the target's last command.
 PYTHON ?= python3
 BIN := .venv/bin
-CODE := retention_trainer tests scripts recipes
+CODE := retention_trainer tests scripts recipes notebooks
 
 .PHONY: quickstart test test-gpu
 
 quickstart: .venv/installed-package
-	$(BIN)/retention-trainer train recipes/quickstart/recipe.yaml $(FLAGS)
+	@$(BIN)/python -m scripts.quickstart $(FLAGS)
 
 test: .venv/installed
 	$(BIN)/ruff check $(CODE)

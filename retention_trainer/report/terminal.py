@@ -21,10 +21,7 @@ _GAP = "  "
 
 def render(report: Results) -> str:
     """Return the summary, the rows that changed, the tables and the notes. The last line is the verdict."""
-    width = min(max(shutil.get_terminal_size().columns, _LEAST_WIDTH), _MOST_WIDTH)
-    page = _Page(width)
-    page.block(" ".join(filter(None, [learning.shortfall(report.target), summary.headline(report)])))
-    page.points(points := summary.points(report))
+    page, points = _summary(report), summary.points(report)
     _examples(page, report)
     shown, left_out = tables.shortened(report, SHOWN_TASKS)
     _tables(page, report, shown, left_out)
@@ -33,6 +30,20 @@ def render(report: Results) -> str:
         page.points(record.points(report.provenance), hang=2)
     page.block(f"Verdict: {report.verdict}")
     return "\n".join(page.lines)
+
+
+def brief(report: Results) -> str:
+    """Return the summary alone. The last line is the verdict."""
+    page = _summary(report)
+    page.block(f"Verdict: {report.verdict}")
+    return "\n".join(page.lines)
+
+
+def _summary(report: Results) -> "_Page":
+    page = _Page(min(max(shutil.get_terminal_size().columns, _LEAST_WIDTH), _MOST_WIDTH))
+    page.block(" ".join(filter(None, [learning.shortfall(report.target), summary.headline(report)])))
+    page.points(summary.points(report))
+    return page
 
 
 class _Page:
