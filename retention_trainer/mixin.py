@@ -82,7 +82,8 @@ class RetentionMixin(SavesAndJudges):
         super().__init__(*args, **kwargs)
         use_one_device(self.model, self.args)
         if run is None:  # `RetentionTrainer` brings its own run, since it reads the data before it loads the model.
-            target = inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("train_dataset")
+            given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+            target = given.get("train_dataset", self.train_dataset)  # A host may take it in `**kwargs`.
             settings = {"objective": hosts_objective(self.model, self.processing_class)} | dict(retention_kwargs or {})
             config, self.args = RetentionConfig.from_host_args(self.args, settings), without_model_token(self.args)
             data = RunData(HostTarget(target), None, protected_datasets, benchmarks)
