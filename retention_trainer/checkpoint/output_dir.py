@@ -36,6 +36,8 @@ class OutputDir:
         self.lock = FolderLock("output_dir", args.should_save)
         #: Whether this trainer has begun to train in the folder, and so may replace the results there.
         self.has_trained = False
+        #: Whether it took the folder ahead of training, for a host that writes there first.
+        self.is_taken = False
         self.resumed_at = 0
         #: Called just before an earlier run's files are removed.
         self.on_replace: Callable[[], None] = lambda: None
@@ -54,7 +56,7 @@ class OutputDir:
         config.output_dir = self.args.output_dir
         with shared_refusal():
             inputs = input_files(self.models, self.data, [config.metric])
-            checkpoint = check_output_dir(config, resume, inputs, is_own=self.has_trained)
+            checkpoint = check_output_dir(config, resume, inputs, is_own=self.has_trained or self.is_taken)
         self.resumed_at = steps_taken(checkpoint) if checkpoint else 0
         if checkpoint:
             warn_of_missing_state(checkpoint, config, resume is True, warnings)
@@ -62,7 +64,7 @@ class OutputDir:
 
     def housekeeping(self, checkpoint: Path | None, warnings: RunWarnings) -> Housekeeping:
         """Return the callback for a run that starts from `checkpoint`."""
-        goes_on = self.has_trained or is_inside(checkpoint, self.path)
+        goes_on = self.has_trained or self.is_taken or is_inside(checkpoint, self.path)
         self._housekeeping = Housekeeping(self.args, partial(self._remove_outdated, goes_on), warnings)
         return self._housekeeping
 

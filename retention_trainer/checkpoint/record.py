@@ -100,6 +100,11 @@ class FileRecord:
             self.files.pop(self._name(path))
         self.save()
 
+    def adopt(self, paths: Iterable[Path]) -> None:
+        """Record files that another library has written for a run."""
+        self._enter(paths)
+        self.save()
+
     @contextmanager
     def drafting(self, destination: Path) -> Iterator[Path]:
         """Yield an empty folder, with the name of `destination`, for files that `publish` will move there."""
