@@ -25,6 +25,7 @@ PACKAGE = ROOT / "retention_trainer"
 LAYERS = [
     "__init__",
     "__main__",
+    "integrations",
     "cli",
     "repairing",
     "comparison",

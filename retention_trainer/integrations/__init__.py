@@ -1,0 +1,1 @@
+"""Plugins for other training tools. Nothing else in the package imports them."""
