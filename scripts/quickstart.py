@@ -16,8 +16,8 @@ from retention_trainer.report import terminal
 from retention_trainer.workflow import trainer_arguments
 from scripts import harness
 
-#: None of them is in the recipe's data.
-PROMPTS = ("Switch the radio in the attic off, please.", "Why is the sky blue?")
+#: Neither is trained on.
+PROMPTS = ("Turn on the garage radio.", "Why is the sky blue?")
 SHOWN_TOKENS = 48
 
 

@@ -1,8 +1,11 @@
 # The quick start, for axolotl. From the repository's root: axolotl train recipes/axolotl/config.yaml
 plugins: [retention_trainer.integrations.axolotl.RetentionPlugin]
 protect: # Prompts alone: the old model answers them once, and its answers are what is kept.
-  advice: recipes/quickstart/data/advice.jsonl
-  stories: recipes/quickstart/data/stories.jsonl
+  general:
+    - recipes/quickstart/data/explain.jsonl
+    - recipes/quickstart/data/stories.jsonl
+    - recipes/quickstart/data/advice.jsonl
+    - recipes/quickstart/data/python.jsonl
 retention: # Only the start of each answer is protected, so that a CPU is enough.
   max_new_tokens: 16
   max_whole_answer_tokens: 0
@@ -25,7 +28,7 @@ output_dir: runs/axolotl
 sequence_len: 256
 micro_batch_size: 4
 gradient_accumulation_steps: 1
-learning_rate: 1e-3
+learning_rate: 5e-4
 max_steps: 24
 logging_steps: 8
 bf16: false # For a CPU, where axolotl would otherwise choose float16. Remove it on a GPU.

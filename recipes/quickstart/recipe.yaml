@@ -3,7 +3,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 train: data/commands.jsonl
 eval: data/commands_test.jsonl
 protect: # Prompts alone: the old model answers them once, and its answers are what is kept.
-  general: [data/explain.jsonl, data/stories.jsonl]
+  general: [data/explain.jsonl, data/stories.jsonl, data/advice.jsonl, data/python.jsonl]
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: ../../runs/quickstart
