@@ -79,6 +79,14 @@ def test_sonex_weighs_its_block_by_the_updated_estimates():
     assert_close(weights, t([0.8, 2.0]))
 
 
+@pytest.mark.parametrize(("is_written", "strain", "steps"), [(True, 0.8, 4), (True, 1.2, 1), (False, 0.8, 1)])
+def test_a_task_that_is_seldom_read_adapts_further_each_time(is_written, strain, steps):
+    value = t([strain * (0.1 if is_written else 1)])
+    method = Auto(start=value, width=torch.ones(1), are_written=t([is_written]))
+    method.update(t([0]), value, value)
+    assert method.rho.log().item() == pytest.approx(steps * 0.05 * (strain - 0.3), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("own", "other", "is_over", "rows"),
     [

@@ -27,6 +27,8 @@ QUIET_INTERVAL = 8
 OWN_ANSWER_WEIGHT = 4
 #: While no task is over its limits, a step's written answers are at most this share of its batch.
 QUIET_SHARE = 1 / 8
+#: Those tasks are then read only about once in this many steps, and a penalty must not adapt more slowly for it.
+QUIET_READING_STEPS = 4
 #: The share of the tolerance that is the limit on a written answer's KL. Flips begin there, and a probe sees too few.
 OWN_ANSWER_KL = 0.1
 #: The least limit on a share of rows that training steers by. It could not tell a smaller one from 0.
@@ -78,10 +80,10 @@ class Controller:
     def multipliers(self, rho: Tensor, strain: Tensor) -> Tensor:
         return rho * (1 + self.gain * self.error(strain))
 
-    def adapt(self, rho: Tensor, strain: Tensor, sampled: Tensor, block_size: int) -> Tensor:
-        """Return the penalties after a probe of the `sampled` tasks."""
+    def adapt(self, rho: Tensor, strain: Tensor, sampled: Tensor, block_size: int, steps: int = 1) -> Tensor:
+        """Return the penalties after a probe of the `sampled` tasks, which stands for that many `steps`."""
         m = len(rho)
-        rate = min(self.rate * math.sqrt(m / block_size), self.max_rate)
+        rate = min(steps * self.rate * math.sqrt(m / block_size), self.max_rate)
         adapted = rho[sampled] * torch.exp(rate * self.error(strain[sampled]))
         return rho.index_copy(0, sampled, adapted.clamp(self.floor / m, self.cap / m))
 
@@ -157,7 +159,8 @@ class Auto(TrackingMethod):
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
-        self._set_penalties(self.controller.adapt(self.rho, self.strain, sampled, len(sampled)))
+        steps = QUIET_READING_STEPS if self.are_written.all() and self.is_quiet else 1
+        self._set_penalties(self.controller.adapt(self.rho, self.strain, sampled, len(sampled), steps))
 
     @cached_property
     def multipliers(self) -> Tensor:
