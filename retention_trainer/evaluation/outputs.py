@@ -13,6 +13,7 @@ from ..objectives.capabilities import AS_SHIPPED, WritesAnswers
 from ..objectives.chat.answer import Answer, is_stuck
 from ..objectives.rows import Output, ScoredRow
 from ..objectives.values import Compared, ValueOutput
+from ..reference.answers import AnswerStore
 from ..reference.batches import apart_and_joined, bundles
 from ..reference.scorer import Scorer
 from ..tasks.task import Item, distinct_prompts
@@ -167,11 +168,16 @@ def _size(part: HeldOutOutputs) -> int:
 
 
 def answered_rows(
-    scorer: Scorer, items: list[Item], rows: Sequence[ScoredRow], count: int, decoding: dict[str, Any]
+    scorer: Scorer,
+    items: list[Item],
+    rows: Sequence[ScoredRow],
+    count: int,
+    decoding: dict[str, Any],
+    store: AnswerStore | None = None,
 ) -> list[ScoredRow]:
     """Return `rows`, with the scorer's model's answer as the `old_answer` of those that the report compares."""
     answered, asked = list(rows), distinct_prompts(items, count)
-    answers = scorer.answer([rows[index] for index in asked], scorer.progress("", 0), decoding=decoding)
+    answers = scorer.answer([rows[index] for index in asked], scorer.progress("", 0), decoding=decoding, store=store)
     for index, ids in zip(asked, answers, strict=True):
         answered[index] = replace(rows[index], old_answer=np.array(ids, dtype=np.int32))
     return answered
