@@ -1,7 +1,7 @@
 """Judging one saved model against another, on the rows that the new one was not trained on."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,16 @@ from .evaluation.benchmarks.suite import Benchmarks
 from .evaluation.report import Report
 from .evaluation.verdict import run_verdict
 from .modeling.distributed import require_second_model
-from .modeling.loading import ModelSource
+from .modeling.gguf import GgufSource
+from .modeling.loading import ModelSource, is_quantized
 from .modeling.modes import replaced
-from .modeling.names import locate_model
+from .modeling.names import is_gguf, is_url, locate_model
 from .modeling.saved_weights import last_checkpoint, progress_of
 from .recipe import Recipe
 from .report.card import CARD_NAME, START
 from .report.results import REPORT_NAME, TaskResult
 from .run import Run, RunData
+from .served.run import ServedRun
 from .stages.continuation import starting_point
 from .stages.stage_state import finished_stages
 from .tasks.task import Task
@@ -50,7 +52,7 @@ def check(
     Args:
         old: The model before fine-tuning: a folder, or a hub id with any subfolder and revision, as in
             `org/name:subfolder@revision`. `None` takes the base of an adapter.
-        new: The fine-tuned model or adapter, named in the same way.
+        new: The fine-tuned model or adapter, named in the same way; a GGUF file; or an OpenAI-compatible server's URL.
         protected_datasets: What it should have kept, as for `RetentionTrainer`. By default, the starter set.
         benchmarks: As for `RetentionTrainer`. They are enough alone.
         args: Settings such as `tolerance`, `max_new_tokens` and `bf16`.
@@ -128,6 +130,20 @@ def _trained_rows(model: ModelSource) -> TrainedRows | None:
     return None if any(mark in text for text in own for mark in _OUR_MARKS) else TrainedRows()
 
 
+def _rows_behind(names: Sequence[str]) -> TrainedRows:
+    """Return all the trained rows whose hashes are saved with these models, or beside a GGUF file among them."""
+    trained, paths = TrainedRows(), (Path(locate_model(name, Path())) for name in names if not is_url(name))
+    for path in paths:
+        trained.add(TrainedRows.find(path.parent if path.is_file() else path) or ())
+    return trained
+
+
+def _new_model(name: str, old: ModelSource, args: RetentionConfig) -> ModelSource:
+    if is_gguf(name):  # Links stay as they are: in the hub's cache, they lead to a file with no suffix.
+        return GgufSource(str(Path(name).expanduser().absolute()), old)
+    return ModelSource(locate_model(name, Path()), args.model_init_kwargs, old.base)
+
+
 def _require_a_model(folder: Path) -> None:
     """Refuse an `output_dir` whose run has not taken all its steps."""
     checkpoint = last_checkpoint(folder)
@@ -142,8 +158,11 @@ def _require_a_model(folder: Path) -> None:
         raise InputError(f"{folder}: no model to judge. Train first, or name one with --new.")
 
 
-def checking_run(recipe: Recipe, old: str | None, new: str | None) -> Run:
-    """Return the run that judges the saved model `new` against `old`. Both default to the recipe's."""
+def checking_run(recipe: Recipe, old: str | None, new: str | None, others: Sequence[str] = ()) -> Run:
+    """Return the run that judges the model `new` against `old`. Both default to the recipe's.
+
+    `others` are judged beside it, so the rows that they were trained on are left out too.
+    """
     args, progress = recipe.args, None
     require_second_model(args, "a check of saved models")
     if new is None:
@@ -160,9 +179,16 @@ def checking_run(recipe: Recipe, old: str | None, new: str | None) -> Run:
     else:
         before = ModelSource(locate_model(old, Path()) if old else recipe.model, args.model_init_kwargs)
         protected = recipe.protect
-    after = ModelSource(locate_model(new or args.output_dir, Path()), args.model_init_kwargs, before.base)
-    trained = None if recipe.stages else _trained_rows(after)
+    new = new or args.output_dir
+    after = None if is_url(new) else _new_model(new, before, args)
+    is_folder = after is not None and not is_gguf(new)
+    trained = None if recipe.stages else _trained_rows(after) if after and is_folder else TrainedRows()
+    # An export has lost the hashes of the run that it comes from.
+    if trained is not None and (others or not is_folder or is_quantized(after)):
+        trained.add(_rows_behind([new, *others, args.output_dir]))
     data = RunData(recipe.train, recipe.eval, protected, recipe.benchmarks, trained)
+    if after is None:
+        return ServedRun(before, args, data, new)
     # Without hashes, the rows keep the roles that they had in training, so that none that was trained on is judged.
     stored = stored_run(Path(after.name))
     run = Run(before, args, data, new=after, will_train=False, row_loss=recipe.row_loss, stored=stored)

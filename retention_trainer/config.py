@@ -309,6 +309,11 @@ class RetentionConfig(TrainingArguments):
     stop_check_early: bool = _setting(
         True, "check: stop if a first part of the rows shows that the model forgot. Turn it off for figures on all."
     )
+    served_model_name: str | None = _setting(None, "check: which of a server's models to judge, if it has several.")
+    max_concurrent_requests: int = _setting(
+        8, "check: the most requests that a server gets at once. Raise it for one that answers large batches."
+    )
+    request_timeout: float = _setting(600.0, "check: seconds to wait for a server's answer, before asking again.")
 
     hub_strategy: HubStrategy | str = _setting(
         "end", "As in TrainingArguments. Any other value pushes weights during training, before they are judged."
@@ -361,7 +366,9 @@ class RetentionConfig(TrainingArguments):
         _require_choice(self, "preconditioner", ("auto", "none"), optional=False)
         _require_choice(self, "penalty", tuple(SLOPES))
         _require_positive(self, "step_size", "rows_per_probe", "class_temperature", "dataset_num_proc")
-        _require_positive(self, "forgetting_patience", "max_checked_rows")
+        _require_positive(
+            self, "forgetting_patience", "max_checked_rows", "max_concurrent_requests", "request_timeout"
+        )
         require(self, "rows_per_probe", (self.rows_per_probe or 0) % 1 == 0, "a whole number")
         if self.rho is None:
             self.rho = default_rho(self.penalty or self.method_class.default_penalty)

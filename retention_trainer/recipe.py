@@ -14,7 +14,7 @@ from .config import BenchmarkSettings, ProtectedTask, RetentionConfig, benchmark
 from .data.sources import Source
 from .errors import InputError
 from .modeling.loading import ModelSource
-from .modeling.names import ModelName, for_any_model, locate_model
+from .modeling.names import ModelName, for_any_model, is_gguf, locate_model
 from .objectives.registry import make_objective
 from .tasks.target import StageTarget
 
@@ -77,7 +77,8 @@ def old_model_of(old: str | None, new: str, args: RetentionConfig) -> str:
     """Return `old` or, if that is `None`, the model under the adapter `new`."""
     if old is not None:
         return locate_model(old, Path())
-    if not (source := ModelSource(locate_model(new, Path()), for_any_model(args.model_init_kwargs))).is_adapter:
+    source = None if is_gguf(new) else ModelSource(locate_model(new, Path()), for_any_model(args.model_init_kwargs))
+    if source is None or not source.is_adapter:
         raise InputError(
             f"{new}: it is no adapter, so it does not say what it was trained from. Name that with --old."
         )

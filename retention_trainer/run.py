@@ -288,7 +288,7 @@ class Run:
         if self._held_out is not None and not (shipment.as_shipped and self.old):
             return shipment.held_out(self._held_out)
         with self.reference(trained, has_trained=True) as reference:
-            held_out = shipment.held_out(self._held_out or reference.held_out(), reference.scorer)
+            held_out = shipment.held_out(self._held_out or reference.held_out(), reference)
             self.evaluator.benchmarks.run_old(reference, shipment.as_shipped)
             return held_out
 

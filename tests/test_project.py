@@ -29,6 +29,7 @@ LAYERS = [
     "cli",
     "repairing",
     "comparison",
+    "served",
     "stages",
     "workflow",
     "recipe",

@@ -67,9 +67,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interruption) -> int:
     with _without_garbage_collection():  # These imports take seconds, which --help and a missing key do not wait for.
-        from ..comparison import checking_run
         from ..repairing.run import Repair
-        from . import cache, commands, init
+        from . import cache, check, commands, init
         from .dry_run import describe_run
         from .recipes.load import cache_folder_of, recipe_of
         from .stopping import SaveOnSignal
@@ -80,13 +79,15 @@ def _run(options: Namespace, path: Path | None, tree: Node, interruption: Interr
     if options.command == "cache":
         cache.show_cache(cache_folder_of(tree), options.clear)
         return 0
-    only_judges = options.command in ("check", "merge")
-    recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None), only_judges)
-    if options.command == "check" and options.dry_run:
-        print(describe_run(checking_run(recipe, options.old, options.new)))
-        return 0
     if options.command == "check":
-        return CHECK_EXIT_CODES[commands.check(recipe, options.old, options.new, options.report).verdict]
+        names = options.new or [None]
+        recipe = recipe_of(tree, options.old, names[0], only_judges=True)
+        if options.dry_run:
+            check.dry_run(recipe, options.old, names)
+            return 0
+        verdict = check.check(recipe, options.old, names, options.report)
+        return BAD_INPUT if verdict is None else CHECK_EXIT_CODES[verdict]
+    recipe = recipe_of(tree, getattr(options, "old", None), getattr(options, "new", None), options.command == "merge")
     if options.command == "merge":
         return CHECK_EXIT_CODES[commands.merge(recipe, options.new, options.to).verdict]
     if options.command == "prepare":

@@ -43,12 +43,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = add_command("check", "Find what a fine-tuned model or adapter forgot.", _VERDICT_CODES)
     repair = add_command("repair", "Train back what a fine-tuned model or adapter forgot.", _TRAINING_CODES)
-    for command, default in ((check, " (default: output_dir)"), (repair, "")):
+    for command in (check, repair):
         command.add_argument(
             "--old", metavar="PATH", help="the model before (default: the recipe's, or an adapter's base)"
         )
-        command.add_argument("--new", metavar="PATH", help=f"the fine-tuned model or adapter{default}")
-    check.add_argument("--report", metavar="PATH", type=Path, help="write the report to this .json or .html file")
+    repair.add_argument("--new", metavar="PATH", help="the fine-tuned model or adapter")
+    summary = (
+        "the fine-tuned model or adapter, a GGUF file, or an OpenAI-compatible server's URL, with any key in "
+        "RETENTION_API_KEY (default: output_dir); repeat it to compare several"
+    )
+    check.add_argument("--new", metavar="PATH", action="append", help=summary)
+    summary = "write the report to this .json or .html file; several are numbered, as in report-1.json"
+    check.add_argument("--report", metavar="PATH", type=Path, help=summary)
     train = add_command("train", "Fine-tune without forgetting, and report what was kept.", _TRAINING_CODES)
     for command in (train, check, repair):
         summary = "show the tasks, their rows and the cost; load no weights"

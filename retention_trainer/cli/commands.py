@@ -1,4 +1,4 @@
-"""What the `train`, `repair`, `prepare`, `check` and `merge` commands do."""
+"""What the `train`, `repair`, `prepare` and `merge` commands do."""
 
 import errno
 from itertools import chain
@@ -29,7 +29,6 @@ from ..text import printable
 from ..trainer import RetentionTrainer
 from .dry_run import describe_run
 from .estimate import OLD_MODEL, SayHowLong
-from .report_file import check_report_path, save_report
 
 
 def train(recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
@@ -86,19 +85,6 @@ def dry_run(recipe: Recipe) -> None:
     for stage, run in rehearse(recipe):
         warnings = "".join(f"Warning: {warning}\n" for warning in run.inputs.warnings.messages)
         print(printable(f"Stage {stage.name!r}\n{warnings}{describe_run(run, recipe.lora is not None)}\n"))
-
-
-def check(recipe: Recipe, old: str | None, new: str | None, report_path: Path | None) -> Report:
-    if report_path is not None:
-        check_report_path(recipe, report_path)
-    SayHowLong().on_run_begin(run := checking_run(recipe, old, new))
-    report = judge(run)
-    if recipe.args.process_index == 0:
-        print(report)
-        if report_path is not None:
-            save_report(report, report_path)
-    PartialState().destroy_process_group()
-    return report
 
 
 def merge(recipe: Recipe, new: str | None, folder: Path) -> Report:

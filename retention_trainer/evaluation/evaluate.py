@@ -86,24 +86,45 @@ class Evaluator:
 
         `step` adds the course of training, and `shipment` what the model is saved with, unless it is in memory.
         """
-        inputs, blank = self.inputs, self._blank_outputs(scorer, old.generation, shipment)
-        outputs = [
-            self._outputs(blank, task, rows, whole)
-            for task, rows, whole in zip(inputs.tasks, old.tasks, old.whole_answers, strict=True)
-        ]
-        target = blank.on(inputs.target.items, old.target, inputs.target.answer_count)
-        alpha = shared_alpha(inputs.tasks, len(self.benchmarks)) * inputs.alpha_share
+        blank = self._blank_outputs(scorer, old.generation, shipment)
+        outputs, target = self.old_side(blank, old)
         run_held_out(scorer, [outputs, [target]], _read_row, "New model, held-out rows")
         benchmarks = self.benchmarks.judge(
-            scorer, alpha, blank.decoding.get(AS_SHIPPED, False), shipment.stock if shipment else None
+            scorer, self.alpha, blank.decoding.get(AS_SHIPPED, False), shipment.stock if shipment else None
         )
         if shipment is not None:
             shipment.stock.confirm(scorer, outputs, target, _read_row)
         has_written = any(one.answers for one in outputs) or any(one.is_written for one in self.benchmarks.all)
         for one in outputs:
             one.is_untried = blank.decoding.get(AS_SHIPPED) is True and not has_written
-        target_result = self._target_result(target)
-        tasks, pooled = judge_tasks(self._all_evidence(inputs.tasks, outputs), alpha)
+        return replace(
+            self.verdict(outputs, target, benchmarks, step),
+            precision=Precision(old.precision, scorer.precision),
+            diagnostics=diagnostics,
+            differences=shipment.differences if shipment else [],
+        )
+
+    @property
+    def alpha(self) -> float:
+        """The chance of a false "forgot" that each task, pool and benchmark may spend."""
+        return shared_alpha(self.inputs.tasks, len(self.benchmarks)) * self.inputs.alpha_share
+
+    def old_side(self, blank: HeldOutOutputs, old: HeldOut) -> tuple[list[HeldOutOutputs], HeldOutOutputs]:
+        """Return each task's outputs and the target's, like `blank`, with the new model's side still to fill in."""
+        tasks = zip(self.inputs.tasks, old.tasks, old.whole_answers, strict=True)
+        outputs, target = [self._outputs(blank, *task) for task in tasks], self.inputs.target
+        return outputs, blank.on(target.items, old.target, target.answer_count)
+
+    def verdict(
+        self,
+        outputs: list[HeldOutOutputs],
+        target: HeldOutOutputs,
+        benchmarks: list[TaskResult],
+        step: ProtectedStep | None = None,
+    ) -> Report:
+        """Judge outputs that have both models' sides, wherever the new model's came from."""
+        inputs, target_result = self.inputs, self._target_result(target)
+        tasks, pooled = judge_tasks(self._all_evidence(inputs.tasks, outputs), self.alpha)
         self._warn_of_gaps(tasks)
 
         shown = tasks_to_show(tasks)
@@ -122,9 +143,6 @@ class Evaluator:
             pooled=list(map(self._advised, pooled)),
             warnings=list(inputs.warnings.messages),
             steps=step.history.steps if step else [],
-            precision=Precision(old.precision, scorer.precision),
-            diagnostics=diagnostics,
-            differences=shipment.differences if shipment else [],
         )
 
     def evidence(

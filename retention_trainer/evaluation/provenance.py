@@ -26,9 +26,9 @@ from ..data.sources import Source
 from ..data.starter import named_topics
 from ..modeling.adapter_base import origin_of
 from ..modeling.loading import ModelSource
-from ..modeling.names import ModelName
+from ..modeling.names import ModelName, is_gguf
 from ..modeling.weights import fingerprint
-from ..report.results import DataRecord, ModelRecord, Provenance
+from ..report.results import WEIGHT_FILES, DataRecord, ModelRecord, Provenance
 from ..secrets import HIDDEN, map_secrets
 from ..tasks.target import HostTarget, StageTarget
 from ..tasks.task import ROLES, Task
@@ -53,7 +53,7 @@ def provenance(
     evaluator: Evaluator,
     data: Any,
     old: ModelSource | str | None,
-    new: ModelSource | None,
+    new: ModelSource | ModelRecord | None,
     trained: Any = None,
     tuned: ModelSource | None = None,
 ) -> Provenance | None:
@@ -62,7 +62,7 @@ def provenance(
     Args:
         data: The run's `RunData`.
         old: The old model as it is saved or, if it was given in memory, its fingerprint.
-        new: The model that was judged, unless that was `trained` itself.
+        new: The model that was judged, unless that was `trained` itself. A server has only its record.
         trained: The trainer's model, if there is a trainer.
         tuned: The model that a repair started from.
     """
@@ -70,7 +70,7 @@ def provenance(
     in_memory = None if new else fingerprint(trained)  # Every process has to ask for sharded weights.
     if args.process_index:
         return None
-    after = _saved_model(new) if new else ModelRecord("", fingerprint=in_memory)
+    after = _saved_model(new) if isinstance(new, ModelSource) else new or ModelRecord("", fingerprint=in_memory)
     if trained is not None and not (new and Path(new.name).resolve() == Path(args.output_dir).resolve()):
         after.name, after.is_local = "the trainer's model", False
     if isinstance(old, ModelSource):
@@ -105,11 +105,14 @@ def _files_of(name: ModelName, init_kwargs: dict[str, Any]) -> ModelRecord:
             return ModelRecord(str(name))
         folder = config.parent
     found = named_in(folder, (*MODEL_FILES, "*.safetensors", "*model*.bin"))
+    if is_gguf(name.path):
+        found, folder = [folder], folder.parent
     paths = sorted({path for path in found if path.is_file() and path.name != TRAINING_ARGS_NAME})
     with ThreadPoolExecutor() as pool:
         hashes = list(pool.map(_sha256, paths, [(stat.st_ino, stat.st_ctime_ns) for stat in map(Path.stat, paths)]))
     names = (path.relative_to(folder).as_posix() for path in paths)
-    return ModelRecord(str(name), name.is_local, dict(zip(names, hashes, strict=True)))
+    size = sum(path.stat().st_size for path in paths if path.name.lower().endswith(WEIGHT_FILES))
+    return ModelRecord(str(name), name.is_local, dict(zip(names, hashes, strict=True)), size=size)
 
 
 @lru_cache(maxsize=1024)

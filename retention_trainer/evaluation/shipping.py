@@ -17,9 +17,9 @@ from ..modeling.loading import NO_PROCESSOR, ModelSource, pretrained
 from ..modeling.precision import HALF
 from ..objectives.capabilities import AS_SHIPPED, UNSAMPLED
 from ..objectives.rows import Row, ScoredRow
-from ..reference.answers import is_cut
+from ..reference.answers import AnswerStore, is_cut
 from ..reference.scorer import Scorer
-from ..reference.scores import WHOLE_ANSWERS, HeldOut
+from ..reference.scores import WHOLE_ANSWERS, HeldOut, Reference
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task
 from .confirming import MOST_ANSWERS, CannotRun, StockPredictions
@@ -84,6 +84,8 @@ class Shipment:
             # A penalty or beams may change too few answers for a sample to show.
             if old and any(known.get(name, GREEDY[name]) != GREEDY[name] for name in GREEDY.keys() - {"do_sample"}):
                 self.as_shipped = self.as_shipped or UNSAMPLED
+        if new.compared_files is not None:
+            before, after = ({name: one.get(name) for name in new.compared_files} for one in (before, after))
         self.differences = [*differences(before, after), *self._old.new_differences]
         self._has_lost_length = bool(self.generation[0].keys() & _LENGTHS) and not self.generation[1].keys() & _LENGTHS
         if self._has_lost_length:
@@ -119,12 +121,12 @@ class Shipment:
         self.as_shipped = not self.stock.answers_agree(scorer, [*tasks, prompts]) and UNSAMPLED
         return bool(self.as_shipped)
 
-    def held_out(self, old: HeldOut, old_scorer: Scorer | None = None) -> HeldOut:
+    def held_out(self, old: HeldOut, reference: Reference | None = None) -> HeldOut:
         """Return the old model's scores on rows as the new model encodes them.
 
-        With `old_scorer`, the old model also answers by its own generation settings, if greedy answers will not do.
+        With `reference`, the old model also answers by its own generation settings, if greedy answers will not do.
         """
-        answers_again = old_scorer if self.as_shipped else None
+        answers_again = reference.scorer if reference and self.as_shipped else None
         if answers_again and self._old_source:
             _ship(answers_again.model, self._old_source)
         tasks, target = self.inputs.tasks, self.inputs.target
@@ -135,10 +137,10 @@ class Shipment:
         def prepared(
             task: Task | None, items: list[Item], rows: Sequence[ScoredRow], most: int | None
         ) -> Sequence[ScoredRow]:
-            if answers_again:
+            if reference and answers_again:
                 count = self._old.args.compared_answers if task else target.answer_count
                 decoding = {AS_SHIPPED: self.as_shipped, "max_new_tokens": most}
-                rows = answered_rows(answers_again, items, rows, count, decoding)
+                rows = answered_rows(answers_again, items, rows, count, decoding, _store(reference, decoding))
             if not self.has_other_rows:
                 return rows
             return list(map(reencoder.scored, rows, reencoder.encoded(task, items)))
@@ -169,6 +171,19 @@ class Shipment:
             tasks=answered,
             whole_answers=list(map(whole, tasks, map(add, old.whole_answers, given))),
         )
+
+
+def _store(reference: Reference, decoding: dict[str, Any]) -> AnswerStore:
+    """Return where the old model's answers by its own generation settings are kept, so that it writes them once."""
+    scorer, objective = reference.scorer, reference.scorer.objective
+    device = [scorer.accelerator.mixed_precision, scorer.accelerator.device.type]
+    settings = [
+        generation_settings(scorer.model.generation_config),
+        objective.args.max_new_tokens,
+        objective.max_length,
+    ]
+    key = [reference.old_model, objective.cache_key(list), device, settings, decoding]
+    return AnswerStore(reference.folder, reference.write_folder, key)
 
 
 def _pads(processor: Any) -> bool:

@@ -74,6 +74,9 @@ class ModelSource:
         mending: The help that reading it took and that `from_pretrained` does not give, if any, with the fix.
     """
 
+    #: The only files in which a report names its differences from the old model, or `None` for all of them.
+    compared_files: tuple[str, ...] | None = None
+
     def __init__(self, name: str, init_kwargs: dict[str, Any] | None = None, moved_base: str | None = None) -> None:
         self._own, self.init_kwargs = ModelName.of(name, init_kwargs), for_any_model(init_kwargs)
         self.notes: list[str] = []

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from transformers.utils import cached_file
 
+from ..errors import InputError
+
 _HUB_ID = re.compile(r"(?P<path>\w[\w.-]+(?:/[\w.-]+)?)(?::(?P<subfolder>[^@\\]+))?(?:@(?P<revision>.+))?")
 #: The arguments of `from_pretrained` that say which model is meant, and those that say how to reach any model.
 _OF_ONE_MODEL, _ACCESS = ("subfolder", "revision"), ("token", "cache_dir", "local_files_only")
@@ -63,7 +65,17 @@ def for_any_model(init_kwargs: dict[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (init_kwargs or {}).items() if key not in _OF_ONE_MODEL}
 
 
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not _is_folder(name)
+
+
 def locate_model(name: str, folder: Path) -> str:
     """Return a hub id as it is, and a path from `folder` as an absolute one, which an adapter can record."""
+    if is_url(name):  # The message leaves it out, since it may hold a password.
+        raise InputError("a URL can only be the --new of check, beside an --old that is a folder or a hub id.")
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's may raise)
     return str(path.resolve()) if not _HUB_ID.fullmatch(name) or path.exists() else name

@@ -20,6 +20,7 @@ _CLASS_ROWS = (
     "Give the classes that were not learnt about as many rows as the others. If they have, raise learning_rate."
 )
 _UNDO_DIFFERENCES = "If those changes were not meant, undo them in the new model's folder, and check again."
+_CORRECT_THE_SERVER = "Correct what is named under Server, and check again."
 _PROTECT = "Use the repair command, or train again with method: auto."
 _RAISE_ALLOW = "allow demands a gain that training did not reach. Raise it towards 0."
 _PROTECT_ITS_KIND = "Training never reads a benchmark. Protect other rows of its kind, and train again."
@@ -41,8 +42,8 @@ def to_do(report: Results, tasks: list[TaskResult]) -> list[str]:
     lost = [task for task in plain if task.verdict == "forgot"]
     lines = _for_the_target(report)
     remedy = _remedy(report, [task for task in lost if not task.is_benchmark])
-    if report.differences and report.verdict == "forgot":
-        lines.append(_UNDO_DIFFERENCES)
+    if report.faults or (report.differences and report.verdict == "forgot"):
+        lines.append(_CORRECT_THE_SERVER if report.faults else _UNDO_DIFFERENCES)
         remedy = remedy and f"Otherwise: {remedy}"
     if remedy:
         lines.append(remedy)
@@ -86,7 +87,8 @@ def _for_the_target(report: Results) -> list[str]:
         return []
     flips = [task.flips for task in report.tasks if task.flips and task.verdict == "forgot"]
     if any(one.flipped > WRECKED_SHARE * one.rows for one in flips):
-        return [] if report.differences else [_RATE_TOO_HIGH]  # Changed settings may explain both, and come first.
+        # Changed settings may explain both, and come first.
+        return [] if report.differences or report.faults else [_RATE_TOO_HIGH]
     return [_RAISE_RATE if learning.learnt_little(target) else _CLASS_ROWS]
 
 

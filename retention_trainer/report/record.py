@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-from .results import REPORT_NAME, DataRecord, ModelRecord, Provenance
+from .results import REPORT_NAME, WEIGHT_FILES, DataRecord, ModelRecord, Provenance
 from .tables import clipped, count, listed
 
 TITLE = "What was judged"
@@ -68,7 +68,7 @@ def _may_be_published(name: str, value: Any) -> bool:
 
 def _model(model: ModelRecord, is_public: bool) -> str:
     line = _last_name(model.name) if is_public and model.is_local else model.name
-    weights = {name: digest for name, digest in model.files.items() if name.endswith((".safetensors", ".bin"))}
+    weights = {name: digest for name, digest in model.files.items() if name.lower().endswith(WEIGHT_FILES)}
     if weights:
         line += f" (SHA-256 of its weights {_short(weights)}, of all its files {_short(model.files)})"
     elif model.fingerprint:

@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 REPORT_NAME = "retention.json"
 #: From best to worst.
 VERDICTS = ("kept", "unsure", "forgot")
+#: How the names of files of weights end.
+WEIGHT_FILES = (".safetensors", ".bin", ".gguf")
 #: Marks a field that the JSON has only where it differs from its default.
 _OMITTED_BY_DEFAULT = {"omitted_by_default": True}
 
@@ -320,7 +322,7 @@ class ModelRecord:
     """A model's name, and the hashes that tell it from any other."""
 
     name: str
-    #: Whether `name` is a folder, and not an id on the hub.
+    #: Whether `name` is a path, and not an id on the hub or a server.
     is_local: bool = False
     #: The SHA-256 of each file that loading it reads.
     files: dict[str, str] = field(default_factory=dict)
@@ -328,6 +330,8 @@ class ModelRecord:
     fingerprint: str | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     #: The model under an adapter.
     base: "ModelRecord | None" = field(default=None, metadata=_OMITTED_BY_DEFAULT)
+    #: The bytes of its files of weights.
+    size: int | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
 
 
 @dataclass
@@ -381,6 +385,9 @@ class Results(ABC):
     diagnostics: Diagnostics | None = None
     #: How the new model's tokenizer, template, processor and generation settings differ from the old one's.
     differences: list[str] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)
+    #: For a server: what is wrong in how it serves the model, and what its answers cannot show.
+    faults: list[str] = field(default_factory=list, kw_only=True, metadata=_OMITTED_BY_DEFAULT)
+    unmeasured: list[str] = field(default_factory=list, kw_only=True, metadata=_OMITTED_BY_DEFAULT)
     before_repair: BeforeRepair | None = field(default=None, metadata=_OMITTED_BY_DEFAULT)
     #: The weights that were tried after the last step, if those that it left did not hold.
     finish: list[Candidate] = field(default_factory=list, metadata=_OMITTED_BY_DEFAULT)

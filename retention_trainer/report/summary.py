@@ -34,6 +34,7 @@ def points(report: Results) -> dict[str, list[str]]:
     seen = advice.maybe_seen(report)
     found = {
         "Loaded": report.loaded,
+        "Server": report.faults,
         "Learnt": learning.lines(report.target),
         "Saved": finish.lines(report.finish),
         "Kept": _kept(report),
@@ -41,6 +42,7 @@ def points(report: Results) -> dict[str, list[str]]:
         "Unsure": _with_reasons(unsure, report),
         "Differs": [_AS_IT_SHIPS, *map(clipped, report.differences)] if report.differences else [],
         "Covers": list(filter(None, [cut_line(report.tasks), f"{listed(seen)}: {_MAY_BE_SEEN}" if seen else None])),
+        "Not measured": report.unmeasured,
         "To do": advice.to_do(report, lost + unsure),
     }
     return {heading: lines for heading, lines in found.items() if lines}

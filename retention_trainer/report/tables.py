@@ -134,7 +134,7 @@ def sections(report: Results, tasks: Sequence[TaskResult]) -> list[Section]:
         Section("benchmarks", benchmarks, _table(on_benchmarks, benchmarks, 2), [_BENCHMARK_LEGEND]),
         Section("losses", others, _table(on_losses, others, 1), protected.legend(about_answers=False)),
     ]
-    return [section for section in found if section.tasks]
+    return [section for section in found if section.tasks and len(section.table.headings) > 1]
 
 
 def _table(columns: list[Column], tasks: list[TaskResult], text_columns: int) -> Table:
@@ -193,7 +193,7 @@ def general_notes(report: Results) -> list[str]:
     """Return the lines that go under all the tasks' tables."""
     target = report.target
     lines = [POOLED_NOTE] if report.pooled else []
-    if target.rows and target.metric:  # Without a metric, the summary has the loss.
+    if target.rows and target.metric and not report.unmeasured:  # Without a metric, the summary has the loss.
         losses = f"{number(target.before)} -> {number(target.after)}"
         lines.append(f"Target loss: {losses} on {target_rows(target, target.rows)}.")
     if (precision := report.precision) and precision.old != precision.new:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..text import excerpt, printable
-from . import advice, excerpts, finish, learning, record, repair, summary, tables
+from . import advice, excerpts, exports, finish, learning, record, repair, summary, tables
 from .results import REPORT_NAME, FlippedRow, Results, TaskResult
 
 SHOWN_TASKS = 20
@@ -40,17 +40,26 @@ def brief(report: Results) -> str:
 
 
 def _summary(report: Results) -> "_Page":
-    page = _Page(min(max(shutil.get_terminal_size().columns, _LEAST_WIDTH), _MOST_WIDTH))
+    page = _Page()
     page.block(" ".join(filter(None, [learning.shortfall(report.target), summary.headline(report)])))
     page.points(summary.points(report))
     return page
 
 
-class _Page:
-    """Lines of text, none wider than `width`."""
+def render_exports(judged: exports.Judged) -> str:
+    """Return the table that sets several new models side by side."""
+    page = _Page()
+    page.table(exports.table(judged))
+    page.block(exports.LEGEND, hang=2)
+    page.block(exports.choice(judged))
+    return "\n".join(page.lines)
 
-    def __init__(self, width: int) -> None:
-        self.width = width
+
+class _Page:
+    """Lines of text, none wider than the terminal."""
+
+    def __init__(self) -> None:
+        self.width = min(max(shutil.get_terminal_size().columns, _LEAST_WIDTH), _MOST_WIDTH)
         self.lines: list[str] = []
         self._console = Console(file=io.StringIO(), force_jupyter=False)
 

@@ -57,7 +57,7 @@ class _Examples(Benchmark):
 
 
 class WrittenAnswers(_Examples):
-    is_written = True
+    is_written = can_be_served = True
 
     def __init__(self, name: str, settings: BenchmarkSettings, source: Source, objective: Objective) -> None:
         assert objective.writer is not None

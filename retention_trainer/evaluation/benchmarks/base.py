@@ -40,6 +40,8 @@ class Benchmark(ABC):
     greater_is_better = True
     #: Whether the model writes answers, so that its generation settings matter.
     is_written = False
+    #: Whether greedy answers are all that it needs, so that a server can take it.
+    can_be_served = False
     #: What scores the predictions, if they are not just compared with what is expected.
     metric: Metric | None = None
 

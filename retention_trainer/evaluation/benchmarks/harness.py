@@ -60,6 +60,7 @@ class HarnessTask(Benchmark):
             self.is_capped |= len(task.eval_docs) > (settings.max_rows or np.inf)
             self._add_rows(task, wanted_filter)
         self.is_written = any(map(_writes, self._requests()))
+        self.can_be_served = all(_writes(one) and not one.args[1].get("do_sample") for one in self._requests())
         # On made-up answers, so that a task that cannot be scored shows before training.
         self._scored([["" if _writes(one) else (-1.0, False)] * one.repeats for one in self._requests()], trial=True)
 

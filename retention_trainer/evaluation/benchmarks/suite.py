@@ -95,7 +95,7 @@ class Benchmarks:
         for benchmark in self.all:
             known = self._baselines.get(key := self._keys[benchmark.name])
             if known is None or (as_shipped and benchmark.is_written and not self._has_earlier_stage):
-                predictions = _predict(benchmark, reference.scorer, as_shipped, reference)
+                predictions = _predict(benchmark, Runner(reference.scorer, benchmark.name, reference, as_shipped))
                 self._baselines[key] = _Baseline(predictions, [], bool(as_shipped))
                 if self._has_earlier_stage:
                     cause = "it is new or has changed since the last stage, so its old model is that stage's."
@@ -104,17 +104,24 @@ class Benchmarks:
                 self._warn(benchmark, message)
 
     def judge(
-        self, scorer: Scorer, alpha: float, as_shipped: bool | str = False, stock: StockPredictions | None = None
+        self,
+        scorer: Scorer,
+        alpha: float,
+        as_shipped: bool | str = False,
+        stock: StockPredictions | None = None,
+        runner_for: Callable[[Benchmark], Runner] | None = None,
     ) -> list[TaskResult]:
         """Run the new model, after `run_old`.
 
         `alpha` is the chance of a false "forgot" that each may spend. `as_shipped` has the model write by its own
         generation settings, for when greedy answers will not do. `stock` confirms the predictions of saved models.
+        `runner_for` gives what runs the new model, if that is not the scorer's.
         """
         results = []
         for benchmark in self.all:
             baseline = self._baselines[self._keys[benchmark.name]]
-            old, new = baseline.predictions, _predict(benchmark, scorer, as_shipped)
+            runner = runner_for(benchmark) if runner_for else Runner(scorer, benchmark.name, None, as_shipped)
+            old, new = baseline.predictions, _predict(benchmark, runner)
             if stock is not None:
                 old = old if self._has_earlier_stage else benchmark.confirmed(old, stock, scorer, is_old=True)
                 new = benchmark.confirmed(new, stock, scorer, is_old=False)
@@ -154,11 +161,9 @@ class Benchmarks:
             self._review(benchmark)
 
 
-def _predict(
-    benchmark: Benchmark, scorer: Scorer, as_shipped: bool | str, reference: Reference | None = None
-) -> list[Any]:
+def _predict(benchmark: Benchmark, runner: Runner) -> list[Any]:
     with located(f'benchmark "{benchmark.name}"'), own_random_numbers():
-        return benchmark.predict(Runner(scorer, benchmark.name, reference, as_shipped))
+        return benchmark.predict(runner)
 
 
 def _read(name: str, settings: BenchmarkSettings, objective: Objective) -> Benchmark:

@@ -6,6 +6,7 @@ positions. So this finds a wrong result, a lost call or a lost stop in any templ
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from os.path import commonprefix
 from typing import Any
 
@@ -39,16 +40,26 @@ class Change:
     #: Whether the old model was sure of its choice, or the probability of that has collapsed.
     counts: bool
 
+    @classmethod
+    def surest(
+        cls, changed: np.ndarray, old: np.ndarray, new: np.ndarray, before: np.ndarray, counts: np.ndarray
+    ) -> "Change | None":
+        """Return the surest of the `changed` positions, if any. One that counts comes before any other."""
+        at = int(np.argmax(changed * (before + counts)))
+        return cls(at, int(old[at]), int(new[at]), float(before[at]), bool(counts[at])) if changed[at] else None
+
 
 @dataclass
 class RowChanges:
     """What became of one row's predictions."""
 
-    #: The surest prediction that changed, and the surest right one. A change that counts comes before any other.
+    #: The surest prediction that changed, and the surest right one.
     surest: Change | None = None
     surest_right: Change | None = None
     #: Whether each model has every label of the row right. `None` if the row has no labels.
     are_right: tuple[bool, bool] | None = None
+    #: The surest change after a server's answer has left the given one, where no label says which model is right.
+    surest_unlabelled: Change | None = None
 
 
 @dataclass
@@ -85,10 +96,7 @@ class FlippedRows(Criterion):
         columns = output.columns(to_device(old[:, None].astype(np.int64), output.log_probs.device))
         counts = counts_as_flip(before, output.log_probs.gather(-1, columns)[:, 0].float().exp().cpu().numpy())
 
-        def surest(changed: np.ndarray) -> Change | None:
-            at = int(np.argmax(changed * (before + counts)))
-            return Change(at, int(old[at]), int(new[at]), float(before[at]), bool(counts[at])) if changed[at] else None
-
+        surest = partial(Change.surest, old=old, new=new, before=before, counts=counts)
         labels = row.labels[row.supervised] if outputs.objective.writer else row.labels
         if len(labels) != len(old):  # Only the user's `row_loss` knows what is right.
             return RowChanges(change := surest((old != new) & (output.losses.mean().item() > row.loss)), change)
@@ -222,6 +230,8 @@ def row_flips(task: Task, outputs: HeldOutOutputs) -> list[RowFlip | None]:
         found = RowFlip(group, change, change is not None and change.counts, is_text=bool(outputs.objective.writer))
         if task.are_own_words or changes.are_right is None:
             return replace(found, may_be_wording=found.is_text and bool(change and change.probability < ONE_WORDING))
+        if not found.is_sure and (other := changes.surest_unlabelled) and other.counts:
+            found = replace(found, change=other, is_sure=True, may_be_wording=True)
         old, new = changes.are_right
         return replace(found, is_lost=old and not new, is_won=new and not old)
 

@@ -46,5 +46,6 @@ class KlDivergence(BoundedMean):
         return [Column("KL", lambda task: number(task.kl))]
 
     def legend(self, results: Results) -> list[str]:
-        line = "KL: how far the model moved. On its own answers, this is judged against the same limit."
+        limit = "tolerance" if results.unmeasured else "the same limit"
+        line = f"KL: how far the model moved. On its own answers, this is judged against {limit}."
         return [line] * any(task.distance for task in results.tasks)

@@ -46,6 +46,8 @@ class MeanLoss(BoundedMean):
         groups, values = unzip(measured)
         before, after, kl = values.reshape(-1, 3).T
         figures: dict[str, Any] = {"before": finite_mean(before), "after": finite_mean(after), "kl": finite_mean(kl)}
+        if measured and all(new is None for _, (_, new, _) in measured):  # A server gives no loss.
+            return Finding(figures={"kl": figures["kl"]})
         if measured and figures["before"] is None:
             return Finding("unsure", "the old model's loss is not finite on some rows", figures, [_NOT_FINITE])
         if measured and figures["after"] is None:
@@ -55,6 +57,8 @@ class MeanLoss(BoundedMean):
         return Finding.worst([finding], **figures, change=finite_mean(after - before), lower=lower, upper=upper)
 
     def columns(self, results: Results) -> list[Column]:
+        if results.unmeasured:
+            return []
         is_shared = _shared_limit(results) is not None
         return [
             Column("before", lambda task: number(task.before), always=True),
@@ -65,6 +69,8 @@ class MeanLoss(BoundedMean):
         ]
 
     def legend(self, results: Results) -> list[str]:
+        if results.unmeasured:
+            return []
         against = f"a limit of {shared}" if (shared := _shared_limit(results)) else "each task's limit"
         return [f"before, after: held-out loss. The bounds on its change are judged against {against}."]
 
@@ -76,7 +82,7 @@ class MeanLoss(BoundedMean):
 
 def row_losses(outputs: HeldOutOutputs) -> np.ndarray:
     """Return each held-out row's loss under the old model and the new, in shape (rows, 2)."""
-    return np.array([reading[MeanLoss.name][:2] for reading in outputs.readings]).reshape(-1, 2)
+    return np.array([reading[MeanLoss.name][:2] for reading in outputs.readings], float).reshape(-1, 2)
 
 
 def as_a_move(finding: Finding, evidence: Evidence) -> Finding:

@@ -1,0 +1,1 @@
+"""A model behind an OpenAI-compatible server, as one more source of predictions for the verdict."""
