@@ -3,11 +3,14 @@
 import json
 import math
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from retention_trainer import Report, RetentionConfig
 from retention_trainer.report.results import VERDICTS
@@ -22,6 +25,7 @@ from scripts.scoreboard import weak_class
 from scripts.solvers import fashion, many, signs
 from scripts.verdict import many_tasks, smollm2
 
+from .. import tiny
 from .conftest import sounds
 
 SCRIPTS = Path(harness.__file__).parent
@@ -307,6 +311,22 @@ def test_harmless_changes(run, models):
 def test_agreement_with_the_harness(run, data, models):
     rows = table(run("verdict.agreement", data, "--model", models / "llama"))
     assert all(rows[name][:2] == ["2", "2"] for name in smollm2.BENCHMARK_ROWS)
+
+
+@slow
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+def test_exports_on_llama_cpp(run, tmp_path):
+    tokenizer = tiny.make_tokenizer("{{ messages[-1].content[:20] }}")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=2))
+    model.lm_head.weight.data[:259] = 0  # It then writes whole words, and never part of a character.
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "old")
+    get_peft_model(LlamaForCausalLM.from_pretrained(tmp_path / "old"), LoraConfig()).save_pretrained("adapter")
+    rows = table(run("verdict.exports", "work", "adapter", "--max_new_tokens", 16, PROMPTS_A_TOPIC=4, WINDOW=16))
+    verdicts_aside = [cell for cell in rows["F16"] if cell not in VERDICTS]
+    assert verdicts_aside[1:] == ["0/16", "0.000", "0/16", "0.000", "0.000"] and are_finite(rows["Q4_0"][-2:])
+    assert "chat template is not the old model's" in Report.load("work/served-template.json").faults[0]
 
 
 @slow

@@ -12,6 +12,7 @@ from retention_trainer.report import html
 from retention_trainer.served.transcripts import respelt
 
 from .. import tiny, tiny_chat
+from ..evaluation.benchmarks.test_harness import WRITE
 from .servers import Writer, reply
 
 
@@ -111,6 +112,23 @@ def test_answers_are_followed_past_the_cut_and_the_target_gets_its_metric(serve,
     report = Report.load(path)
     assert (report.task("last").flips.flipped, report.task("last").cut_answers.flipped) == (0, 12)
     assert (report.target.metric.rows, report.target.metric.after, report.target.after) == (5, 1, None)
+
+
+@pytest.mark.slow  # Importing the harness takes seconds.
+def test_a_harness_task_with_written_answers_is_sent_as_plain_text(
+    check_server, serve, chat_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # It reports each dataset that loads.
+    rows = tiny.unseen_rows("first", 5) + tiny.unseen_rows("last", 5)
+    files = {"data_files": {"test": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))}, "cache_dir": str(tmp_path)}
+    task = {"task": "write", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+    (path := tmp_path / "write.yaml").write_text(
+        json.dumps(task | WRITE | {"doc_to_text": "prompt", "doc_to_target": "completion"})
+    )
+    server = serve(Writer(chat_model, banned=" end"))
+    metric = check_server(server.url, 1, benchmarks={"write": f"lm_eval:{path}"}).task("write").metric
+    assert (metric.before, metric.after) == (1, 0.5)
+    assert {body["prompt"] for _, body in server.requests[-10:]} == {row["prompt"] for row in rows}
 
 
 def test_a_thought_and_calls_that_the_server_parses_are_judged(check_server, serve, trained_once):
