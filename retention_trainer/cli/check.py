@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..evaluation.report import Report
 from ..recipe import Recipe
 from ..report.results import VERDICTS
-from ..report.terminal import render_exports
+from ..report.terminal import brief, render_exports
 from ..run import Run
 from ..served.run import ServedRun
 from ..text import printable
@@ -53,7 +53,7 @@ def check(recipe: Recipe, old: str | None, names: list[str | None], report_path:
             print(printable(f"New model {number} of {count}: {name}\n"), flush=True)
         reports.append(report := judge(run) if count == 1 else _unless_it_fails(run))
         if report is not None and is_main:
-            print(report, end="\n\n" if count > 1 else "\n")
+            print(report if count == 1 else f"{brief(report)}\n")
             if path is not None:
                 save_report(report, path)
     if count > 1 and is_main:

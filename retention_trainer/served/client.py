@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
@@ -48,7 +48,7 @@ class Reply:
     #: The server's own counts, if it gives them.
     prompt_tokens: int | None
     answer_tokens: int | None
-    #: If it gives log-probabilities: each token's text, and those of the likeliest tokens in its place, by text.
+    #: If it gives log-probabilities: each token's text, and those of the likeliest in its place, likeliest last.
     tokens: list[tuple[str, dict[str, float]]]
 
     @classmethod
@@ -75,11 +75,15 @@ def _tokens(given: dict[str, Any]) -> list[tuple[str, dict[str, float]]]:
         # `token` leaves out a part of a character, and would then look like a special token.
         return bytes(entry["bytes"]).decode(errors="replace") if entry.get("bytes") else entry["token"]
 
+    def possible(pairs: Iterable[tuple[str, float | None]]) -> dict[str, float]:
+        """Leave out null and -9999, which stand for minus infinity. Of tokens with one text, keep the likeliest."""
+        known = sorted((value, token) for token, value in pairs if value is not None and value > -9999)
+        return {token: value for value, token in known}
+
     if given.get("top_logprobs"):
-        return list(zip(given["tokens"], given["top_logprobs"], strict=True))
-    # Reversed, so that the likeliest of several tokens with one text stays.
+        return list(zip(given["tokens"], (possible(one.items()) for one in given["top_logprobs"]), strict=True))
     return [
-        (text(entry), {text(one): one["logprob"] for one in reversed(entry.get("top_logprobs") or ())})
+        (text(entry), possible((text(one), one["logprob"]) for one in entry.get("top_logprobs") or ()))
         for entry in given.get("content") or ()
     ]
 

@@ -20,7 +20,6 @@ def context_limit(server: Server, longest: Prompt | None, objective: Objective) 
     Two made-up prompts differ only in their length. The server counts as many more tokens in the long one as the old
     model does, whatever its template is, unless it has cut that one.
     """
-
     is_chat = longest is not None and longest.is_chat
 
     def made_up(place: str, words: int) -> Prompt:
@@ -98,5 +97,5 @@ def _of_decoding(transcripts: Sequence[Transcript]) -> Iterator[str]:
 
 
 def _passes_over_the_likeliest(found: Transcript) -> bool:
-    known = ((listed.get(text), list(filter(None, listed.values()))) for text, listed in found.reply.tokens)
-    return any(own and own < max(values) - _BEYOND_A_TIE for own, values in known)
+    tokens = found.reply.tokens
+    return any(listed[text] < max(listed.values()) - _BEYOND_A_TIE for text, listed in tokens if text in listed)

@@ -75,10 +75,8 @@ def _listed(found: Transcript, transcriber: Transcriber) -> Iterator[tuple[int, 
     ours = list(map(transcriber.piece, found.ids))
     for at, start, size in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks():
         for offset, (_, listed) in enumerate(found.reply.tokens[start : start + size]):
-            # A server that lists them after its greedy choice has one, and -9999 or null for the others.
-            finite = sorted((value, text) for text, value in listed.items() if value is not None and value > -9999)
-            if len(finite) > 1:
-                yield at + offset, {hidden.get(text, text): value for value, text in finite}
+            if len(listed) > 1:  # With one alone, they are of the greedy choice and not of the model.
+                yield at + offset, {hidden.get(text, text): value for text, value in listed.items()}
 
 
 def _compared(row: ScoredRow, at: int, listed: dict[str, float], transcriber: Transcriber) -> tuple[float, float]:

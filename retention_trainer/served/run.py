@@ -110,9 +110,8 @@ class ServedRun(Run):
     ) -> list[Transcript]:
         """Return the server's answer to each prompt. `old` has the answers whose tokens it may share."""
         with located(self.server.url), scorer.progress(f"Server, {about}", len(prompts)) as bar:
-            found = list(
-                map(self._transcriber.transcript, prompts, self.server.replies(prompts, rooms, bar), rooms, old)
-            )
+            replies = self.server.replies(prompts, rooms, bar)
+            found = list(map(self._transcriber.transcript, prompts, replies, rooms, old))
         self._transcripts |= {(one.prompt.row.input_ids.tobytes(), one.room): one for one in found}
         return found
 

@@ -57,7 +57,7 @@ class MeanLoss(BoundedMean):
         return Finding.worst([finding], **figures, change=finite_mean(after - before), lower=lower, upper=upper)
 
     def columns(self, results: Results) -> list[Column]:
-        if results.unmeasured:
+        if results.unmeasured:  # The report is of a server.
             return []
         is_shared = _shared_limit(results) is not None
         return [
