@@ -120,3 +120,11 @@ def test_one_of_several_models_has_to_be_named_and_a_dry_run_sends_nothing(comma
     assert "2 models (small, large). Choose one with --served_model_name" in capsys.readouterr().err
     assert command("check", "--new", server.url, "--served_model_name", "large") == 3
     assert {body["model"] for _, body in server.requests if body} == {"large"}
+
+
+def test_a_check_that_looks_several_times_asks_each_prompt_once(check_server, serve):
+    answers = {row["prompt"]: row["completion"] for row in tiny.unseen_rows("last", 200)}
+    server = serve(lambda body: reply(answers.get(body["messages"][0]["content"], "owl")))
+    report = check_server(server.url, 200)
+    assert (report.verdict, report.task("old").rows) == ("kept", 200)
+    assert {asked(server, prompt) for prompt in answers} == {1}
