@@ -147,13 +147,17 @@ def publish(path: Path, text: str, draw: Callable[[Any], object], dpi: int = 90)
     """Print `text` and write it to `path`.md. Then `draw` fills a Matplotlib figure, which goes to `path`.png."""
     print(text)
     path.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
+    save_plot(path.with_suffix(".png"), draw, dpi)
+
+
+def save_plot(path: Path, draw: Callable[[Any], object], dpi: int = 90) -> None:
     if find_spec("matplotlib") is None:
         print("There is no plot, because Matplotlib is missing. Install `.[benchmarks]`.", file=sys.stderr)
         return
     from matplotlib.figure import Figure
 
     draw(figure := Figure(layout="constrained"))
-    figure.savefig(path.with_suffix(".png"), dpi=dpi)
+    figure.savefig(path, dpi=dpi)
 
 
 def panels(figure: Any, count: int) -> Any:

@@ -26,9 +26,9 @@ lora_target_linear: true
 
 output_dir: runs/axolotl
 sequence_len: 256
-micro_batch_size: 4
+micro_batch_size: 8
 gradient_accumulation_steps: 1
-learning_rate: 5e-4
+learning_rate: 3e-4
 max_steps: 24
 logging_steps: 8
 bf16: false # For a CPU, where axolotl would otherwise choose float16. Remove it on a GPU.

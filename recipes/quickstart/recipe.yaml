@@ -7,9 +7,9 @@ protect: # Prompts alone: the old model answers them once, and its answers are w
 lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 
 output_dir: ../../runs/quickstart
-learning_rate: 5e-4
+learning_rate: 3e-4
 max_steps: 24
-per_device_train_batch_size: 4
+per_device_train_batch_size: 8
 # Only the start of each answer is protected, so that a few minutes of two CPU cores are enough.
 max_new_tokens: 16
 max_whole_answer_tokens: 0

@@ -1,26 +1,53 @@
 """The commands and their arguments."""
 
 import argparse
+import re
 from pathlib import Path
 
 from ..version import __version__
 
-_SETTINGS = """\
-common settings:
-  --model_name_or_path NAME  the model to start from: a hub id or a folder
-  --train FILE               the rows to learn
-  --eval FILE                held-out rows of those, to measure what was learnt
-  --protect.NAME FILE        rows of something to keep; a chat or base language model needs none
-  --benchmarks.NAME FILE     rows that are judged, and never trained on
-  --output_dir FOLDER        gets the model and the report
-  --lora.r 16                train a LoRA adapter; --lora.target_modules all-linear adapts every layer
-  --tolerance 0.05           the rise in a task's loss that still counts as kept
-  --max_new_tokens 64        how much of each answer is protected and compared; 2048 for a model that thinks
-  --learning_rate, --max_steps, --per_device_train_batch_size, --bf16, ...  as in TrainingArguments
-
-RECIPE is an optional YAML file of the same keys, and a flag wins over it. docs/recipes.md lists them all."""
+#: The settings that `--help` shows, by flag. The API's page has all.
+_SETTINGS = {
+    "model_name_or_path NAME": "the model to start from: a hub id or a folder",
+    "train FILE": "the rows to learn",
+    "eval FILE": "held-out rows of those, to measure what was learnt",
+    "protect.NAME FILE": "rows of something to keep; a chat or base language model needs none",
+    "protect.NAME.split_by COLUMN": "make a task of each value, such as each label",
+    "protect.NAME.eval FILE": "the task's held-out rows, in place of a fifth of its own",
+    "benchmarks.NAME FILE": "rows that are judged, and never trained on",
+    "output_dir FOLDER": "gets the model and the report",
+    "lora.r 16": "train a LoRA adapter; --lora.target_modules all-linear adapts every layer",
+    "method auto": "how tasks are protected; none is plain fine-tuning",
+    "flip_tolerance 0.01": "the share of held-out rows that may lose a prediction",
+    "tolerance 0.05": "the rise in a task's loss that still counts as kept",
+    "max_new_tokens 64": "how much of each answer is protected and compared; 2048 for a model that thinks",
+    "max_checked_rows N": "the most rows of each task that are judged",
+    "stop_check_early false": "read every row, even once forgot is certain",
+    "served_model_name NAME": "the model to ask for, if a server has several",
+    "reference_cache_dir FOLDER": "where the old model's answers and scores are kept",
+    "learning_rate RATE": "as in TrainingArguments, like --max_steps, --bf16 and its other keys",
+    "resume_from_checkpoint": "go on with the run in output_dir",
+    "overwrite_output_dir": "replace the run in output_dir",
+}
+_JUDGES = "protect benchmarks flip_tolerance tolerance max_new_tokens"
+_TRAINS = f"train eval output_dir method learning_rate resume_from_checkpoint overwrite_output_dir {_JUDGES}"
+#: The keys of `_SETTINGS` that each command heeds.
+_KEYS = {
+    "train": f"model_name_or_path lora {_TRAINS}",
+    "repair": _TRAINS,
+    "check": f"eval max_checked_rows stop_check_early served_model_name {_JUDGES}",
+    "merge": f"max_checked_rows {_JUDGES}",
+    "prepare": "model_name_or_path train protect lora max_new_tokens reference_cache_dir",
+    "init": "model_name_or_path train eval protect output_dir lora",
+}
+_MORE = "RECIPE is a YAML file of the same keys, and a flag wins over it. docs/api.md lists them all."
 _VERDICT_CODES = "0 kept, 2 bad input, 3 forgot, 4 unsure"
 _TRAINING_CODES = "0 finished, 2 bad input, 130 or 143 interrupted"
+
+
+def _settings_of(command: str) -> str:
+    own = (flag for flag in _SETTINGS if re.split("[. ]", flag)[0] in _KEYS[command].split())
+    return "\n".join(["settings:", *(f"  --{flag:<30}{_SETTINGS[flag]}" for flag in own), "", _MORE])
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -36,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
             help=summary,
             usage=f"%(prog)s {recipe} [options] [--SETTING VALUE ...]",
             description=f"{summary}\nExit codes: {exit_codes}.",
-            epilog=_SETTINGS,
+            epilog=_settings_of(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )

@@ -134,7 +134,10 @@ def mend_or_judge(feature: str, door: str, path: Path, flags: list[str], new: st
     elif feature == "check":
         print(check(recipe.model, new, protected_datasets=recipe.protect, args=recipe.args))
     else:
-        parts = {"train_dataset": recipe.train and recipe.train.rows, "protected_datasets": recipe.protect}
+        parts: dict[str, Any] = {
+            "train_dataset": recipe.train and recipe.train.rows,
+            "protected_datasets": recipe.protect,
+        }
         print(repair(recipe.model, new, recipe.args.output_dir, args=recipe.args, **parts))
 
 

@@ -5,6 +5,7 @@
 
 import json
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from scripts import harness
 from scripts.rivals.methods import ABLATIONS
-from scripts.scoreboard import tables, weak_class
+from scripts.scoreboard import plot, tables, weak_class
 from scripts.scoreboard.figures import figures, text_loss
 from scripts.scoreboard.runs import OURS, PLAIN, RIVAL, folder_of, run
 from scripts.scoreboard.settings import SETTINGS, Place
@@ -70,6 +71,7 @@ def main() -> None:
         published = updated(DOCS / path.name, board)
         for page in (DOCS / "results.md", DOCS.parent / "README.md"):
             tables.write(published, page)
+        harness.save_plot(DOCS / "scoreboard.png", partial(plot.draw, published))
 
 
 if __name__ == "__main__":

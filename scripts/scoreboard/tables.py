@@ -15,16 +15,17 @@ Board = dict[str, dict[str, Any]]
 NAMES = {PLAIN: "Plain", RIVAL: "Distillation", OURS: "`auto`"}
 #: Metrics that are not shares, and metrics that fall as a model gets better.
 UNSCALED, FALLING = ("loss",), ("loss", "wer")
+#: The README has the board's first settings.
+HEADLINE_ROWS = 6
 
 
 def score(metric: str | None, value: float | None) -> str:
     return "" if value is None else f"{value:.3f}" if metric in UNSCALED else f"{100 * value:.1f}"
 
 
-def share_of_gain(ours: Figures, plain: Figures) -> float | None:
-    """Return our gain on the target over plain fine-tuning's, unless that has gained nothing."""
-    gain, plain_gain = (one["target"] - plain["target_before"] for one in (ours, plain))
-    return gain / plain_gain if plain_gain and (plain_gain < 0) == (plain["target_metric"] in FALLING) else None
+def gain(run: Figures) -> float:
+    """Return how much better the target's metric has become."""
+    return (run["target"] - run["target_before"]) * (-1 if run["target_metric"] in FALLING else 1)
 
 
 def _flips(run: Figures) -> str:
@@ -56,13 +57,20 @@ def every_run(board: Board) -> str:
 
 def headline(board: Board) -> str:
     rows = []
-    for setting in board.values():
-        if {PLAIN, OURS} <= (runs := setting["runs"]).keys():
-            ours, share = runs[OURS], share_of_gain(runs[OURS], runs[PLAIN])
-            gain = "" if share is None else f"{share:.0%}" if share < 2 else "over 200%"
-            flips = (_flips(runs[name]) if name in runs else "not run" for name in NAMES)
-            rows.append([setting["title"], ours["verdict"], gain, *flips])
-    headings = ["Setting", "Verdict", "Share of plain's gain", "Flips: plain", "Distillation", "`auto`"]
+    for setting in [one for one in board.values() if one["runs"].keys() >= NAMES.keys()][:HEADLINE_ROWS]:
+        runs = setting["runs"]
+        best = max(gain(runs[PLAIN]), gain(runs[RIVAL]))
+        flips = (f"{runs[name]['flips'] / runs[name]['rows']:.1%}" for name in NAMES)
+        learnt = f"{gain(runs[OURS]) / best:.0%}" if best > 0 else ""
+        rows.append([setting["title"], *flips, learnt, runs[OURS]["verdict"]])
+    headings = [
+        "Setting",
+        "Flips: plain",
+        "Distillation",
+        "Ours",
+        "Our gain, against the better rival's",
+        "Our verdict",
+    ]
     return harness.table(headings, rows)
 
 

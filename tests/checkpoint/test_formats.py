@@ -12,6 +12,7 @@ from retention_trainer import Report
 from retention_trainer.checkpoint.state import stored_run
 from retention_trainer.cli import main
 from retention_trainer.errors import InputError
+from retention_trainer.optim.methods.auto import Auto, Controller
 
 from .. import tiny
 
@@ -85,7 +86,8 @@ def test_the_checkpoint_trains_on_from_its_counters(stored):
     assert after["history"]["estimates"][:3] == before["history"]["estimates"]
 
 
-def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored):
+def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored, monkeypatch):
+    monkeypatch.setattr(Auto, "controller", Controller(rate=0))
     path = stored / "run" / "checkpoint-3" / "trainer_state.json"
     saved = (state := read(path))["stateful_callbacks"]["RetentionTrainer"]["constraints"]
     rho, history = list(saved["method"]["rho"]), saved["history"]
@@ -98,9 +100,7 @@ def test_a_constraint_on_control_tokens_leaves_its_penalty_to_its_task(stored):
 
     assert main(["train", str(stored / "recipe.yaml"), "--resume_from_checkpoint", "--max_steps", "4"]) == 0
     after = read(stored / "run" / "checkpoint-4" / "trainer_state.json")["stateful_callbacks"]["RetentionTrainer"]
-    assert after["constraints"]["method"]["rho"] == pytest.approx(
-        [rho[0], rho[1] + 1], rel=0.06
-    )  # One probe's change.
+    assert after["constraints"]["method"]["rho"] == pytest.approx([rho[0], rho[1] + 1])
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

@@ -1,5 +1,6 @@
 """Commands from flags alone, `init`, and `check` in Python."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import retention_trainer
 from retention_trainer import Report
 from retention_trainer.cli import main
 from retention_trainer.cli.arguments import split_recipe
-from retention_trainer.cli.recipes.load import load_recipe
+from retention_trainer.cli.recipes.load import load_recipe, recipe_keys
 
 from .. import tiny, tiny_classifiers
 
@@ -59,6 +60,18 @@ def test_every_missing_key_is_named_before_the_heavy_imports():
     assert (
         '"model_name_or_path", "train", "output_dir" are missing' in result.stderr and "--train data" in result.stderr
     )
+
+
+def test_help_gives_each_command_its_own_settings(capsys):
+    shown = {}
+    for command in ("train", "check", "repair", "merge", "prepare", "init"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        shown[command] = set(re.findall(r"^  --([\w.]+)", capsys.readouterr().out.partition("\nsettings:")[2], re.M))
+        assert {flag.partition(".")[0] for flag in shown[command]} <= set(recipe_keys())
+    assert {"protect.NAME.split_by", "eval", "method", "lora.r"} <= shown["train"]
+    assert "served_model_name" in shown["check"] - shown["train"]
+    assert not {"method", "learning_rate"} & shown["check"] and "lora.r" not in shown["repair"]
 
 
 @pytest.mark.parametrize(

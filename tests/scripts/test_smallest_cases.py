@@ -66,7 +66,7 @@ def test_every_script_has_a_smallest_case():
     paths = [path for path in SCRIPTS.rglob("*.py") if '__name__ == "__main__"' in path.read_text(encoding="utf-8")]
     tests = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
     names = {".".join(path.relative_to(SCRIPTS).with_suffix("").parts) for path in paths}
-    assert names == set(re.findall(r'\brun\(\s*"(\w+\.[\w.]+)"', tests))
+    assert names == set(re.findall(r'\brun\(\s*"(\w+\.[\w.]+|api|quickstart)"', tests))
 
 
 def test_no_script_patches_the_package():
@@ -82,6 +82,19 @@ def test_quickstart_writes_the_data_in_the_repository(run, tmp_path):
         for folder in (tmp_path, harness.RECIPES / "quickstart" / "data")
     )
     assert written == stored != {}
+
+
+def test_the_apis_page_is_that_of_the_docstrings(run, tmp_path):
+    run("api", PAGE=tmp_path / "api.md")
+    assert (tmp_path / "api.md").read_text() == (SCRIPTS.parent / "docs" / "api.md").read_text(), "run scripts.api"
+
+
+@slow
+def test_the_quick_start_fits_a_screen(run, models, tmp_path):
+    flags = ["--model_name_or_path", models / "llama", *SHORT, "--protect.general.max_rows", 10]
+    shown = run("quickstart", *flags, "--output_dir", "run", "--reference_cache_dir", "cache", SHOWN_TOKENS=2)
+    assert shown.count("  Plain fine-tuning:") == shown.count("  With protection:") == 2
+    assert f"Verdict: {Report.load('run/retention.json').verdict}" in shown and shown.count("\n") < 45
 
 
 def test_chat_templates(run):

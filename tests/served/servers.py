@@ -1,7 +1,13 @@
 """A small OpenAI-compatible server for the tests, which runs a real tiny model and can be given faults."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 import threading
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -103,3 +109,26 @@ class Writer:
         choice["finish_reason"] = "stop" if self.stops and ids[-1] == 0 else "length"
         choice["logprobs"] = choice["logprobs"] if self.gives_log_probs else None
         return {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}}
+
+
+@contextmanager
+def transformers_serve(model):
+    """Run the real server, and yield its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model, "--device", "cpu"]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while not is_listening(port):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

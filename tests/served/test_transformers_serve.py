@@ -1,41 +1,20 @@
 """The whole path, against a real `transformers serve`."""
 
-import os
-import socket
-import subprocess
-import sys
-import time
-
 import pytest
 
 from retention_trainer import Report
 from retention_trainer.cli import main
 
 from .. import tiny
+from .servers import transformers_serve
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def url(chat_model):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", chat_model, "--device", "cpu"]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while not is_listening(port):
-                assert server.poll() is None and time.monotonic() < deadline
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.terminate()
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+    with transformers_serve(chat_model) as address:
+        yield address
 
 
 def test_a_server_of_the_old_model_is_kept_and_the_report_says_what_was_not_measured(
