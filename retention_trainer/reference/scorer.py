@@ -125,7 +125,7 @@ class Scorer:
                 for i in unfinished
                 if answers[i][-1] not in stops
                 and len(answers[i]) < writer.answer_room(rows[i], most)
-                and not is_stuck(answers[i])
+                and not (len(answers[i]) == end and is_stuck(answers[i]))
             ]
         return answers
 

@@ -37,7 +37,7 @@ def can_carry(scorer: Scorer, row: Row) -> bool:
     model, args, device = scorer.model, scorer.objective.args, scorer.accelerator.device
     if not args.one_pass or args.torch_compile or args.n_gpu > 1 or scorer.accelerator.parallelism_config:
         return False
-    if scorer.objective.backbone_inputs([row]) is None:
+    if scorer.objective.backbone_inputs([row]) is None or _reads_whole_batch(model):
         return False
     devices, outputs = [] if device.type == "cpu" else [device], list[Any]()
 
@@ -60,6 +60,15 @@ def can_carry(scorer: Scorer, row: Row) -> bool:
     return is_steady and len(fields) == 1 and fields[0] <= {*_BY_ROW, "past_key_values", "cache"}
 
 
+def _reads_whole_batch(model: Any) -> bool:
+    """Whether a row's output depends on its batch: by RoPE's scale for the longest, or by aLoRA's offsets for each."""
+    ropes = str([getattr(module, "rope_type", "") for module in model.modules()])
+    is_activated = any(
+        getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()
+    )
+    return is_activated or "longrope" in ropes or "dynamic" in ropes
+
+
 def has_room(batch: Any, rows: Sequence[Row], device: torch.device) -> bool:
     """Return whether it pays to add `rows` to a batch of the target."""
     if not rows:
@@ -75,7 +84,7 @@ def has_room(batch: Any, rows: Sequence[Row], device: torch.device) -> bool:
 
 
 @contextmanager
-def riding(scorer: Scorer, rows: Sequence[Row], loss_of: Callable[[list[Output]], Tensor | None]) -> Iterator[None]:
+def riding(scorer: Scorer, rows: Sequence[Row], loss_of: Callable[[list[Output]], Tensor]) -> Iterator[None]:
     """Have `rows` ride in the block's training step, and add `loss_of` their outputs to its backward pass.
 
     The loss is added in `Accelerator.backward`, and not in `compute_loss`, which any subclass may replace, and whose
@@ -90,8 +99,7 @@ def riding(scorer: Scorer, rows: Sequence[Row], loss_of: Callable[[list[Output]]
         stack.close()
         with accelerator.autocast(), replaced(backbone, "forward", ride.forward):
             outputs = objective.forward(scorer.model, rows)
-        added = loss_of(outputs)
-        own_backward(loss if added is None else loss + accelerator.num_processes * added.to(loss.device), **kwargs)
+        own_backward(loss + accelerator.num_processes * loss_of(outputs).to(loss.device), **kwargs)
 
     with ExitStack() as stack:
         stack.enter_context(backbone.register_forward_pre_hook(ride.join, with_kwargs=True))

@@ -171,8 +171,10 @@ class ProtectedStep:
             with eval_mode(self.scorer.model):
                 probes = self._probe(tracker, batch_tokens * self.probe_factor)
         self._replayed = self._draw(step, probes if tracker and tracker.replays_probed_rows else [])
-        self._riders = self._deal(self._replayed, batches)
-        if self._replayed and not self._riders:
+        dealt = self._deal(self._replayed, batches)
+        # Processes may differ in whether their rows ride, and all have to share their readings after the same batch.
+        self._riders = dealt or [[] for _ in batches]
+        if self._replayed and not dealt:
             with eval_mode(self.scorer.model, checkpointing=True):
                 self._replay(self._replayed, batch_tokens)
         self.prefetcher.expect(self._expected_rows(step + 1))
@@ -318,12 +320,10 @@ class ProtectedStep:
         fits = all(has_room(*pair, accelerator.device) for pair in zip(batches, rows, strict=True))
         return dealt if (all(gather_object([fits])) if is_sharded(accelerator) else fits) else []
 
-    def _riders_loss(self, riders: list[Replayed], outputs: list[Output]) -> Tensor | None:
-        loss = self._loss(riders, outputs)
-        if loss.isfinite():
-            return loss
-        self._skip_batch()
-        return loss if is_sharded(self.scorer.accelerator) else None
+    def _riders_loss(self, riders: list[Replayed], outputs: list[Output]) -> Tensor:
+        if not (loss := self._loss(riders, outputs)).isfinite():
+            self._skip_batch(can_leave_out=False)
+        return loss
 
     def _replay(self, replayed: list[Replayed], batch_tokens: int) -> None:
         """Add the gradient of `replayed`, less any batch whose loss is not finite."""
@@ -336,16 +336,15 @@ class ProtectedStep:
         losses = self.scorer.spread([partial(self._add_gradient, batch) for batch in batches])
         if all(are_finite := torch.stack(losses).isfinite().tolist() if losses else []):
             return
-        self._skip_batch()
-        if not is_sharded(accelerator):
+        self._skip_batch(can_leave_out := not is_sharded(accelerator))
+        if can_leave_out:
             self.scorer.model.zero_grad()
             for batch in compress(batches, are_finite):
                 self._add_gradient(batch)
 
-    def _skip_batch(self) -> None:
-        """Under sharding a process cannot leave a pass out, and only fp16's gradient scaler skips the whole step."""
-        accelerator = self.scorer.accelerator
-        if is_sharded(accelerator) and accelerator.mixed_precision != "fp16":
+    def _skip_batch(self, can_leave_out: bool) -> None:
+        """A pass that is sharded, or the target's own, cannot be left out. Only fp16's scaler then skips the step."""
+        if not can_leave_out and self.scorer.accelerator.mixed_precision != "fp16":
             raise FloatingPointError("a replay batch had a loss that is not finite. Lower the learning rate.")
         self.warnings.warn("a replay batch had a loss that is not finite, and was skipped. Lower the learning rate.")
 

@@ -13,18 +13,13 @@ STYLES = {
 
 
 def draw(board: Board, figure: Any) -> None:
-    """Give each run a point: what it forgot, and what it learnt. A line joins the runs of one setting."""
+    """Give each run a point: what it forgot, and what it learnt."""
     figure.set_size_inches(8, 4.2)
     axes, settings = figure.subplots(), [one["runs"] for one in board.values() if one["runs"].keys() >= STYLES.keys()]
-    points: dict[str, list[tuple[float, float]]] = {name: [] for name in STYLES}
-    for runs in settings:
-        best = max(gain(runs[name]) for name in STYLES) or 1
-        own = [(100 * runs[name]["flips"] / runs[name]["rows"], 100 * gain(runs[name]) / best) for name in STYLES]
-        axes.plot(*zip(*own, strict=True), color="#e4e4e4", linewidth=1, zorder=0)
-        for name, point in zip(STYLES, own, strict=True):
-            points[name].append(point)
     for name, (label, colour, marker) in STYLES.items():
-        axes.scatter([x for x, _ in points[name]], [y for _, y in points[name]], c=colour, marker=marker, label=label)
+        forgot = [100 * runs[name]["flips"] / runs[name]["rows"] for runs in settings]
+        learnt = [100 * gain(runs[name]) / (max(gain(runs[one]) for one in STYLES) or 1) for runs in settings]
+        axes.scatter(forgot, learnt, s=60, c=colour, marker=marker, label=label, alpha=0.8)
     axes.set_xscale("symlog", linthresh=1)
     axes.set_xticks(ticks := [0, 1, 3, 10, 30, 100], [f"{tick}%" for tick in ticks])
     axes.yaxis.set_major_formatter("{x:.0f}%")

@@ -59,6 +59,9 @@ def write_recipes(folder, old_model, old_classifier, seeing_model):
         "riding": accumulated
         | {"method": "replay", "replay_weight": 0.1, "per_device_train_batch_size": 8, "run_name": "rides"}
         | {"train": "wide.jsonl"},
+        # A step has one row to replay. It has no room in its process's batches, while the other's none has.
+        "first-draws": accumulated
+        | {"protect": {"last": {"path": "last.jsonl", "answers": "model"}}, "per_device_train_batch_size": 2},
         "sox": text | {"method": "sox", "lora": LORA},
         "sonx": text | {"method": "sonx", "rho": 1, "diagnostics": True},
         # Adam's first step is the gradient's sign, which rounding can flip. So that step is made small.

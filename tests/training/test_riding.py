@@ -133,11 +133,18 @@ def test_a_subclass_with_its_own_loss_is_still_protected(old_model, make_config,
     assert (one[2], two[2]) == (6 if more else 3, 6)
 
 
-@pytest.mark.parametrize("kind", ["dropout", "the adapter's dropout", "a router's loss"])
+@pytest.mark.parametrize("kind", ["dropout", "the adapter's dropout", "a router's loss", "dynamic RoPE", "aLoRA"])
 def test_rows_do_not_ride_where_they_would_change_a_loss(make_trainer, old_model, tokenizer, kind):
     parts = {"peft_config": LoraConfig(**LORA, lora_dropout=0.1)}
     if kind == "dropout":
         parts = {"model": AutoModelForCausalLM.from_pretrained(old_model, attention_dropout=0.1)}
+    elif kind == "dynamic RoPE":
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+        parts = {"model": AutoModelForCausalLM.from_pretrained(old_model, rope_parameters=rope)}
+    elif kind == "aLoRA":
+        parts = {
+            "peft_config": LoraConfig(**LORA, alora_invocation_tokens=tokenizer.encode("\n"), task_type="CAUSAL_LM")
+        }
     elif kind == "a router's loss":
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_local_experts": 2}
         heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
