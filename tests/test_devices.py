@@ -291,7 +291,7 @@ def test_check_repair_and_merge_give_the_figures_of_a_cpu(make_recipe, tuned_mod
     half = stored_in(torch.bfloat16, old_model, tmp_path / "half")
     whole = stored_in(torch.float32, half, tmp_path / "whole")
     for new, precision in ((half, "bfloat16"), (whole, "float32")):
-        assert main(["check", *flags, "--old", half, "--new", new, "--report", f"{new}.json"]) in (0, 4)
+        assert main(["check", *flags[:-2], "--old", half, "--new", new, "--report", f"{new}.json"]) in (0, 4)
         report = Report.load(f"{new}.json")
         assert (report.precision.old, report.precision.new, report.tasks[0].change) == (precision, precision, 0)
 

@@ -94,7 +94,8 @@ def follow(guide, models):
 )
 def test_a_guide_leads_to_a_judged_model(users_files, guide, folder):
     names = follow(guide, users_files)
-    assert Report.load(Path(folder, "retention.json")).tasks
+    assert (report := Report.load(Path(folder, "retention.json"))).tasks
+    assert not any("pad_token_id" in line for line in report.differences)
     if guide == "classifier.md":
         assert set(names["classify"].model.config.label2id) == {*classifiers.OLD_CLASSES, *classifiers.NEW_CLASSES}
     else:

@@ -109,3 +109,8 @@ def test_a_report_holds_every_flipped_row(old_model, tuned_model, make_config):
     for task in report.tasks:
         assert len({row.input for row in task.flips.examples}) == task.flips.flipped > 20
     assert str(report).count("  old: ") <= 6
+
+
+def test_texts_in_place_of_rows_are_explained(make_trainer):
+    with pytest.raises(InputError, match=r'If it is a row, give dicts, as in \[\{"prompt"'):
+        make_trainer(trainer={"protected_datasets": {"old": ["Tell me a story", "And another"]}})

@@ -37,6 +37,8 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _changes(old: Any, new: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if keys[-1:] == ("pad_token_id",) and old is None:  # `Trainer` fills it in, from the tokenizer.
+        return
     if old == new or (old in (None, [], {}) and new in (None, [], {})):
         return
     if isinstance(old, dict) and isinstance(new, dict) and len(old | new) <= _MOST_ENTRIES:

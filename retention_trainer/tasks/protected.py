@@ -108,6 +108,7 @@ def read_family(
             was_learnt=is_target,
             is_imported=spec.answers == "imported",
             is_cut="held_out" not in by_role,
+            is_starter=bool(topics),
         )
         held_out = by_role.get("held_out", by_role["replay"])
         task.has_given_answers = task.own_answers and any(map(_given_answer, held_out))

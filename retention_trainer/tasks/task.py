@@ -91,6 +91,8 @@ class Task:
     whole: str | None = None
     #: Whether the held-out rows were cut from the user's `path`, and not given as `eval`.
     is_cut: bool = False
+    #: Whether its rows are the package's own prompts. It is not stored.
+    is_starter: bool = False
 
     @property
     def are_own_words(self) -> bool:

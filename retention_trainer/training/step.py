@@ -77,6 +77,8 @@ class ProtectedStep:
         self.warnings, self.prefetcher = inputs.warnings, Prefetcher(inputs.objective)
         self.constraints = task_constraints(reference, draws)
         self.method = draws.method(inputs, [constraint.plan for constraint in self.constraints])
+        #: Whether first draws are probes. That saves a pass only if it holds for every task.
+        self.draws_probe = all(constraint.plan.draws_probe for constraint in self.constraints)
 
         lengths = torch.tensor([constraint.row_length for constraint in self.constraints]).double()
         self.budget = Budget(lengths, draws.batch_size * inputs.target.mean_row_length)
@@ -189,7 +191,7 @@ class ProtectedStep:
         rows = 2 * method.block_size * self.draws.rows_per_probe
         interval = 1 if method.replays_probed_rows else self.budget.probe_interval(rows)
         pairs = zip(self.constraints, self.rows_replayed, strict=True)
-        draws_probe = all(one.plan.draws_probe and drawn < len(one.replay_rows) for one, drawn in pairs)
+        draws_probe = self.draws_probe and all(drawn < len(one.replay_rows) for one, drawn in pairs)
         is_due = step % interval == 0 and method.probes_at(step // interval, self.probes_made, draws_probe)
         return method if is_due else None
 
@@ -288,7 +290,7 @@ class ProtectedStep:
                     continue
             for row in rows:
                 loss = constraint.plan.loss.for_draw(is_repeat, row.has_distribution)
-                is_probe = constraint.plan.draws_probe and not is_repeat
+                is_probe = self.draws_probe and not is_repeat
                 replayed.append(Replayed(row, loss, weight / len(rows), task if is_probe else None))
         return replayed
 

@@ -63,6 +63,6 @@ def test_the_recipe_has_its_data():
     config = yaml.safe_load((ROOT / "recipes" / "axolotl" / "config.yaml").read_text(encoding="utf-8"))
     paths = [
         config["datasets"][0]["path"],
-        *(one.path for one in mixin_arguments(config)["protected_datasets"].values()),
+        *mixin_arguments(config)["protected_datasets"]["general"].path,
     ]
-    assert [(ROOT / path).is_file() for path in paths] == [True] * 3
+    assert [(ROOT / path).is_file() for path in paths] == [True] * 5

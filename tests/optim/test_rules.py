@@ -87,21 +87,20 @@ def test_a_task_that_is_seldom_read_adapts_further_each_time(is_written, strain,
     assert method.rho.log().item() == pytest.approx(steps * 0.05 * (strain - 0.3), rel=1e-4)
 
 
+@pytest.mark.parametrize(("strain", "rho", "rows"), [(0.3, 0.25, 2), (0.3, 8.0, 4), (2, 8.0, 32)])
+def test_written_answers_alone_take_an_eighth_of_a_batch_while_they_hold(strain, rho, rows):
+    method = Auto(start=t([0.1 * strain]), width=torch.ones(1), are_written=t([True]))
+    method.rho = t([rho])
+    tasks, weights = method.draws(0, 32)
+    assert len(tasks) == rows and weights.sum() == pytest.approx(method.multipliers.item())
+
+
 @pytest.mark.parametrize(
-    ("own", "other", "is_over", "rows"),
-    [
-        (0.0, 0.5, False, 16),
-        (1 / 16, 0.0, False, 0.5),
-        (0.5, 0.0, False, 4),
-        (8.0, 0.0, False, 4),  # An eighth of the batch, while nothing is over its limit.
-        (1.0, 0.25, False, 12),
-        (8.0, 0.0, True, 32),
-        (1.0, 0.0, True, 8),
-    ],
+    ("own", "other", "rows"), [(0.0, 0.5, 16), (0.5, 0.0, 4), (8.0, 0.0, 32), (1.0, 0.25, 16), (1 / 16, 0.0, 0.5)]
 )
-def test_written_answers_are_drawn_a_quarter_as_often_and_lose_no_weight(own, other, is_over, rows):
-    method = Auto(start=t([0.03, 2 if is_over else 0.3]), width=torch.ones(2), are_written=t([True, False]))
-    method.rho = t([own, other])  # With a strain at the aim, this is the multiplier.
+def test_written_answers_are_drawn_a_quarter_as_often_and_lose_no_weight(own, other, rows):
+    method = Auto(start=t([0.03, 0.3]), width=torch.ones(2), are_written=t([True, False]))
+    method.rho = t([own, other])  # With each strain at the aim, these are the multipliers.
     weights = [method.draws(step, 32)[1] for step in range(400)]
     assert sum(map(len, weights)) / 400 == pytest.approx(rows, abs=0.06)
     assert sum(one.sum() for one in weights) / 400 == pytest.approx(own + other, rel=0.12)

@@ -10,7 +10,7 @@ import retention_trainer
 from retention_trainer import ProtectedTask, Report
 from retention_trainer.cli import main
 from retention_trainer.errors import InputError
-from retention_trainer.objectives.capabilities import BY_SEED
+from retention_trainer.objectives.capabilities import BY_SEED, WITH_SCORES
 from retention_trainer.objectives.generative.causal_lm import CausalLM
 from retention_trainer.objectives.rows import Row
 from retention_trainer.tasks.inputs import Inputs
@@ -61,9 +61,9 @@ def test_a_run_writes_only_the_samples_that_it_draws_and_follows_none(make_train
     trainer = make_trainer(trainer=arguments, max_new_tokens=4, max_whole_answer_tokens=32, compared_answers=10)
     trainer.train()
     (task,) = trainer.check().tasks
-    # The held-out rows, four steps of eight rows, and the validation rows.
-    assert len(dict(written)) == len(written) == 300 + 32 + 300
-    assert all(decoding == {BY_SEED: True} for _, decoding in written)
+    # The held-out rows, half as many as four steps of eight rows, and the validation rows.
+    assert len(dict(written)) == len(written) == 300 + 16 + 300
+    assert all(decoding == {BY_SEED: True, WITH_SCORES: True} for _, decoding in written)
     assert task.flips.rows == 300 and task.distance and not (task.answers or task.checks or task.cut_answers)
 
 

@@ -55,6 +55,8 @@ def _open(name: str, needs_labels: bool) -> Iterable[Part]:
     path = Path(parts["path"])
     if not exists(path):
         if not is_local(name, Path()):
+            if re.search(r"\s", re.split("[:@]", name)[0]):  # No hub id has a space.
+                raise InputError(f'{name}: no such file. If it is a row, give dicts, as in [{{"prompt": "..."}}].')
             return read_dataset(name, parts["path"], parts["name"], parts["split"] or "train")
         if glob.escape(name) != name and ("*" in name or "?" in name or matches(Path(name))):
             return [part for found in glob_files(Path(name)) for part in _open(str(found), needs_labels)]

@@ -70,6 +70,8 @@ class Evidence:
         """How to get more held-out rows."""
         if self.task.is_sampled:
             return "run check with that many as max_checked_rows, and raise max_rows if that caps them"
+        if self.task.is_starter:
+            return "give it more topics, or check on held-out rows of your own, as in --protect.users prompts.jsonl"
         if self.task.held_out and not self.task.replay:  # A check judges all the rows of such a task.
             return "give it more rows, and raise max_rows if that caps them"
         return (

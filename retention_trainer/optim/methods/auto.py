@@ -25,7 +25,7 @@ QUIET_INTERVAL = 8
 #: A written answer of the old model's is drawn this many times less often than another row, at that much more weight.
 #: It has many tokens, and near the old model their KL has little noise.
 OWN_ANSWER_WEIGHT = 4
-#: While no task is over its limits, a step's written answers are at most this share of its batch.
+#: While every task is of written answers and within its limits, a step replays at most this share of its batch.
 QUIET_SHARE = 1 / 8
 #: Those tasks are then read only about once in this many steps, and a penalty must not adapt more slowly for it.
 QUIET_READING_STEPS = 4
@@ -141,6 +141,10 @@ class Auto(TrackingMethod):
     def is_quiet(self) -> bool:
         return bool((self.strain <= 1).all())
 
+    @property
+    def saves_rows(self) -> bool:
+        return bool(self.are_written.all()) and self.is_quiet
+
     def block(self, probe: int) -> Tensor:
         return cyclic_block(len(self.start), self.block_size, probe, self.seed)
 
@@ -159,7 +163,7 @@ class Auto(TrackingMethod):
 
     def update(self, sampled: Tensor, g_now: Tensor, g_prev: Tensor) -> None:
         super().update(sampled, g_now, g_prev)
-        steps = QUIET_READING_STEPS if self.are_written.all() and self.is_quiet else 1
+        steps = QUIET_READING_STEPS if self.saves_rows else 1
         self._set_penalties(self.controller.adapt(self.rho, self.strain, sampled, len(sampled), steps))
 
     @cached_property
@@ -167,8 +171,8 @@ class Auto(TrackingMethod):
         return self.controller.multipliers(self.rho, self.strain)
 
     def replay_share(self, multipliers: Tensor, batch_size: int) -> float:
-        written = float((multipliers * self.are_written).sum()) / OWN_ANSWER_WEIGHT
-        return float((multipliers * ~self.are_written).sum()) + min(written, QUIET_SHARE if self.is_quiet else 1)
+        share = float((multipliers / torch.where(self.are_written, OWN_ANSWER_WEIGHT, 1)).sum())
+        return min(share, QUIET_SHARE) if self.saves_rows else share
 
     def cost(self, rows: StepRows) -> float:
         """Return the work of a step whose probe is corrected, and whose multipliers equal the present penalties."""

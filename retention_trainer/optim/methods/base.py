@@ -71,7 +71,7 @@ class Plan:
     probes_kl: bool = False
     #: Whether probes also read which rows have flipped, and which are lost or won.
     probes_flips: bool = False
-    #: Whether a replay row's first draw is a probe too. The model has not trained on it yet.
+    #: Whether a replay row's first draw can be a probe too. The model has not trained on it yet.
     draws_probe: bool = False
 
 
