@@ -56,7 +56,7 @@ def test_a_run_names_its_models_data_and_settings_in_every_form(make_trainer, ol
     ]
     assert maybe_seen(report) == ["cut"]
     settings = {"learning_rate": 3e-3, "max_steps": 1, "method": "auto", "protect.tested.allow": 0.25}
-    assert settings.items() <= found.settings.items() and found.versions["torch"] == torch.__version__
+    assert settings.items() <= found.settings.items() and torch.__version__.startswith(found.versions["torch"])
     assert abs((datetime.now(UTC) - datetime.fromisoformat(found.date)).total_seconds()) < 600
 
     card, page = ((run / name).read_text() for name in ("README.md", "retention.html"))

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaFor
 from retention_trainer import InputError, ProtectedTask, RetentionTrainer
 from retention_trainer.objectives.generative import head
 from retention_trainer.objectives.generative.causal_lm import CausalLM
+from retention_trainer.objectives.generative.unmasked import without_mask
 from retention_trainer.objectives.rows import Row
 
 from .. import tiny
@@ -155,3 +156,15 @@ def test_sharded_processes_make_as_many_passes_over_short_rows_as_over_long(make
         expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         assert_close(outputs[-1].losses, expected)
     assert counts == [3 + 3] * 2  # Three trials of the model, then the three rows.
+
+
+def test_trying_the_model_under_autocast_costs_no_gradient(tokenizer):
+    """Older torch keeps the casts that a pass without gradients made, and the next pass then reaches no weight."""
+    model, ids = tiny.make_model(tokenizer), torch.tensor([[3, 4, 5]])
+    for trial in (head.has_known_logits, lambda own: without_mask(own, {"input_ids": ids})):
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            trial(model)
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        assert all(weight.grad is not None for weight in model.parameters())

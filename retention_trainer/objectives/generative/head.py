@@ -93,6 +93,7 @@ def has_known_logits(model: Any) -> bool:
     ones = torch.ones(1, 2, dtype=torch.long, device=model.device)
     with torch.no_grad(), head.register_forward_hook(spread_out):
         logits = model(input_ids=ones, attention_mask=ones, use_cache=False)["logits"]
+    torch.clear_autocast_cache()  # Older torch would reuse this pass's casts, which carry no gradient.
     expected = _after_head(text_config(model), given[0]).to(logits) if len(given) == 1 else None
     _KNOWN[head] = expected is not None and expected.shape == logits.shape and logits.allclose(expected)
     return _KNOWN[head]

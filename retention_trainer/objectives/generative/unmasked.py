@@ -34,6 +34,7 @@ def without_mask(model: Any, batch: dict[str, Tensor]) -> dict[str, Any]:
     if (base := pretrained(model)) not in _CACHE_NAMES:
         name = "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
         _CACHE_NAMES[base] = name if _ignores_padding(getattr(model, "module", model), name) else None
+        torch.clear_autocast_cache()  # Older torch would reuse the trial's casts, which carry no gradient.
     if batch.keys() != {"input_ids", "attention_mask"} or (cache_name := _CACHE_NAMES[base]) is None:
         return batch
     return {"input_ids": batch["input_ids"], cache_name: _NoCache()}
