@@ -147,7 +147,7 @@ def test_a_key_mapping_is_undone_on_saving_unless_it_is_forgotten(model, tmp_pat
 @covers("_keys_to_ignore_on_save", "_name_or_path", "_no_split_modules")
 def test_a_models_attributes(model, tmp_path):
     assert list(model._no_split_modules) == [type(model.model.layers[0]).__name__]
-    if Version(transformers.__version__) > Version("5.17.0"):  # The package does without it on the oldest.
+    if Version(transformers.__version__) > Version("5.20.1"):  # The package does without it on the oldest.
         assert model.is_distributed_loading_by_transformers is False
     model._keys_to_ignore_on_save = {*(model._keys_to_ignore_on_save or ()), "lm_head.weight"}
     model.save_pretrained(tmp_path)

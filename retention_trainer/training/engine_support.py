@@ -3,12 +3,16 @@
 import os
 from typing import Any
 
+import torch
+
 from ..config import RetentionConfig, sharding
 from ..errors import InputError, ignoring
 from ..modeling.distributed import require_unsharded
 from ..modeling.loading import ModelSource, is_quantized
 from ..objectives.base import Objective
 
+#: Under torch 2.8, some sharded runs end on other weights than one process does. No version in between has been tried.
+LEAST_SHARDING_TORCH = "2.13"
 _GATHERS_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 
 
@@ -20,6 +24,8 @@ def check_engine(args: RetentionConfig, objective: Objective, model: Any, will_t
         raise InputError("distributed_config is not supported. Load the model without it, and launch with FSDP.")
     if (engine := sharding(args)) is None:
         return
+    if will_train and torch.__version__ < LEAST_SHARDING_TORCH:
+        raise InputError(f"training under {engine} needs torch {LEAST_SHARDING_TORCH}. Upgrade it, or use DDP.")
     if not objective.can_be_sharded:
         require_unsharded(args, f"the {objective.name} objective")
     if will_train and args.method_class.optimizer_class is not None:

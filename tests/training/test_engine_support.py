@@ -3,11 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import ResNetConfig, T5Config
 
 from retention_trainer import InputError, check
 from retention_trainer.modeling.loading import ModelSource
 from retention_trainer.objectives.registry import make_objective
+from retention_trainer.training import engine_support
 from retention_trainer.training.engine_support import check_engine
 
 from .. import tiny_classifiers
@@ -61,3 +63,10 @@ def test_a_check_refuses_fsdp_that_only_a_trainer_would_start(make_config, old_m
     (args := make_config()).fsdp = True
     with pytest.raises(InputError, match="launch with an FSDP config"):
         check(old_model, old_model, args=args)
+
+
+def test_sharded_training_is_refused_under_an_older_torch(make_config, monkeypatch):
+    monkeypatch.setattr(engine_support, "sharding", lambda _: "FSDP")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0"))
+    with pytest.raises(InputError, match=r"needs torch 2\.13"):
+        engine_support.check_engine(make_config(), None, None)
