@@ -294,7 +294,8 @@ class RetentionMixin(SavesAndJudges):
         habits = {"finishes": self._run.args.finish, "keeps_dtype": self._run.keeps_dtype}
         self._protection.stamp(self._scorer, self.state, self._run.reading | habits)
         batches = self._micro_batches if self._micro_batches and self._micro_batches[0] is inputs else [inputs]
-        step, tokens = self._protection.step, batch_tokens(inputs, self._inputs) if self._protection.step else 0
+        step = self._protection.step
+        tokens = batch_tokens(inputs, self._inputs) if step else 0
         with step.around_batch(self.model, self.state, batches, tokens, self.optimizer) if step else nullcontext():
             inputs = self._host_labels.filled(inputs) if self._host_labels else inputs
             loss = super().training_step(model, inputs, *args, **kwargs)

@@ -167,7 +167,8 @@ class Scorer:
             needed = {"max_new_tokens": max(rooms[i] for i in batch)} if rooms else {}
             answers = writer.generate(self.model, [rows[i] for i in batch], (decoding or {}) | needed)
             for index, ids in zip(batch, answers, strict=True):
-                del ids[rooms[index] if rooms else len(ids) :]
+                if rooms:
+                    del ids[rooms[index] :]
             return answers
 
         self.run_batches(run, together, bar, keep)

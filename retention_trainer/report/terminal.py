@@ -21,7 +21,8 @@ _GAP = "  "
 
 def render(report: Results) -> str:
     """Return the summary, the rows that changed, the tables and the notes. The last line is the verdict."""
-    page, points = _summary(report), summary.points(report)
+    points = summary.points(report)
+    page = _summary(report, points)
     _examples(page, report)
     shown, left_out = tables.shortened(report, SHOWN_TASKS)
     _tables(page, report, shown, left_out)
@@ -34,15 +35,15 @@ def render(report: Results) -> str:
 
 def brief(report: Results) -> str:
     """Return the summary alone. The last line is the verdict."""
-    page = _summary(report)
+    page = _summary(report, summary.points(report))
     page.block(f"Verdict: {report.verdict}")
     return "\n".join(page.lines)
 
 
-def _summary(report: Results) -> "_Page":
+def _summary(report: Results, points: dict[str, list[str]]) -> "_Page":
     page = _Page()
     page.block(" ".join(filter(None, [learning.shortfall(report.target), summary.headline(report)])))
-    page.points(summary.points(report))
+    page.points(points)
     return page
 
 
