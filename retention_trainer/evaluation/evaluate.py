@@ -36,8 +36,6 @@ from .shipping import Shipment
 from .target import class_results
 from .verdict import judge_task, judge_tasks, run_verdict, shared_alpha
 
-#: The same weights can give losses this far apart, in batches of another shape.
-ROUNDING = 1e-5
 #: The most rows whose labels a metric is tried on.
 TRIAL_ROWS = 100
 
@@ -271,7 +269,7 @@ def _are_identical(outputs: HeldOutOutputs) -> bool:
     before, after = row_losses(outputs).T
     return (
         not outputs.is_untried
-        and np.allclose(before, after, rtol=0, atol=ROUNDING)
+        and np.array_equal(before, after)
         and all(old == new for old, new in (answer.ids for answer in outputs.answers))
         and all(one.old == one.new for one in outputs.predictions.values())
         and (outputs.whole is None or _are_identical(outputs.whole))

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ..objectives.base import Objective
 from ..objectives.capabilities import AS_SHIPPED, WritesAnswers
 from ..objectives.chat.answer import Answer, is_stuck
-from ..objectives.rows import Output, ScoredRow
+from ..objectives.rows import ROUNDING, Output, ScoredRow
 from ..objectives.values import Compared, ValueOutput
 from ..reference.answers import AnswerStore
 from ..reference.batches import apart_and_joined, bundles
@@ -214,7 +214,7 @@ def _retraced(row: ScoredRow, output: Output) -> int:
         return 0
     ids = row.answer_ids
     # Equal losses also cover two tokens that tie, where `generate` may have chosen the other.
-    if np.array_equal(output.losses.float().cpu(), row.token_losses):
+    if np.allclose(output.losses.float().cpu(), row.token_losses, rtol=0, atol=ROUNDING):
         return len(ids)
     return int(np.cumprod(output.first_choices()[-len(ids) :].cpu().numpy() == ids).sum())
 

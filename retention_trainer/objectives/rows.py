@@ -20,6 +20,8 @@ _SEED = b"\0seed"
 ORDINARY_ROW = 1024
 #: The old model is sure of a prediction that it gives this probability. Harmless changes flip less certain ones.
 SURE = 0.7
+#: The same weights can give losses this far apart, in batches of another shape or while they write.
+ROUNDING = 1e-5
 #: The remark on a row that is too long.
 CUT = "the end is cut off at max_length, and is not learnt. Raise max_length to keep it"
 

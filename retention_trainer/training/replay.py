@@ -10,11 +10,8 @@ from torch import Tensor
 
 from ..objectives.base import Objective
 from ..objectives.kl import divergences
-from ..objectives.rows import Output, ScoredRow, to_device
+from ..objectives.rows import ROUNDING, Output, ScoredRow, to_device
 from ..optim.methods.base import RowLoss
-
-#: A smaller rise in a row's loss is rounding. At the old weights, it would switch a whole gradient on or off.
-LEAST_RISE = 1e-5
 
 
 @dataclass
@@ -35,7 +32,8 @@ def replay_loss(objective: Objective, batch: list[Replayed], outputs: list[Outpu
     terms = [_weighted_sum(losses, [one.weight * one.loss.label for one in batch])]
     if any(weights := [one.weight * one.loss.rise for one in batch]):
         old = to_device(np.array([one.row.loss for one in batch], np.float32), losses.device)
-        terms.append(_weighted_sum((losses - old - LEAST_RISE).relu(), weights))
+        # At the old weights, rounding alone would switch a whole gradient on or off.
+        terms.append(_weighted_sum((losses - old - ROUNDING).relu(), weights))
     return torch.stack([*terms, *_kl_terms(objective, batch, outputs)]).sum()
 
 

@@ -42,6 +42,15 @@ def test_the_cache_is_not_shared_across_weights_lengths_or_precisions(make_train
     assert len({before(), before(max_new_tokens=2), before(trainer={"model": other}), before(bf16=True)}) == 4
 
 
+def test_rounding_between_writing_and_reading_an_answer_is_no_change(make_trainer, tokenizer):
+    # Random weights are unsure of every token, so their losses round differently on any processor.
+    task = ProtectedTask(tiny.unseen_rows("last", 200), answers="model")
+    parts = {"model": tiny.make_model(tokenizer), "processing_class": tokenizer, "protected_datasets": {"last": task}}
+    trainer = make_trainer(trainer=parts)
+    result = trainer.check().tasks[0]
+    assert (result.change, result.lower, result.upper) == (0, 0, 0) and result.before > 1
+
+
 def test_answers_are_not_shared_with_the_same_weights_under_other_generation_settings(make_trainer, old_model):
     def answers(suppressed):
         model = AutoModelForCausalLM.from_pretrained(old_model)

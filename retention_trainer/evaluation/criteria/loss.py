@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...objectives.kl import row_change
-from ...objectives.rows import SURE, Output, ScoredRow
+from ...objectives.rows import ROUNDING, SURE, Output, ScoredRow
 from ...report.results import Column, Results, TaskResult
 from ...report.tables import number
 from ...tasks.roles import flip_limit
@@ -30,9 +30,10 @@ class MeanLoss(BoundedMean):
     what = "the change in its loss"
 
     def read_row(self, row: ScoredRow, output: Output, outputs: HeldOutOutputs) -> tuple[float, float, float]:
-        """Return the old and the new loss, and `KL(old || new)`."""
+        """Return the old and the new loss, and `KL(old || new)`. Rounding is no change in the loss."""
         kl = row_change(row, output, as_kl=True).item() if row.has_distribution else np.nan
-        return row.loss, float(output.losses.cpu().numpy().mean()), kl
+        new = float(output.losses.cpu().numpy().mean())
+        return row.loss, row.loss if abs(new - row.loss) <= ROUNDING else new, kl
 
     def values(self, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
         groups, values = unzip(evidence.measured.get(self.name, []))
