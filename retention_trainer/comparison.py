@@ -30,6 +30,7 @@ from .run import Run, RunData
 from .served.run import ServedRun
 from .stages.continuation import starting_point
 from .stages.stage_state import finished_stages
+from .tasks.roles import flip_limit
 from .tasks.task import Task
 from .tasks.trained import TRAINED_ROWS_NAME, TrainedRows
 from .tasks.unseen import first_look, glance
@@ -66,7 +67,7 @@ def check(
 
 
 def judge(run: Run, new: ModelSource | None = None) -> Report:
-    """Judge a first part of each task's rows and then, unless that shows that the model forgot, all of them.
+    """Judge a first part of each task's rows and then, unless that settles the verdict, all of them.
 
     The last look may spend half the chance of a false "forgot". Benchmarks are read once, in the first. Writing is
     slow, so a model that writes gets a glance before that, unless it has benchmarks.
@@ -83,7 +84,7 @@ def judge(run: Run, new: ModelSource | None = None) -> Report:
             return _stopped_early(report, few, tasks)
     inputs.tasks, inputs.alpha_share = parts, 0.5 - spent
     first = run.judge(new)
-    if first.verdict == "forgot":
+    if first.verdict == "forgot" or _is_plainly_kept(first, tasks):
         return _stopped_early(first, parts, tasks)
     inputs.tasks, inputs.alpha_share, inputs.was_judged = tasks, 0.5, True
     run.evaluator.benchmarks = Benchmarks(None, inputs)
@@ -92,6 +93,25 @@ def judge(run: Run, new: ModelSource | None = None) -> Report:
     if report.provenance and first.provenance:
         report.provenance.data += [source for source in first.provenance.data if "benchmark" in source.rows]
     return replace(report, tasks=results, verdict=run_verdict(results + report.pooled))
+
+
+def _is_plainly_kept(report: Report, tasks: list[Task]) -> bool:
+    """Whether the starter set is kept within half its limits, so that looking twice adds no chance to speak of.
+
+    The user's own rows are all read, since any one of them may matter.
+    """
+    if report.verdict != "kept" or not all(task.is_starter for task in tasks):
+        return False
+    judged = (one for one in report.pooled + report.tasks if one.pool is None and not one.is_benchmark)
+    most_flips = min(map(flip_limit, tasks)) / 2
+    return all(
+        one.flips
+        and one.flips.flipped <= most_flips * one.flips.rows
+        and one.distance
+        and one.distance.upper is not None
+        and one.distance.upper <= one.distance.limit / 2
+        for one in judged
+    )
 
 
 def _stopped_early(report: Report, parts: list[Task], tasks: list[Task]) -> Report:
@@ -104,8 +124,8 @@ def _stopped_early(report: Report, parts: list[Task], tasks: list[Task]) -> Repo
         if not task.whole
     ]
     note = (
-        f"the check stopped early, since forgot was certain. Not read to the end: {', '.join(unread)}. To read every "
-        "row, set stop_check_early: false."
+        f"the check stopped early, since {report.verdict} was plain. Not read to the end: {', '.join(unread)}. To "
+        "read every row, set stop_check_early: false."
     )
 
     def marked(result: TaskResult) -> TaskResult:

@@ -307,7 +307,9 @@ class RetentionConfig(TrainingArguments):
         "the task's max_rows.",
     )
     stop_check_early: bool = _setting(
-        True, "check: stop if a first part of the rows shows that the model forgot. Turn it off for figures on all."
+        True,
+        "check: stop if a first part of the rows shows that the model forgot, or that the starter set is plainly "
+        "kept. Turn it off for figures on all.",
     )
     served_model_name: str | None = _setting(None, "check: which of a server's models to judge, if it has several.")
     max_concurrent_requests: int = _setting(

@@ -116,6 +116,26 @@ def test_a_glance_finds_plain_damage_and_keeps_nothing(old_model, tuned_model, m
     assert args.max_whole_answer_tokens == 24
 
 
+def test_the_starter_set_is_read_only_until_it_is_plainly_kept(make_config, tmp_path):
+    model = tiny.make_model(tokenizer := tiny.make_tokenizer(tiny.CHATML))
+    for name in ("old", "new"):
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+        model.model.norm.weight.data *= 1.1  # This moves the KL, and no greedy answer.
+
+    def checked(**settings):
+        args = make_config(max_new_tokens=2, max_whole_answer_tokens=0, per_device_eval_batch_size=64, **settings)
+        protected = {"s": "starter:chat,code"}
+        report = check(tmp_path / "old", tmp_path / "new", protected_datasets=protected, args=args)
+        assert report.verdict == "kept"
+        return report.pooled[0], " ".join(report.warnings)
+
+    first, warnings = checked()
+    assert first.rows == 64 and "s/chat (32 of 160 rows)" in warnings
+    near, warnings = checked(tolerance=1.5 * first.distance.upper)
+    assert near.rows == 320 and "stopped early" not in warnings
+
+
 def test_stages_and_a_repair_hand_their_rows_on(old_classifier, make_config, tmp_path):
     old, stages = old_classifier("bert"), [ROWS[:40], ROWS[40:80]]
     paths = [str(tiny.write_jsonl(tmp_path / f"{number}.jsonl", rows)) for number, rows in enumerate(stages)]

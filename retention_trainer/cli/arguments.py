@@ -22,7 +22,7 @@ _SETTINGS = {
     "tolerance 0.05": "the rise in a task's loss that still counts as kept",
     "max_new_tokens 64": "how much of each answer is protected and compared; 2048 for a model that thinks",
     "max_checked_rows N": "the most rows of each task that are judged",
-    "stop_check_early false": "read every row, even once forgot is certain",
+    "stop_check_early false": "read every row, even once the verdict is plain",
     "served_model_name NAME": "the model to ask for, if a server has several",
     "reference_cache_dir FOLDER": "where the old model's answers and scores are kept",
     "learning_rate RATE": "as in TrainingArguments, like --max_steps, --bf16 and its other keys",

@@ -11,11 +11,13 @@ import torch
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..callbacks import RunCallback
+from ..modeling.modes import replaced
 from ..optim.methods.base import StepRows
 from ..reference.scores import WHOLE_ANSWERS
 from ..run import Run
 from ..tasks.inputs import Inputs
 from ..tasks.task import Item, Task, distinct_prompts
+from ..tasks.unseen import first_look
 from ..training.budget import Budget
 from ..training.constraints import Draws
 from .timing import Pace
@@ -74,7 +76,19 @@ def describe_minutes(phases: dict[str, float], run: Run) -> str:
     return (
         f"On this machine's {run.args.device.type}, expect roughly {max(sum(map(round, phases.values())), 1):,} min: "
         f"{parts}. That is with nothing cached, and without benchmarks. To shorten it, lower {levers}."
+        f"{_early_stop(run)}"
     )
+
+
+def _early_stop(run: Run) -> str:
+    """Return a sentence on the time of a check's first look, if it has one."""
+    if run.will_train or not run.args.stop_check_early:
+        return ""
+    if (parts := first_look(run.inputs.tasks, run.objective.writer is not None)) is None:
+        return ""
+    with replaced(run.inputs, "tasks", parts):
+        minutes = max(round(sum(minutes_by_phase(run, False).values())), 1)
+    return f" If the first rows settle the verdict, it ends within {minutes:,} min."
 
 
 @dataclass
