@@ -1,8 +1,11 @@
 """Ending a run on weights that hold."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,16 +18,24 @@ from ..reference.scorer import Scorer
 from ..report.results import Candidate
 from ..run import Run
 from ..training.head import HeadFit
+from ..training.layer_inputs import LEAST_ROW_TOKENS, rows_in_turn
 from ..training.step import ProtectedStep
 from .biases import fit_biases
-from .share import Snapshot
+from .projection import Projection
+from .share import Change, Snapshot, Spared
 
 #: The shares of the change that are tried, in this order.
 SHARES = (1.0, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25, 0.1)
+#: A projection costs the target so little that fewer shares will do.
+PROJECTED_SHARES = (1.0, 0.8, 0.55, 0.25, 0.1)
 #: If no candidate holds, one within this many times the least strain, and within one limit of it, is as good.
 AS_NEAR = 1.1
 #: The target's training rows that candidates are compared on.
 TARGET_ROWS, CLASSIFIED_ROWS = 32, 500
+#: The tokens of the target's rows, and of protected ones, that a projection is measured on.
+PROJECTED_TOKENS = 4096
+#: The share of the target's fall in loss that a repair may give up by projecting. Steps have to do the rest.
+MOST_GIVEN_UP = 0.2
 
 
 def validation_strains(run: Run, scorer: Scorer, step: ProtectedStep) -> dict[str, float]:
@@ -57,34 +68,87 @@ class Finish(TrainerCallback):
         self.run, self.scorer, self.step, self.head, self.start = run, scorer, step, head, start
         self.tried: list[Candidate] = []
 
-    def on_train_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.tried = []
-        if self.run.new and state.global_step <= 1:  # A repair that ends at its first step has found nothing to mend.
+
+    def on_train_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self.run.new and state.global_step <= 1:  # A repair that ends at its first step holds already.
             return
         if self.head:
             self.head.fit_all_classes()
-        if self.start and not (last := self._measured(1.0, biases=False)).holds:
-            # A share of the new classes' rows would leave them unlearnt, so they stay whole if any share then holds.
-            trained = self.start.retaken(self.scorer)
-            self.tried = self._search(self.start, trained, last, self.new_classes)
-            if self.new_classes and not any(one.holds for one in self.tried):
-                self.tried = self._search(self.start, trained, replace(last, is_saved=False), {})
+        if not self.start or (last := self._measured(1.0)).holds:
+            return
+        change, last = Change(self.scorer, self.start), self._with_target(last)
+        projection = self._projection(change)
+        self.tried = self._search(
+            change, last, PROJECTED_SHARES if projection else SHARES, self.new_classes, projection
+        )
+        # A plain share leaves new classes unlearnt, and as a rule costs the target more than a projection does.
+        if not (best := _best(self.tried)).holds:
+            self.tried = self._search(change, last, SHARES) if projection or self.new_classes else self.tried
+        elif projection and best.target_loss is not None:
+            least = best.target_loss
+            better = takewhile(lambda share: self._target_loss(change, share) < least, SHARES[1:])
+            if _best(plain := self._search(change, last, (1.0, *better))).holds:
+                self.tried = plain
+            else:
+                change.keep(best.share, projection=projection)
+
+    def mend(self) -> bool:
+        """Return whether a repair's tuned weights hold, once projected as far as is needed and the target allows."""
+        if (tuned := self._measured(1.0)).holds or not self.start:
+            return tuned.holds
+        if not (projection := self._projection(change := Change(self.scorer, self.start))):
+            return False
+
+        target_loss = cache(partial(self._target_loss, change, projection=projection))
+
+        @cache
+        def measured(share: float) -> Candidate:
+            change.keep(share, projection=projection)
+            return self._measured(share, is_projected=True) if share < 1 else tuned
+
+        most_loss = target_loss(1.0) + MOST_GIVEN_UP * (self._target_loss(change, 0.0) - target_loss(1.0))
+        shares = (1.0, *takewhile(lambda share: target_loss(share) <= most_loss, PROJECTED_SHARES[1:]))
+        if measured(share := shares[-1]).holds:
+            share = shares[bisect_left(shares, True, 1, len(shares) - 1, key=lambda share: measured(share).holds)]
+            self.tried = [replace(measured(one), target_loss=target_loss(one)) for one in (1.0, share)]
+            self.tried[-1].is_saved = True
+        change.keep(share, projection=projection)
+        return bool(self.tried)
+
+    def _projection(self, change: Change) -> Projection | None:
+        """Return a projection for a model that writes, if it has the target's rows and a layer to project."""
+        assert self.step is not None
+        count = TARGET_ROWS + PROJECTED_TOKENS // LEAST_ROW_TOKENS
+        if not self.run.objective.writer or not (rows := self.run.inputs.target.some_rows(count)):
+            return None
+        # From the end, since candidates are compared on the first rows.
+        target = rows_in_turn([rows[::-1]], PROJECTED_TOKENS)
+        protected = rows_in_turn((one.replay_rows for one in self.step.constraints), PROJECTED_TOKENS)
+        return found if (found := change.projection(target, protected)).modules else None
 
     def _search(
-        self, start: Snapshot, trained: Snapshot, last: Candidate, spared: dict[Tensor, slice]
+        self,
+        change: Change,
+        last: Candidate,
+        shares: Sequence[float],
+        spared: Spared = None,
+        projection: Projection | None = None,
     ) -> list[Candidate]:
         """Go down the shares, until none that is smaller could be better. Return all that were tried."""
         tried: list[Candidate] = []
-        for share in SHARES:
-            trained.restore(start, 1 - share, spared)
-            tried.append(plain := self._with_target(self._measured(share, biases=False) if tried else last))
+        for share in shares:
+            change.keep(share, spared, projection)
+            plain = self._with_target(self._measured(share, is_projected=bool(projection))) if tried else replace(last)
+            tried.append(plain)
             if not any(one.holds for one in tried) and self._fit_biases():
                 tried.append(self._with_target(self._measured(share, biases=True)))
             best = _best(tried)
             if best.holds and (plain.holds or _learning(best) <= _learning(plain)):
                 break
         if best is not tried[-1]:
-            trained.restore(start, 1 - best.share, spared)
+            change.keep(best.share, spared, projection)
             if best.biases:
                 self._fit_biases()
         best.is_saved = True
@@ -95,30 +159,42 @@ class Finish(TrainerCallback):
         most_rise = min(one.task.allow + one.task.tolerance for one in self.step.constraints)
         return fit_biases(self.scorer, (row for one in self.step.constraints for row in one.probe_rows), most_rise)
 
-    def _measured(self, share: float, biases: bool) -> Candidate:
+    def _measured(self, share: float, biases: bool = False, is_projected: bool = False) -> Candidate:
         assert self.step is not None
         found = validation_strains(self.run, self.scorer, self.step)
-        task = max(found, key=found.__getitem__)
-        return Candidate(share=share, biases=biases, strain=found[task] if found[task] < math.inf else None, task=task)
+        strain = found[task := max(found, key=found.__getitem__)]
+        return Candidate(
+            share=share,
+            biases=biases,
+            is_projected=is_projected,
+            strain=strain if strain < math.inf else None,
+            task=task,
+        )
 
     @cached_property
     def _target_rows(self) -> list[Row]:
         return self.run.inputs.target.some_rows(CLASSIFIED_ROWS if self.run.objective.classifier else TARGET_ROWS)
 
+    def _target_loss(self, change: Change, share: float, projection: Projection | None = None) -> float:
+        change.keep(share, projection=projection)
+        loss, _ = self._read_target()
+        return math.inf if loss is None else loss
+
     def _with_target(self, candidate: Candidate) -> Candidate:
+        loss, accuracy = self._read_target()
+        return replace(candidate, target_loss=loss, target_metric=accuracy)
+
+    def _read_target(self) -> tuple[float | None, float | None]:
+        """Return the loss on some of the target's training rows, and a classifier's accuracy."""
         rows, is_classifier = self._target_rows, self.run.objective.classifier is not None
 
         def measure(number: int, output: Output) -> tuple[float, bool]:
             return output.losses.mean().item(), is_classifier and output.likeliest(0) == int(rows[number].labels[0])
 
         if not rows:
-            return candidate
+            return None, None
         loss, accuracy = np.mean(self.scorer.score(rows, measure, self.scorer.progress("", 0)), axis=0).tolist()
-        return replace(
-            candidate,
-            target_loss=loss if math.isfinite(loss) else None,
-            target_metric=accuracy if is_classifier else None,
-        )
+        return loss if math.isfinite(loss) else None, accuracy if is_classifier else None
 
 
 def _learning(candidate: Candidate) -> tuple[float, float]:

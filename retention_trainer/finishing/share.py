@@ -1,6 +1,6 @@
 """Keeping a share of the change that training has made to the weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -8,9 +8,14 @@ from accelerate.utils import broadcast, fsdp2_canonicalize_names
 from torch import Tensor
 
 from ..modeling.weights import gather_param, set_param
+from ..objectives.rows import Row
 from ..reference.scorer import Scorer
+from ..training.layer_inputs import adapter_inputs, trained_layers
+from .projection import Projection
 
 Pairs = list[tuple[Tensor, Tensor]]
+#: For some weights, the rows that keep all their change.
+Spared = dict[Tensor, slice] | None
 
 
 def beside_old_weights(tuned: Any, old: Any) -> Pairs:
@@ -48,13 +53,51 @@ class Snapshot:
         weights = dict.fromkeys([*self.values, *(one for one in scorer.model.parameters() if one.requires_grad)])
         return self.of(((one, gather_param(one)) for one in weights), scorer.accelerator)
 
-    def restore(self, towards: "Snapshot", share: float, spared: dict[Tensor, slice]) -> None:
-        """Set the weights to these values, moved by a `share` of the way `towards` others but for `spared` rows."""
+    def restore(self, changed: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Set each weight to `changed(weight, its values here)`."""
         for number, (weight, own) in enumerate(self.values.items()):
-            if own is not None and (other := towards.values.get(weight)) is not None:
-                rows, moved = spared.get(weight, slice(0)), own.to(other.dtype).lerp(other, share)
-                moved[rows] = own[rows]
-                own = moved
             shape = getattr(weight, "ds_shape", weight.shape)
-            values = torch.empty(shape, dtype=weight.dtype) if own is None else own.to(weight.dtype)
-            set_param(weight, broadcast(values.to(weight.device), number % self.processes))
+            values = torch.empty(shape, dtype=weight.dtype) if own is None else changed(weight, own).to(weight.dtype)
+            set_param(weight, broadcast(values.contiguous().to(weight.device), number % self.processes))
+
+
+class Change:
+    """The way from `start` to the weights that the scorer's model has now."""
+
+    def __init__(self, scorer: Scorer, start: Snapshot) -> None:
+        self.scorer, self.start, self.trained = scorer, start, start.retaken(scorer)
+
+    def projection(self, target: Sequence[Row], protected: Sequence[Row]) -> Projection:
+        """Measure the inputs of the linear layers whose change is known, under the weights that the model has now."""
+        known, layers = self.start.values, trained_layers(self.scorer.model, self.scorer.objective)
+        layers = {module: layer for module, layer in layers.items() if layer.weight in known}
+        # Only of an adapter that started at 0 is all that `A` does a change.
+        for module, layer in adapter_inputs(self.scorer.model)[0].items():
+            if layer.weight not in known and any(weight in known for weight in _factors_b(module)):
+                layers[module] = layer
+        return Projection(self.scorer, layers, target, protected)
+
+    def keep(self, share: float, spared: Spared = None, projection: Projection | None = None) -> None:
+        """Leave a `share` of the change in the model, but all of it in the `spared` rows."""
+        # An adapter's change is a product, of which `A` is projected.
+        whole = {
+            one: slice(None) for module in (projection.modules if projection else ()) for one in _factors_b(module)
+        }
+        whole |= spared or {}
+
+        def changed(weight: Tensor, own: Tensor) -> Tensor:
+            old = self.start.values.get(weight)
+            if projection and weight in projection and share < 1:
+                old = torch.zeros(()) if old is None else old.float()
+                return old + projection.kept(weight, own.float() - old, share)
+            if old is None:
+                return own
+            rows, moved = whole.get(weight, slice(0)), own.to(old.dtype).lerp(old, 1 - share)
+            moved[rows] = own[rows]
+            return moved
+
+        self.trained.restore(changed)
+
+
+def _factors_b(module: Any) -> list[Tensor]:
+    return [layer.weight for layer in getattr(module, "lora_B", {}).values()]

@@ -49,7 +49,8 @@ def learning_rate(pairs: Pairs) -> float:
 class Pace(RunCallback):
     """Sets a repair's rate, pulls its weights, and ends it once the validation rows hold.
 
-    They have to hold at the first step, or at two readings in a row, since one may be their luck.
+    They have to hold at the first step, which may project the weights; or at two readings in a row, since one
+    may be their luck.
     """
 
     def __init__(self, trainer: RetentionTrainer, chooses_rate: bool) -> None:
@@ -98,7 +99,8 @@ class Pace(RunCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         interval = FIT_INTERVAL if self._head else CHECK_INTERVAL
         if state.global_step in (1, state.max_steps) or state.global_step % interval == 0:
-            holds = self._holds()
+            assert self.trainer._shaping is not None
+            holds = self.trainer._shaping.finish.mend() if state.global_step == 1 else self._holds()
             self.has_held, self.held_last_time = holds and self.held_last_time, holds
         saved = state.stateful_callbacks[STATE_KEY]
         saved[PROGRESS_KEY] = {"has_held": self.has_held, "held_last_time": self.held_last_time}
@@ -108,8 +110,7 @@ class Pace(RunCallback):
     def _holds(self) -> bool:
         trainer, step = self.trainer, self.trainer._protection.step
         assert step is not None
-        head = self._head if trainer.state.global_step > 1 else None
-        if not head and _is_plainly_over(step.method):
+        if not (head := self._head) and _is_plainly_over(step.method):
             return False  # Reading all the validation rows would only confirm it.
         with head.tried() if head else nullcontext():
             return not trainer._tasks_not_held()

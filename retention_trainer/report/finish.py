@@ -38,7 +38,8 @@ def table(tried: list[Candidate]) -> Table:
 
 
 def _name(candidate: Candidate) -> str:
-    return f"{candidate.share:.0%} of the change" + ", with fitted biases" * candidate.biases
+    how = " where protected rows meet it" * candidate.is_projected + ", with fitted biases" * candidate.biases
+    return f"{candidate.share:.0%} of the change{how}"
 
 
 def _times(candidate: Candidate) -> str:

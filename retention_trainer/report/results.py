@@ -304,6 +304,8 @@ class Candidate:
     #: Their share of the change that training made, and whether the classes' biases were fitted.
     share: float
     biases: bool
+    #: Whether linear layers gave up only the part of their change that protected rows meet.
+    is_projected: bool = False
     #: The most of any limit that a task used, with a margin for noise; and that task. Up to 1, the weights hold.
     strain: float | None
     task: str

@@ -21,12 +21,10 @@ from transformers.pytorch_utils import Conv1D
 
 from ..modeling.weights import own_rows, set_own_rows
 from ..objectives.rows import Row
-from ..optim.sampling import seeded
 from ..reference.scorer import Scorer
 from .layer_inputs import watch_inputs
+from .sketches import Sketch, sketch_inputs
 
-#: The most directions that are kept for one input. A 7B model's then take under 1 GB.
-RANK = 256
 #: The least `tau`, as a share of the mean variance. Where inputs fill few directions the median is near 0, and `P`
 #: would then lengthen the other directions so much that training is unstable.
 LEAST_TAU = 0.1
@@ -41,6 +39,15 @@ class Shrinking:
     shares: Tensor
     scale: float = 1.0
 
+    @classmethod
+    def of(cls, sketch: Sketch) -> Self:
+        """Return `P`, with the median variance as `tau`. Directions that the sketch lacks share the rest evenly."""
+        (variances, directions), (width, rank), energy = sketch.spectrum(), sketch.basis.shape, float(sketch.energy)
+        others = ((energy - variances.sum()) / max(width - rank, 1)).expand(width - rank)
+        tau = max(float(torch.cat([variances, others]).median()), LEAST_TAU * energy / width, 1e-30)
+        parts = (directions, variances / (variances + tau))
+        return cls(*(broadcast(one.to(sketch.product).contiguous()) for one in parts))
+
     def __call__(self, rows: Tensor) -> Tensor:
         """Return `rows P`."""
         values = rows.to(self.directions)
@@ -48,34 +55,6 @@ class Shrinking:
             along = values @ self.directions * self.shares
             values = values.addmm(along, self.directions.T, beta=self.scale, alpha=-self.scale)
         return values.to(rows)
-
-
-class Sketch:
-    """A covariance, known by its product with `RANK` random directions (Nyström's method; Tropp et al., 2017)."""
-
-    def __init__(self, basis: Tensor) -> None:
-        self.basis, self.product, self.energy = basis, torch.zeros_like(basis), basis.new_zeros(())
-
-    def add(self, inputs: Tensor) -> None:
-        self.product.addmm_(inputs.T, inputs @ self.basis)
-        self.energy += inputs.square().sum()
-
-    def shrinking(self) -> Shrinking:
-        """Return `P`, with the median variance as `tau`. Directions that the sketch lacks share the rest evenly."""
-        (variances, directions), (width, rank), energy = self._spectrum(), self.basis.shape, float(self.energy)
-        others = ((energy - variances.sum()) / max(width - rank, 1)).expand(width - rank)
-        tau = max(float(torch.cat([variances, others]).median()), LEAST_TAU * energy / width, 1e-30)
-        parts = (directions, variances / (variances + tau))
-        return Shrinking(*(broadcast(one.to(self.product).contiguous()) for one in parts))
-
-    def _spectrum(self) -> tuple[Tensor, Tensor]:
-        """Return the leading eigenvalues, and their eigenvectors as columns."""
-        basis, product = self.basis.cpu().double(), self.product.cpu().double()
-        values, vectors = torch.linalg.eigh(basis.T @ product)
-        root = product @ (vectors * values.rsqrt().where(values > 1e-6 * values[-1].abs(), 0))  # The rest is rounding.
-        variances, vectors = torch.linalg.eigh(root.T @ root)
-        is_real = variances > 1e-12 * variances[-1].abs()
-        return variances.where(is_real, 0), root @ (vectors * variances.rsqrt().where(is_real, 0))
 
 
 class Preconditioner(TrainerCallback):
@@ -96,7 +75,9 @@ class Preconditioner(TrainerCallback):
             protected: The rows whose inputs `P` shrinks.
             target: The rows whose inputs keep their length under `P`, so that the learning rate keeps its meaning.
         """
-        shrinkings = _shrinkings(scorer, list(layers), protected)
+        sketches = sketch_inputs(scorer, list(layers), protected)
+        made = {sketch: Shrinking.of(sketch) for sketch in dict.fromkeys(sketches.values())}
+        shrinkings = {module: made[sketch] for module, sketch in sketches.items()}
         energies: dict[Shrinking, Any] = defaultdict(float)
         first = {shrinking: module for module, shrinking in reversed(shrinkings.items())}
 
@@ -142,25 +123,3 @@ class Preconditioner(TrainerCallback):
         for layer, before in zip(self.shrinkings, self._before, strict=True):
             set_own_rows(layer.weight, before.add_(self._times_p(layer, own_rows(layer.weight) - before)))
         self._before = []
-
-
-def _shrinkings(scorer: Scorer, modules: list[nn.Module], rows: Sequence[Row]) -> dict[nn.Module, Shrinking]:
-    """Return an unscaled `P` for each module that `rows` reach. Those that read the same input share one."""
-    sketches: dict[nn.Module, Sketch] = {}
-    bases: dict[tuple[int, torch.device], Tensor] = {}
-    last: list[Any] = [None, None]
-
-    def see(module: nn.Module, inputs: Tensor) -> None:
-        if inputs is last[0] and sketches.setdefault(module, last[1]) is last[1]:
-            return  # Such as the keys' layer, after the queries'.
-        if module not in sketches:
-            if (key := (width := inputs.shape[1], inputs.device)) not in bases:
-                drawn = torch.randn(width, min(width, RANK), generator=seeded("sketch"))
-                bases[key] = torch.linalg.qr(drawn).Q.to(inputs.device)
-            sketches[module] = Sketch(bases[key])
-        sketches[module].add(inputs)
-        last[:] = inputs, sketches[module]
-
-    watch_inputs(scorer, modules, rows, see)
-    made = {sketch: sketch.shrinking() for sketch in dict.fromkeys(sketches.values())}
-    return {module: made[sketch] for module, sketch in sketches.items()}

@@ -18,7 +18,7 @@ from retention_trainer import RetentionConfig
 from retention_trainer.modeling.modes import eval_mode
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.objectives.rows import Row
-from retention_trainer.training.preconditioner import RANK
+from retention_trainer.training.sketches import RANK
 from scripts import harness
 
 #: The shape of Qwen2.5-7B, which is stored in bfloat16.

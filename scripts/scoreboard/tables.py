@@ -34,7 +34,7 @@ def _flips(run: Figures) -> str:
 
 def _saved(run: Figures) -> str:
     saved = (Candidate(**one) for one in run["tried"] if one["is_saved"])
-    return next((f"{one.share:.0%}" + ", biases" * one.biases for one in saved), "")
+    return next((f"{one.share:.0%}" + ", projected" * one.is_projected + ", biases" * one.biases for one in saved), "")
 
 
 def every_run(board: Board) -> str:

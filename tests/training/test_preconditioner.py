@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from torch.testing import assert_close
 
 from retention_trainer import InputError, RetentionMixin
-from retention_trainer.training import preconditioner
-from retention_trainer.training.preconditioner import Preconditioner, Sketch
+from retention_trainer.training.preconditioner import Preconditioner, Shrinking
+from retention_trainer.training.sketches import RANK, Sketch
 
 from .. import tiny
 
@@ -29,7 +29,7 @@ def sketched(rows, rank):
     sketch = Sketch(torch.linalg.qr(torch.randn(rows.shape[1], rank, generator=torch.Generator().manual_seed(1))).Q)
     for part in rows.split(64):
         sketch.add(part)
-    return sketch.shrinking()
+    return Shrinking.of(sketch)
 
 
 @pytest.mark.parametrize("noise", [0, 3], ids=["tau is a tenth of the mean", "tau is the median"])
@@ -82,7 +82,7 @@ def test_layers_with_one_input_share_their_statistics_and_a_7b_models_take_under
     widths = sorted(len(one.directions) for one in set(shrinkings.values()))
     assert len(shrinkings) == 2 * 7 and widths == [48] * 6 + [96] * 2
     # Llama-2-7B, in float32, at the moment when both the sketches and their directions are held.
-    assert 2 * 32 * (3 * 4096 + 11008) * preconditioner.RANK * 4 < 2e9
+    assert 2 * 32 * (3 * 4096 + 11008) * RANK * 4 < 2e9
 
 
 @pytest.mark.outcome
