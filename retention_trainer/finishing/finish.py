@@ -34,7 +34,7 @@ AS_NEAR = 1.1
 TARGET_ROWS, CLASSIFIED_ROWS = 32, 500
 #: The tokens of the target's rows, and of protected ones, that a projection is measured on.
 PROJECTED_TOKENS = 4096
-#: The share of the target's fall in loss that a repair may give up by projecting. Steps have to do the rest.
+#: The share of the target's fall in loss that a repair gives up by projecting. Beyond that, it takes steps.
 MOST_GIVEN_UP = 0.2
 
 
@@ -95,27 +95,28 @@ class Finish(TrainerCallback):
                 change.keep(best.share, projection=projection)
 
     def mend(self) -> bool:
-        """Return whether a repair's tuned weights hold, once projected as far as is needed and the target allows."""
+        """Return whether a repair's tuned weights hold, or do once projected. If not, they stay as they are."""
         if (tuned := self._measured(1.0)).holds or not self.start:
             return tuned.holds
         if not (projection := self._projection(change := Change(self.scorer, self.start))):
             return False
-
         target_loss = cache(partial(self._target_loss, change, projection=projection))
 
         @cache
         def measured(share: float) -> Candidate:
             change.keep(share, projection=projection)
-            return self._measured(share, is_projected=True) if share < 1 else tuned
+            return replace(self._measured(share, is_projected=True), target_loss=target_loss(share))
 
         most_loss = target_loss(1.0) + MOST_GIVEN_UP * (self._target_loss(change, 0.0) - target_loss(1.0))
-        shares = (1.0, *takewhile(lambda share: target_loss(share) <= most_loss, PROJECTED_SHARES[1:]))
-        if measured(share := shares[-1]).holds:
-            share = shares[bisect_left(shares, True, 1, len(shares) - 1, key=lambda share: measured(share).holds)]
-            self.tried = [replace(measured(one), target_loss=target_loss(one)) for one in (1.0, share)]
-            self.tried[-1].is_saved = True
+        shares = list(takewhile(lambda share: target_loss(share) <= most_loss, PROJECTED_SHARES[1:]))
+        # Tuned weights are far from holding, so the search starts at the smallest share.
+        if not shares or not measured(shares[-1]).holds:
+            change.keep(1.0)
+            return False
+        share = shares[bisect_left(shares, True, hi=len(shares) - 1, key=lambda share: measured(share).holds)]
+        self.tried = [replace(tuned, target_loss=target_loss(1.0)), replace(measured(share), is_saved=True)]
         change.keep(share, projection=projection)
-        return bool(self.tried)
+        return True
 
     def _projection(self, change: Change) -> Projection | None:
         """Return a projection for a model that writes, if it has the target's rows and a layer to project."""

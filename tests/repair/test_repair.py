@@ -138,6 +138,15 @@ def test_a_model_that_needs_no_repair_comes_out_as_it_was(repair, old_model):
         assert torch.equal(tiny.weights(load("fixed")), tiny.weights(load(old_model)))
 
 
+def test_the_tuned_model_writes_whole_answers_only_if_they_could_change_its_verdict(repair, old_model, tuned_model):
+    flags = ["--old", old_model, "--protect.first.answers", "model", "--max_new_tokens", 2, "--max_steps", 1]
+    for new, verdict in ((tuned_model(False), "forgot"), (old_model, "kept")):
+        assert repair(*flags, "--new", new, "--overwrite_output_dir") == 0
+        before = (report := Report.load("fixed/retention.json")).before_repair
+        assert before.verdict == verdict and report.tasks[0].cut_answers.compared > 0
+        assert (before.tasks[0].cut_answers.compared > 0) == (verdict == "kept")
+
+
 def test_a_rate_that_cannot_be_chosen_is_asked_for(repair, old_model, capsys):
     get_peft_model(load(old_model), IA3Config(task_type="CAUSAL_LM")).save_pretrained("tuned")
     assert repair("--new", "tuned", "--compared_answers", 0) == 2 and "Set learning_rate" in capsys.readouterr().err
