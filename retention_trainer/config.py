@@ -203,7 +203,7 @@ class RetentionConfig(TrainingArguments):
     finish: bool = _setting(
         True,
         "auto: if the last weights do not hold on the validation rows, save the best that do, such as a smaller share "
-        "of the change. Turn it off to save the last weights whatever they break.",
+        "of the change; a repair tries that before its steps too. Turn it off to save the last weights whatever they break.",
     )
     one_pass: bool = _setting(
         True, "Whether a few replayed rows may ride in the target's pass. It adds up to a quarter to a batch's tokens."
@@ -258,6 +258,9 @@ class RetentionConfig(TrainingArguments):
         Unset(ANSWER_TOKENS),
         "Length of the answers that the models write. Raise it to protect more of each answer, and more slowly. "
         f"A model that thinks gets {THOUGHT_TOKENS} by default.",
+    )
+    per_device_eval_batch_size: int = _setting(
+        Unset(8), "Rows that a device reads at once without gradients. By default, 32 for a classifier of short rows."
     )
     generation_batch_size: int = _setting(
         Unset(32),

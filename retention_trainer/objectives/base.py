@@ -79,6 +79,11 @@ class Objective(ModelHooks, TargetHooks):
         return True
 
     @property
+    def scoring_batch_size(self) -> int:
+        """The rows that a device reads at once without gradients."""
+        return self.args.per_device_eval_batch_size
+
+    @property
     def writer(self) -> WritesAnswers | None:
         return self if isinstance(self, WritesAnswers) else None
 

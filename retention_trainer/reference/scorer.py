@@ -76,7 +76,7 @@ class Scorer:
             outputs = self.objective.forward(self.model, [rows[index] for index in batch], as_old)
             return [measure(index, output) for index, output in zip(batch, outputs, strict=True)]
 
-        batches = batches_by_length(list(map(len, rows)), owners, self.objective.args.per_device_eval_batch_size)
+        batches = batches_by_length(list(map(len, rows)), owners, self.objective.scoring_batch_size)
         results = self.run_batches(run, batches, bar)
         return [results[index] for index in range(len(rows))]
 

@@ -170,7 +170,7 @@ def layer_features(scorer: Scorer, layer: nn.Linear, rows: list[Row]) -> Feature
         chosen = zip(inputs[torch.arange(len(batch)), positions].cpu().numpy(), errors.tolist(), strict=True)
         return [values.tobytes() if error < _SAME_LOGITS else b"" for values, error in chosen]
 
-    batches = batches_by_length(list(map(len, rows)), (), scorer.objective.args.per_device_eval_batch_size)
+    batches = batches_by_length(list(map(len, rows)), (), scorer.objective.scoring_batch_size)
     with (
         layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0], output))),
         scorer.progress("Fitting the head", len(rows)) as bar,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...config import RetentionConfig
+from ...config import RetentionConfig, Unset
 from ...data.columns.labelled import LabelReader, read_optional_label
 from ...data.examples import Cells, Example
 from ...data.files.lines import Record
@@ -26,6 +26,8 @@ from .problem import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSurvey, Problem
 from .scores import Scores
 
 _PROBLEMS: dict[str, type[Problem]] = {MULTI_LABEL: MultiLabel, REGRESSION: Scores}
+#: By default, this many images or rows of up to this many tokens are read at once. Fewer leave a device half idle.
+SHORT_ROWS, SHORT_ROW = 32, 512
 _NOW_SEVERAL = (
     "the rows have several labels and the model states no problem_type, so each of its logits is read as a yes or a "
     "no. If it was trained to pick one class, give one label a row."
@@ -43,6 +45,11 @@ class Classification(GrowingHead, HasClasses, LabelsItsRows):
         self.problem: Problem | None = None
         self._stated_type = getattr(model_config, "problem_type", None)
         self._choose_problem(self._stated_type or (REGRESSION if self.classes.old_count == 1 else None))
+
+    @property
+    def scoring_batch_size(self) -> int:
+        size, is_short = super().scoring_batch_size, self.has_float_inputs or self.max_length <= SHORT_ROW
+        return SHORT_ROWS if is_short and isinstance(size, Unset) else size
 
     def _choose_problem(self, problem_type: str | None) -> None:
         if self.problem is None and problem_type in _PROBLEMS:

@@ -27,7 +27,7 @@ class StockCall(ABC):
         self.objective = objective
         #: Whether the model that is being read is the old one.
         self.is_old = False
-        self.batch_size: int = objective.args.per_device_eval_batch_size
+        self.batch_size: int = objective.scoring_batch_size
 
     @abstractmethod
     def input_for(self, example: Example | None, row: Row) -> Any:
