@@ -203,7 +203,8 @@ class RetentionConfig(TrainingArguments):
     finish: bool = _setting(
         True,
         "auto: if the last weights do not hold on the validation rows, save the best that do, such as a smaller share "
-        "of the change; a repair tries that before its steps too. Turn it off to save the last weights whatever they break.",
+        "of the change; a repair tries that before its steps too. Turn it off to save the last weights whatever they "
+        "break.",
     )
     one_pass: bool = _setting(
         True, "Whether a few replayed rows may ride in the target's pass. It adds up to a quarter to a batch's tokens."

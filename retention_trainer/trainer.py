@@ -145,11 +145,8 @@ class RetentionTrainer(RetentionMixin, Trainer):
             require_separate_rows(self._scorer)
         super()._prepare_run(checkpoint, may_wait)
         if run.new and is_first:
-            old = run.old_results(self.model, has_trained=False)
-            # Whole answers take longest, and cannot change a verdict of forgot.
-            self._before = run.evaluator.report(self._scorer, replace(old, whole_answers=[[] for _ in old.tasks]))
-            if self._before.verdict != "forgot" and any(old.whole_answers):
-                self._before = run.evaluator.report(self._scorer, old)
+            old = run.evaluator.still_in_doubt(self._scorer, run.old_results(self.model, has_trained=False))
+            self._before = run.evaluator.report(self._scorer, old)
             run.inputs.warnings.say(f"the tuned model's verdict is {self._before.verdict}.")
 
     def _report(self) -> Report:

@@ -160,6 +160,14 @@ class Evaluator:
         """Judge each task alone."""
         return list(map(judge_task, self.evidence(scorer, tasks, scores, writes)))
 
+    def still_in_doubt(self, scorer: Scorer, old: HeldOut) -> HeldOut:
+        """Return `old` without the whole answers of tasks that one pass shows to be lost. Those take longest."""
+        if not any(old.whole_answers):
+            return old
+        evidence = self.evidence(scorer, self.inputs.tasks, old.tasks, writes=False)
+        pairs = zip(old.whole_answers, judge_tasks(evidence, self.alpha)[0], strict=True)
+        return replace(old, whole_answers=[[] if result.verdict == "forgot" else own for own, result in pairs])
+
     def show_finding(self, scorer: Scorer, task: Task, rows: Sequence[ScoredRow]) -> None:
         """Print a task's flips ahead of the report. That takes one pass, and no answer of the new model."""
         (result,) = self.results(scorer, [task], [rows], writes=False)

@@ -83,20 +83,23 @@ class Finish(TrainerCallback):
         self.tried = self._search(
             change, last, PROJECTED_SHARES if projection else SHARES, self.new_classes, projection
         )
+        best = _best(self.tried)
+        if not projection and (best.holds or not self.new_classes):
+            return
         # A plain share leaves new classes unlearnt, and as a rule costs the target more than a projection does.
-        if not (best := _best(self.tried)).holds:
-            self.tried = self._search(change, last, SHARES) if projection or self.new_classes else self.tried
-        elif projection and best.target_loss is not None:
-            least = best.target_loss
-            better = takewhile(lambda share: self._target_loss(change, share) < least, SHARES[1:])
-            if _best(plain := self._search(change, last, (1.0, *better))).holds:
-                self.tried = plain
-            else:
-                change.keep(best.share, projection=projection)
+        shares: Sequence[float] = SHARES
+        if best.holds:
+            least = math.inf if best.target_loss is None else best.target_loss
+            shares = (1.0, *takewhile(lambda share: self._target_loss(change, share) < least, SHARES[1:]))
+        other = _best(plain := self._search(change, last, shares))
+        if projection and not other.holds and _strain(best) < _strain(other):
+            change.keep(best.share, projection=projection)
+        else:
+            self.tried = plain
 
     def mend(self) -> bool:
         """Return whether a repair's tuned weights hold, or do once projected. If not, they stay as they are."""
-        if (tuned := self._measured(1.0)).holds or not self.start:
+        if (tuned := self._measured(1.0)).holds or not self.start or not self._projected_rows:
             return tuned.holds
         if not (projection := self._projection(change := Change(self.scorer, self.start))):
             return False
@@ -118,16 +121,19 @@ class Finish(TrainerCallback):
         change.keep(share, projection=projection)
         return True
 
-    def _projection(self, change: Change) -> Projection | None:
-        """Return a projection for a model that writes, if it has the target's rows and a layer to project."""
-        assert self.step is not None
+    @cached_property
+    def _projected_rows(self) -> list[Row]:
+        """The target's rows that a projection is measured on. Only a model that writes gets one."""
         count = TARGET_ROWS + PROJECTED_TOKENS // LEAST_ROW_TOKENS
-        if not self.run.objective.writer or not (rows := self.run.inputs.target.some_rows(count)):
+        rows = self.run.inputs.target.some_rows(count) if self.run.objective.writer else []
+        return rows_in_turn([rows[::-1]], PROJECTED_TOKENS)  # Candidates are compared on the first rows.
+
+    def _projection(self, change: Change) -> Projection | None:
+        assert self.step is not None
+        if not (target := self._projected_rows):
             return None
-        # From the end, since candidates are compared on the first rows.
-        target = rows_in_turn([rows[::-1]], PROJECTED_TOKENS)
         protected = rows_in_turn((one.replay_rows for one in self.step.constraints), PROJECTED_TOKENS)
-        return found if (found := change.projection(target, protected)).modules else None
+        return found if (found := change.projection(target, protected)).layers else None
 
     def _search(
         self,
@@ -203,8 +209,12 @@ def _learning(candidate: Candidate) -> tuple[float, float]:
     return -(candidate.target_metric or 0), -candidate.share
 
 
+def _strain(candidate: Candidate) -> float:
+    return math.inf if candidate.strain is None else candidate.strain
+
+
 def _best(tried: list[Candidate]) -> Candidate:
     """Return the one that learns most among those that hold, or else among those that come about as near as any."""
-    least = min(math.inf if one.strain is None else one.strain for one in tried)
+    least = min(map(_strain, tried))
     most = 1 if least <= 1 else min(AS_NEAR * least, least + 1)
     return min([one for one in tried if one.strain is not None and one.strain <= most] or tried, key=_learning)

@@ -64,9 +64,10 @@ class Projection:
     ) -> None:
         of_target, of_protected = (sketch_inputs(scorer, list(layers), rows) for rows in (target, protected))
         pairs = {one: (of_target[one], of_protected[one]) for one in of_target if one in of_protected}
+        pairs = {one: pair for one, pair in pairs.items() if all(sketch.count for sketch in pair)}
         made = {pair: Covariances.of(*pair) for pair in dict.fromkeys(pairs.values())}
-        #: The modules that both kinds of row have reached.
-        self.modules = list(pairs)
+        #: Those of `layers` that both kinds of row have reached.
+        self.layers = {one: layers[one] for one in pairs}
         self._found = {
             layers[one].weight: (made[pair], isinstance(layers[one], Conv1D)) for one, pair in pairs.items()
         }

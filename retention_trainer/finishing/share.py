@@ -73,16 +73,15 @@ class Change:
         layers = {module: layer for module, layer in layers.items() if layer.weight in known}
         # Only of an adapter that started at 0 is all that `A` does a change.
         for module, layer in adapter_inputs(self.scorer.model)[0].items():
-            if layer.weight not in known and any(weight in known for weight in _factors_b(module)):
+            if layer.weight not in known and any(weight in known for weight in _other_factor(module, layer)):
                 layers[module] = layer
         return Projection(self.scorer, layers, target, protected)
 
     def keep(self, share: float, spared: Spared = None, projection: Projection | None = None) -> None:
         """Leave a `share` of the change in the model, but all of it in the `spared` rows."""
         # An adapter's change is a product, of which `A` is projected.
-        whole = {
-            one: slice(None) for module in (projection.modules if projection else ()) for one in _factors_b(module)
-        }
+        pairs = projection.layers.items() if projection else ()
+        whole = {weight: slice(None) for pair in pairs for weight in _other_factor(*pair)}
         whole |= spared or {}
 
         def changed(weight: Tensor, own: Tensor) -> Tensor:
@@ -99,5 +98,6 @@ class Change:
         self.trained.restore(changed)
 
 
-def _factors_b(module: Any) -> list[Tensor]:
-    return [layer.weight for layer in getattr(module, "lora_B", {}).values()]
+def _other_factor(module: Any, layer: Any) -> list[Tensor]:
+    """Return the weight of the `B` that follows `layer`, if that is one of the module's LoRA `A`s."""
+    return [module.lora_B[name].weight for name, one in getattr(module, "lora_A", {}).items() if one is layer]

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from transformers import SchedulerType, TrainerControl, TrainerState, TrainingAr
 from ..callbacks import RunCallback
 from ..checkpoint.state import STATE_KEY, read
 from ..errors import InputError
+from ..finishing.finish import Finish
 from ..finishing.share import Pairs
 from ..modeling.weights import gather_param, shaped_like
 from ..optim.methods.base import Method, TrackingMethod
 from ..reference.scores import Reference
+from ..report.results import Candidate
 from ..run import Run
 from ..trainer import RetentionTrainer
 from ..training.head import HeadFit
@@ -56,6 +59,8 @@ class Pace(RunCallback):
     def __init__(self, trainer: RetentionTrainer, chooses_rate: bool) -> None:
         self.trainer, self.chooses_rate = trainer, chooses_rate
         self.has_held, self.held_last_time = False, True
+        #: What the finish tried, if a projection has settled the repair.
+        self.mended: list[Candidate] = []
         #: Each weight that is pulled, with the value that it is pulled towards.
         self.pulled: Pairs = []
 
@@ -63,10 +68,16 @@ class Pace(RunCallback):
     def _head(self) -> HeadFit | None:
         return self.trainer._shaping.head if self.trainer._shaping else None
 
+    @property
+    def _finish(self) -> Finish:
+        assert self.trainer._shaping is not None
+        return self.trainer._shaping.finish
+
     def on_run_begin(self, run: Run, checkpoint: Path | None) -> None:
         if checkpoint:
             saved = read(checkpoint)[PROGRESS_KEY]
             self.has_held, self.held_last_time = saved["has_held"], saved["held_last_time"]
+            self.mended = [Candidate(**one) for one in saved.get("mended", ())]
         if self.has_held:
             self.trainer._output.resumed_at = self.trainer._draws().steps  # So that no further step is taken.
 
@@ -84,6 +95,7 @@ class Pace(RunCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Keep the pull to the old weights only under a fitted head, since only a fit restores the new classes."""
+        self._finish.tried = self.mended
         if head := self._head:
             of_head = set(head.layer.parameters())
             self.pulled = [(weight, old) for weight, old in self.pulled if weight not in of_head]
@@ -99,11 +111,11 @@ class Pace(RunCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         interval = FIT_INTERVAL if self._head else CHECK_INTERVAL
         if state.global_step in (1, state.max_steps) or state.global_step % interval == 0:
-            assert self.trainer._shaping is not None
-            holds = self.trainer._shaping.finish.mend() if state.global_step == 1 else self._holds()
+            holds = self._finish.mend() if state.global_step == 1 else self._holds()
             self.has_held, self.held_last_time = holds and self.held_last_time, holds
         saved = state.stateful_callbacks[STATE_KEY]
         saved[PROGRESS_KEY] = {"has_held": self.has_held, "held_last_time": self.held_last_time}
+        saved[PROGRESS_KEY]["mended"] = list(map(asdict, self._finish.tried))
         if self.has_held:
             control.should_training_stop, control.should_save = True, args.save_strategy != "no"
 

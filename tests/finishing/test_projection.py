@@ -12,6 +12,7 @@ from retention_trainer import repair
 from retention_trainer.finishing import projection
 from retention_trainer.finishing.finish import Finish
 from retention_trainer.finishing.projection import RIDGE, Covariances
+from retention_trainer.report.results import Candidate
 from retention_trainer.training.sketches import Sketch
 
 from .. import tiny
@@ -107,9 +108,24 @@ def test_the_finish_keeps_more_of_the_target_by_projecting(
 
 def test_a_repair_that_a_projection_settles_takes_no_further_step(tuned, losses, old_model, make_config, tmp_path):
     parts = {"train_dataset": NUMBERS[:256], "protected_datasets": {"last": KEPT}}
-    args = make_config(compared_answers=0, max_steps=50)
+    args = make_config(compared_answers=0, max_steps=50, save_strategy="steps")
     report = repair(None, tmp_path / "tuned", tmp_path / "fixed", args=args, **parts)
     assert (report.before_repair.verdict, report.before_repair.steps) == ("forgot", 1)
     old, broken, fixed = map(losses, (old_model, tmp_path / "tuned", tmp_path / "fixed"))
     assert broken[0] > old[0] + 0.2 and fixed[0] < old[0] + 0.05
     assert old[1] - fixed[1] > 0.95 * (old[1] - broken[1])
+
+    args.resume_from_checkpoint = str(tmp_path / "fixed" / "checkpoint-1")
+    resumed = repair(None, tmp_path / "tuned", tmp_path / "resumed", args=args, **parts)
+    assert resumed.finish == report.finish and report.finish[-1].is_projected
+    assert losses(tmp_path / "resumed") == fixed
+
+
+def test_if_nothing_holds_the_nearer_of_the_two_ways_is_saved(on_numbers, monkeypatch):
+    def measured(_, share, is_projected=False):
+        strain = 1.2 if is_projected and share <= 0.55 else 9.0
+        return Candidate(share=share, biases=False, is_projected=is_projected, strain=strain, task="last")
+
+    monkeypatch.setattr(Finish, "_measured", measured)
+    (saved,) = (one for one in on_numbers("run", max_steps=2)._shaping.finish.tried if one.is_saved)
+    assert (saved.share, saved.is_projected) == (0.55, True)
