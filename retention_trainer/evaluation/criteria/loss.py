@@ -18,8 +18,8 @@ from .grown_head import on_old_classes
 from .means import BoundedMean
 
 _MISSED = (
-    "the validation rows held during training and the held-out rows did not. Add rows like the "
-    "held-out ones to its path."
+    "its loss looked within the tolerance during training, and on the held-out rows it is not. Add rows like those to "
+    "its path."
 )
 _NOT_FINITE = "read the model in float32, or remove the rows that it cannot score."
 _MOVED = "its probabilities have moved, and its answers were not shown to be worse. Raise tolerance to accept that."
