@@ -88,7 +88,7 @@ def _early_stop(run: Run) -> str:
         return ""
     with replaced(run.inputs, "tasks", parts):
         minutes = max(round(sum(minutes_by_phase(run, False).values())), 1)
-    return f" If the first rows settle the verdict, it ends within {minutes:,} min."
+    return f"\nIf the first rows settle the verdict, it ends within {minutes:,} min."
 
 
 @dataclass

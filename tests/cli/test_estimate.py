@@ -41,7 +41,7 @@ def test_the_phases_come_before_the_old_models_work(
 def test_a_check_also_says_how_soon_it_may_stop(old_model, monkeypatch, capsys):
     monkeypatch.setattr(timing, "_operations_per_second", lambda *_: 1e6)
     assert main(["check", "--old", old_model, "--new", old_model, "--dry_run"]) == 0
-    whole, first = re.search(r"roughly ([\d,]+) min.* ends within ([\d,]+) min", capsys.readouterr().out).groups()
+    whole, first = re.search(r"roughly ([\d,]+) min.*\n.* ends within ([\d,]+) min", capsys.readouterr().out).groups()
     assert int(first.replace(",", "")) == pytest.approx(int(whole.replace(",", "")) / 5, rel=0.05)
 
 
