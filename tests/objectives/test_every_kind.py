@@ -128,7 +128,6 @@ def test_plain_fine_tuning_forgets_and_auto_does_not(make_of_kind, kind, steps):
     ("kind", "extra"),
     [
         ("tagger", "token-classification"),
-        ("labels", "multi-label"),
         ("embedder", "embedding"),
         ("detector", "detection"),
         ("whisper", "speech"),

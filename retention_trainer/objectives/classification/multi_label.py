@@ -14,7 +14,7 @@ from ...data.columns.labelled import LABEL, is_plain_number, labels_by_column
 from ...data.columns.lists import parsed
 from ...data.examples import Cells, Example, as_class_name
 from ...data.files.lines import Record
-from ...errors import InputError, located, require_extra
+from ...errors import InputError, located
 from ..losses import binary_divergence
 from ..rows import Row, ScoredRow, pad, to_device
 from ..values import Compared, ValueOutput, old_values
@@ -25,14 +25,10 @@ UNKNOWN = -1
 
 def f1(predictions: list[list[str]], references: list[list[str]]) -> float:
     """Return the micro-averaged F1: that of all labels together."""
-    from sklearn.metrics import f1_score
-
-    cells = [
-        (name in right, name in found)
-        for found, right in zip(predictions, references, strict=True)
-        for name in {*found, *right}
-    ]
-    return float(f1_score(*np.array(cells).T)) if any(references) else np.nan
+    # The verdict calls this for each row, where scikit-learn's checks of its input would take most of the time.
+    pairs = [(set(found), set(right)) for found, right in zip(predictions, references, strict=True)]
+    shared = sum(len(found & right) for found, right in pairs)
+    return 2 * shared / sum(len(found) + len(right) for found, right in pairs) if any(references) else np.nan
 
 
 def _are_flags(label: Any) -> bool:
@@ -46,7 +42,6 @@ class MultiLabel(Problem):
 
     def __init__(self, objective: Any) -> None:
         super().__init__(objective)
-        require_extra("multi-label", "sklearn")
         #: The classes that the target's rows name. It says nothing of the others.
         self._of_target: set[int] | None = None
         #: The lengths at which a list of zeros and ones has been seen to have an entry for each class.

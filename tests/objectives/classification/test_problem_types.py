@@ -11,6 +11,7 @@ from sklearn.metrics import f1_score
 
 from retention_trainer import InputError, ProtectedTask
 from retention_trainer.cli import main
+from retention_trainer.objectives.classification.multi_label import f1
 from retention_trainer.objectives.registry import make_objective
 from retention_trainer.run_warnings import RunWarnings
 from retention_trainer.tasks.target import Target
@@ -163,3 +164,9 @@ def test_zeros_and_ones_keep_their_places_in_a_new_head(make_config, rows):
 
 def test_a_reward_model_predicts_both_scores_of_each_pair(make_of_kind):
     assert make_of_kind("rewards").predict(preferred("new", 0, 10)).predictions.shape == (10, 2)
+
+
+def test_micro_f1_is_scikit_learns():
+    found, right = np.random.default_rng(0).random((2, 40, 5)) < 0.3
+    named = ([[str(label) for label in np.flatnonzero(row)] for row in rows] for rows in (found, right))
+    assert f1(*named) == pytest.approx(f1_score(right, found, average="micro"))
