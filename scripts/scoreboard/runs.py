@@ -14,6 +14,7 @@ from retention_trainer.callbacks import RunCallback
 from retention_trainer.cli import commands
 from retention_trainer.cli.recipes.load import recipe_of
 from retention_trainer.cli.recipes.tree import read_tree
+from retention_trainer.repairing.pace import WRITER_DEFAULTS
 from retention_trainer.repairing.run import Repair
 from scripts import harness
 from scripts.rivals.methods import ABLATIONS, Distillation
@@ -73,7 +74,9 @@ def run(setting: Setting, place: Place, name: str, flags: list[str]) -> tuple[Re
             ours = run(setting, place, OURS, flags)[1]
             clock, own = Clock(ours["seconds"]), ["--method", Distillation.name]
             own += ["--replay_weight", str(setting.rival_weight)]
-            last = ["--max_steps", str(MOST_RIVAL_STEPS * max(ours["steps"]))]
+            # A repair that a projection settles takes one step, and the rival has no projection.
+            steps = max(*ours["steps"], WRITER_DEFAULTS["max_steps"] * (setting.tuning is not None))
+            last = ["--max_steps", str(MOST_RIVAL_STEPS * steps)]
         elif name == OURS or name in ABLATIONS:
             changes = ABLATIONS[name].args if name in ABLATIONS else {}
             own = [word for key, value in changes.items() for word in (f"--{key}", str(value))]
