@@ -123,9 +123,13 @@ class Finish(TrainerCallback):
 
     @cached_property
     def _projected_rows(self) -> list[Row]:
-        """The target's rows that a projection is measured on. Only a model that writes gets one."""
+        """The target's rows that a projection is measured on. Only the repair of a model that writes gets one.
+
+        A protected run is near holding, so a plain share costs it less. And unlike a projection, that also undoes
+        the change on protected prompts which look like the target's.
+        """
         count = TARGET_ROWS + PROJECTED_TOKENS // LEAST_ROW_TOKENS
-        rows = self.run.inputs.target.some_rows(count) if self.run.objective.writer else []
+        rows = self.run.inputs.target.some_rows(count) if self.run.new and self.run.objective.writer else []
         return rows_in_turn([rows[::-1]], PROJECTED_TOKENS)  # Candidates are compared on the first rows.
 
     def _projection(self, change: Change) -> Projection | None:

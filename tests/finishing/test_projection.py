@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from scipy.linalg import lstsq
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from retention_trainer import repair
@@ -22,7 +22,7 @@ NUMBERS = [
     {"prompt": f"{digits}=", "completion": " ".join(tiny.WORDS[int(digit) % 8] for digit in digits)}
     for digits in (f"{37 * index % 1000:03}" for index in range(300))
 ]
-KEPT = tiny.unseen_rows("last", 250)
+PARTS = {"train_dataset": NUMBERS[:256], "protected_datasets": {"last": tiny.unseen_rows("last", 250)}}
 
 
 def sketch(inputs, rank):
@@ -59,21 +59,25 @@ def test_a_transposed_layer_is_projected_along_its_inputs(monkeypatch):
 
 
 @pytest.fixture
-def on_numbers(make_trainer):
-    def train(name, *callbacks, **settings):
-        lora = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
-        parts = {"peft_config": lora, "train_dataset": NUMBERS[:256], "protected_datasets": {"last": KEPT}}
-        (trainer := make_trainer(name, parts | {"callbacks": list(callbacks)}, compared_answers=0, **settings)).train()
+def tuned(make_trainer, tmp_path):
+    """The folder of an adapter that has learnt the numbers, with no protection."""
+    lora = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    (trainer := make_trainer("tuned", PARTS | {"peft_config": lora}, method="none", max_steps=60)).train()
+    trainer.save_model()
+    return str(tmp_path / "tuned")
+
+
+@pytest.fixture
+def finished(make_trainer, tuned, old_model):
+    """Finish on that adapter, after steps that change nothing."""
+
+    def train(name):
+        parts = PARTS | {"model": tuned, "ref_model": old_model}
+        (trainer := make_trainer(name, parts, max_steps=16, learning_rate=0, compared_answers=0)).train()
         trainer.save_model()
         return trainer
 
     return train
-
-
-@pytest.fixture
-def tuned(on_numbers):
-    """An adapter that has learnt the numbers, with no protection."""
-    return on_numbers("tuned", method="none", max_steps=60, learning_rate=3e-3).model
 
 
 @pytest.fixture
@@ -85,47 +89,40 @@ def losses(tokenizer):
     ]
 
 
-def test_the_finish_keeps_more_of_the_target_by_projecting(
-    on_numbers, tuned, losses, old_model, monkeypatch, tmp_path
-):
-    class Swap(TrainerCallback):
-        def on_step_end(self, args, state, control, model, **_):
-            model.load_state_dict(tuned.state_dict())
-
-    *_, saved = (report := on_numbers("projected", Swap(), max_steps=16).check()).finish
+def test_a_repairs_finish_keeps_more_of_the_target_by_projecting(finished, losses, old_model, monkeypatch, tmp_path):
+    *_, saved = (report := finished("projected").check()).finish
     assert saved.is_saved and saved.is_projected and "where protected rows meet it" in " ".join(str(report).split())
     monkeypatch.setattr(Finish, "_projection", lambda *_: None)
-    on_numbers("plain", Swap(), max_steps=16)
+    finished("plain")
     old, projected, plain = map(losses, (old_model, tmp_path / "projected", tmp_path / "plain"))
     assert projected[0] < old[0] + 0.05 and projected[1] < plain[1] - 0.1
 
     # A projection that holds by undoing everything loses to a plain share.
     monkeypatch.undo()
     monkeypatch.setattr(projection.Projection, "kept", lambda _, weight, change, share: 0 * change)
-    on_numbers("useless", Swap(), max_steps=16)
+    finished("useless")
     assert losses(tmp_path / "useless") == plain
 
 
 def test_a_repair_that_a_projection_settles_takes_no_further_step(tuned, losses, old_model, make_config, tmp_path):
-    parts = {"train_dataset": NUMBERS[:256], "protected_datasets": {"last": KEPT}}
     args = make_config(compared_answers=0, max_steps=50, save_strategy="steps")
-    report = repair(None, tmp_path / "tuned", tmp_path / "fixed", args=args, **parts)
+    report = repair(None, tmp_path / "tuned", tmp_path / "fixed", args=args, **PARTS)
     assert (report.before_repair.verdict, report.before_repair.steps) == ("forgot", 1)
     old, broken, fixed = map(losses, (old_model, tmp_path / "tuned", tmp_path / "fixed"))
     assert broken[0] > old[0] + 0.2 and fixed[0] < old[0] + 0.05
     assert old[1] - fixed[1] > 0.95 * (old[1] - broken[1])
 
     args.resume_from_checkpoint = str(tmp_path / "fixed" / "checkpoint-1")
-    resumed = repair(None, tmp_path / "tuned", tmp_path / "resumed", args=args, **parts)
+    resumed = repair(None, tmp_path / "tuned", tmp_path / "resumed", args=args, **PARTS)
     assert resumed.finish == report.finish and report.finish[-1].is_projected
     assert losses(tmp_path / "resumed") == fixed
 
 
-def test_if_nothing_holds_the_nearer_of_the_two_ways_is_saved(on_numbers, monkeypatch):
+def test_if_nothing_holds_the_nearer_of_the_two_ways_is_saved(finished, monkeypatch):
     def measured(_, share, is_projected=False):
         strain = 1.2 if is_projected and share <= 0.55 else 9.0
         return Candidate(share=share, biases=False, is_projected=is_projected, strain=strain, task="last")
 
     monkeypatch.setattr(Finish, "_measured", measured)
-    (saved,) = (one for one in on_numbers("run", max_steps=2)._shaping.finish.tried if one.is_saved)
+    (saved,) = (one for one in finished("run")._shaping.finish.tried if one.is_saved)
     assert (saved.share, saved.is_projected) == (0.55, True)
